@@ -1,0 +1,39 @@
+"""Expert-parallel dispatch and combine for Mixture-of-Experts models, safe in CUDA graphs.
+
+The names below are the public API. Every other module and name may change.
+"""
+
+from . import experts, reference
+from .buffer import Buffer, Pending
+from .cluster import LocalCluster
+from .config import Config
+from .errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
+from .graph import Graph, capture
+from .group import Group, init
+from .launcher import spawn
+from .results import Dispatched, Handle
+from .runtime.dlpack import Fp8Array
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Buffer",
+    "CapacityError",
+    "Config",
+    "ConfigMismatchError",
+    "Dispatched",
+    "Error",
+    "Fp8Array",
+    "Graph",
+    "Group",
+    "Handle",
+    "LocalCluster",
+    "PeerTimeoutError",
+    "Pending",
+    "RoutingError",
+    "capture",
+    "experts",
+    "init",
+    "reference",
+    "spawn",
+]

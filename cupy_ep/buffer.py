@@ -1,0 +1,229 @@
+"""One rank's endpoint for dispatch and combine."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar
+
+from .calls.combine import CombineCall
+from .calls.dispatch import DispatchCall, Options, new_handle, new_result
+from .calls.endpoint import Call, Endpoint
+from .config import Config
+from .errors import Error
+from .group import Group
+from .results import Dispatched, Handle
+from .runtime.submission import Submission
+
+Result = TypeVar("Result")
+
+
+class Pending(Generic[Result]):
+    """A call whose send is enqueued. It holds no SM until `wait` enqueues the receive."""
+
+    def __init__(self, endpoint: Endpoint, work: Submission, call: Call) -> None:
+        work.launch(call.send)
+        endpoint.unreceived = work.capture
+        self._endpoint, self._call = endpoint, call
+        self._send: Submission | None = work
+
+    def wait(self) -> Result:
+        """Enqueues the receive and returns the result. The host does not wait."""
+        if self._send is not None:
+            self._endpoint.require_open()
+            with self._send.sequel() as work:
+                if work.is_captured != self._send.is_captured:
+                    raise Error("a call's start and its wait() must both be captured, or neither")
+                self._endpoint.enter(work)
+                self._endpoint.unreceived = self._send = None
+                work.launch(self._call.receive(work))
+        return self._call.result
+
+
+class Buffer:
+    """Making one is collective: every rank of the group does it, with the same config.
+
+    All ranks must make the same sequence of dispatches and combines on it, eagerly or by replaying
+    graphs. docs/api.md describes the arguments in full.
+    """
+
+    def __init__(self, group: Group, config: Config) -> None:
+        if not isinstance(group, Group):
+            raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
+        self._endpoint = group._connect(config)
+
+    @classmethod
+    def _around(cls, endpoint: Endpoint) -> Buffer:
+        buffer = cls.__new__(cls)
+        buffer._endpoint = endpoint
+        return buffer
+
+    @property
+    def config(self) -> Config:
+        return self._endpoint.config
+
+    @property
+    def local_experts(self) -> range:
+        """The experts that this rank holds."""
+        return self._endpoint.geometry.local_experts(self._endpoint.rank)
+
+    @property
+    def nbytes(self) -> int:
+        """The GPU memory that this buffer takes, results not counted."""
+        return self._endpoint.geometry.buffer_bytes
+
+    def dispatch(
+        self,
+        x: Any,
+        topk_idx: Any = None,
+        topk_weights: Any = None,
+        *,
+        layout: str | None = None,
+        quantize: str | None = None,
+        scales: Any = None,
+        scale_format: str = "float32",
+        scale_order: str = "row",
+        expert_alignment: int | None = None,
+        capacity: int | None = None,
+        sync: bool = False,
+        num_tokens: Any = None,
+        handle: Handle | None = None,
+        out: Dispatched | None = None,
+        stream: Any = None,
+    ) -> Dispatched:
+        """Sends each token to the ranks of its experts, and returns the tokens that came here.
+
+        Args:
+            x: [T, hidden] tokens, with T at most `max_tokens`.
+            topk_idx: [T, top_k] int32 or int64 expert ids; -1 for none.
+            topk_weights: [T, top_k] float32; ones by default.
+            layout: "expert" (the default), "batched" or "rank".
+            quantize: "fp8" to cast in the send.
+            scales: [T, any] scales, if `x` is already quantized.
+            scale_format: Of the cast's scales: "float32", "power_of_two" or "ue8m0".
+            scale_order: Of the result's scales in memory: "row" or "column".
+            expert_alignment: Each expert's rows start on a multiple of this; 1 by default.
+            capacity: Rows of the result; the worst case by default.
+            sync: Wait for the counts and return exactly sized arrays.
+            num_tokens: An int32 on the GPU: only so many of the T tokens are sent.
+            handle: Repeat that dispatch's routing and layout, in place of `topk_idx`.
+            out: An earlier or empty result to write into, handle included.
+            stream: By default the current stream of the framework that owns `x`.
+        """
+        options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
+        arrays = (x, topk_idx, topk_weights, scales, num_tokens, handle, out)
+        with Submission(self._endpoint.gpu, stream, x) as work:
+            return _run(work, DispatchCall(self._endpoint, work, options, sync, *arrays))
+
+    def start_dispatch(
+        self,
+        x: Any,
+        topk_idx: Any = None,
+        topk_weights: Any = None,
+        *,
+        layout: str | None = None,
+        quantize: str | None = None,
+        scales: Any = None,
+        scale_format: str = "float32",
+        scale_order: str = "row",
+        expert_alignment: int | None = None,
+        capacity: int | None = None,
+        sync: bool = False,
+        num_tokens: Any = None,
+        handle: Handle | None = None,
+        out: Dispatched | None = None,
+        stream: Any = None,
+    ) -> Pending[Dispatched]:
+        """The send of `dispatch`. The buffer takes no other call until `wait()`."""
+        options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
+        arrays = (x, topk_idx, topk_weights, scales, num_tokens, handle, out)
+        with Submission(self._endpoint.gpu, stream, x) as work:
+            call = DispatchCall(self._endpoint, work, options, sync, *arrays)
+            return Pending(self._endpoint, work, call)
+
+    def combine(
+        self,
+        y: Any,
+        handle: Handle,
+        *,
+        topk_weights: Any = None,
+        bias: Any = None,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Brings the experts' outputs home and returns each token's sum, [T, hidden].
+
+        Args:
+            y: The experts' outputs, row for row with the dispatch's `x`, in the config's dtype.
+            handle: That dispatch's handle.
+            topk_weights: [T, top_k] float32 in place of the dispatch's; exact reduction only.
+            bias: [T, hidden] to add before rounding, or a tuple of two.
+            out: [T, hidden] to write into.
+            stream: By default the current stream of the framework that owns `y`.
+        """
+        with Submission(self._endpoint.gpu, stream, y) as work:
+            return _run(work, CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out))
+
+    def start_combine(
+        self,
+        y: Any,
+        handle: Handle,
+        *,
+        topk_weights: Any = None,
+        bias: Any = None,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Pending[Any]:
+        """The send of `combine`. The buffer takes no other call until `wait()`."""
+        with Submission(self._endpoint.gpu, stream, y) as work:
+            call = CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out)
+            return Pending(self._endpoint, work, call)
+
+    def empty_dispatched(
+        self,
+        x: Any = None,
+        *,
+        layout: str | None = None,
+        quantize: str | None = None,
+        scales: Any = None,
+        scale_format: str = "float32",
+        scale_order: str = "row",
+        expert_alignment: int | None = None,
+        capacity: int | None = None,
+    ) -> Dispatched:
+        """An `out=` for dispatches with these arguments. Only shapes and dtypes are read from `x`
+        and `scales`, which are needed only for tokens that are already quantized.
+        """
+        endpoint = self._endpoint
+        endpoint.require_open()
+        options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
+        with Submission(endpoint.gpu, None, x) as work:
+            x_view = None if x is None else work.view("x", x)
+            scales_view = None if scales is None else work.view("scales", scales)
+            form = options.choose(endpoint, x_view, scales_view, None)
+            return new_result(endpoint, work, new_handle(endpoint, work, form))[0]
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises what went wrong on it since the last check."""
+        self._endpoint.require_open()
+        self._endpoint.gpu.synchronize("check()")
+        if error := self._endpoint.take_error():
+            raise error
+
+    def close(self) -> None:
+        """Waits for the GPU and gives up the memory. Not collective; a second call does nothing."""
+        if not self._endpoint.is_closed:
+            self._endpoint.gpu.synchronize("close()")
+            self._endpoint.close()
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, exception_type: object, *details: object) -> None:
+        if exception_type is not None:
+            self._endpoint.cancel_waits()
+        self.close()
+
+
+def _run(work: Submission, call: Call) -> Any:
+    work.launch(call.send)
+    work.launch(call.receive(work))
+    return call.result

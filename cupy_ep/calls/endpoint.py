@@ -1,0 +1,122 @@
+"""The host's side of one rank's buffer."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..config import Config
+from ..errors import Error
+from ..plan import exchange, status
+from ..plan.kernels import Launch
+from ..plan.sizes import Geometry
+from ..results import Handle
+from ..runtime.devices import Gpu
+from ..runtime.libraries import cupy
+from ..runtime.streams import NOT_CAPTURING, CallOrder
+from ..runtime.submission import Submission
+
+# While `capture` is active: the endpoints that the graph uses.
+captured_endpoints: ContextVar[set[Endpoint] | None] = ContextVar("endpoints", default=None)
+
+
+class Call(Protocol):
+    """A prepared dispatch or combine."""
+
+    send: Launch
+    result: Any  # Complete once `receive` has been asked for.
+
+    def receive(self, work: Submission) -> Launch: ...
+
+
+class Endpoint:
+    def __init__(
+        self, config: Config, gpu: Gpu, rank: int, buffers: Sequence[int], memory: Any, sharers: int
+    ) -> None:
+        """`buffers` has each rank's address as mapped here, and `memory` keeps them valid.
+
+        `sharers` is the number of ranks whose kernels run on this GPU at the same time.
+        """
+        self.config = config
+        self.gpu = gpu
+        self.rank = rank
+        self.geometry = Geometry.of(config, len(buffers))
+        self.identity = object()  # For handles, which must not keep the memory alive.
+        self.order = CallOrder()
+        # The capture, if any, of a send whose receive is not enqueued yet.
+        self.unreceived: int | None = None
+
+        status_type = exchange.host_structs(self.geometry)[1]
+        pinned = cupy.cuda.alloc_pinned_memory(ctypes.sizeof(status_type))
+        ctypes.memset(pinned.ptr, 0, ctypes.sizeof(status_type))
+        self._status = status_type.from_address(pinned.ptr)
+        self._status_memory = pinned
+        self._memory: tuple[Any, ...] = memory, pinned
+
+        start = np.frombuffer(exchange.initial_bytes(self.geometry, buffers), np.uint8)
+        runtime = cupy.cuda.runtime
+        runtime.memcpy(buffers[rank], start.ctypes.data, start.nbytes, runtime.memcpyHostToDevice)
+        sms = exchange.sm_budget(gpu.sms, sharers, config.num_sms)
+        self.planner = exchange.Planner(
+            self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms
+        )
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._memory
+
+    @property
+    def has_lost_peer(self) -> bool:
+        return bool(self._status.any_lost)
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise Error("this buffer is closed")
+
+    def require_peers(self) -> None:
+        if error := status.lost_peer_error(self._status, self.rank, self.config.timeout):
+            raise error
+
+    def require_ready(self, *, replaying: bool = False) -> None:
+        """Raises unless a new call, or a replay, may start."""
+        self.require_open()
+        self.require_peers()
+        # A send that was only captured has not run, so it is in no replay's way.
+        if self.unreceived is not None and (self.unreceived == NOT_CAPTURING or not replaying):
+            raise Error(
+                "this buffer has a started call that was not waited for: call its wait() first, "
+                "or give each overlapped micro-batch a buffer of its own"
+            )
+
+    def enter(self, work: Submission) -> None:
+        """Puts `work` after this buffer's earlier calls."""
+        work.join(self.order)
+        work.hold(self._memory)
+        if work.is_captured and (endpoints := captured_endpoints.get()) is not None:
+            endpoints.add(self)
+
+    def check_handle(self, name: str, handle: Any, *, filled: bool) -> Handle:
+        if not isinstance(handle, Handle):
+            raise TypeError(f"{name} must be a dispatch's handle, got {type(handle).__name__}")
+        if handle._owner is not self.identity:
+            raise ValueError(f"{name} must come from this buffer, got one from another")
+        if filled and handle._num_tokens is None:
+            raise ValueError(f"{name} must come from a dispatch, got one that is still empty")
+        return handle
+
+    def take_error(self) -> Error | None:
+        """What the kernels have recorded. The GPU must be idle."""
+        skipped = status.take_input_error(self._status, self.rank, self.geometry)
+        return status.lost_peer_error(self._status, self.rank, self.config.timeout) or skipped
+
+    def cancel_waits(self) -> None:
+        """Every wait for a peer, now or later, ends within milliseconds."""
+        self._status.cancelled = 1
+
+    def close(self) -> None:
+        """Enqueued work and graphs hold the memory for as long as they need it."""
+        self._memory = ()

@@ -1,0 +1,88 @@
+"""The shape of one MoE layer's exchange."""
+
+import math
+import numbers
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .errors import Error
+from .plan import sizes
+from .plan.checks import check_choice, check_integer, dtype_name
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a buffer is built for. Ranks may differ only in `num_sms` and `timeout`.
+
+    Attributes:
+        num_experts: Experts on all ranks together.
+        top_k: Experts that a token can choose.
+        hidden: Channels of a token.
+        max_tokens: The most tokens that one rank passes to one dispatch.
+        dtype: bfloat16, float16 or float32, by name or as any framework's dtype.
+        reduction: "partial" sums a rank's experts before they travel home. "exact" sends each
+            expert's row home, so that a token's bits do not depend on the number of ranks.
+        num_sms: The most SMs that a kernel may occupy.
+        timeout: Seconds that a kernel waits for a peer.
+        ranks_per_node: Ranks that can map each other's memory. Detected when None.
+        forward: Whether a token crosses the network once per node. No effect within a node.
+    """
+
+    num_experts: int
+    top_k: int
+    hidden: int
+    max_tokens: int
+    _: KW_ONLY
+    dtype: Any = "bfloat16"
+    reduction: str = "partial"
+    num_sms: int | None = None
+    timeout: float = 60.0
+    ranks_per_node: int | None = None
+    forward: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._integer("num_experts", sizes.MAX_EXPERTS)
+        self._integer("top_k", sizes.MAX_TOP_K)
+        self._integer("hidden", sizes.MAX_HIDDEN)
+        self._integer("max_tokens", sizes.MAX_TOKENS)
+        if self.top_k > self.num_experts:
+            raise ValueError(
+                f"top_k must be at most num_experts ({self.num_experts}), got {self.top_k}"
+            )
+        if self.hidden % 8:
+            raise ValueError(f"hidden must be a multiple of 8, got {self.hidden}")
+        if self.num_sms is not None:
+            self._integer("num_sms", None)
+        if self.ranks_per_node is not None:
+            self._integer("ranks_per_node", sizes.MAX_RANKS)
+
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        check_choice("dtype", self.dtype, sizes.TOKEN_DTYPES)
+        check_choice("reduction", self.reduction, ("partial", "exact"))
+        if self.forward is not None and not isinstance(self.forward, bool):
+            raise TypeError(f"forward must be True, False or None, got {self.forward!r}")
+        if isinstance(self.timeout, bool) or not isinstance(self.timeout, numbers.Real):
+            raise TypeError(f"timeout must be a number of seconds, got {self.timeout!r}")
+        if not 0 < self.timeout < math.inf:
+            raise ValueError(f"timeout must be positive and finite, got {self.timeout}")
+
+    def _integer(self, name: str, limit: int | None) -> None:
+        object.__setattr__(self, name, check_integer(name, getattr(self, name), 1, limit))
+
+    def buffer_bytes(self, num_ranks: int) -> int:
+        """The GPU memory that each rank's buffer takes. Needs no GPU."""
+        return sizes.Geometry.of(self, num_ranks).buffer_bytes
+
+
+def check_config(config: Any) -> None:
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a Config, got {type(config).__name__}")
+
+
+def out_of_memory(config: Config, num_ranks: int, buffers_on_gpu: int) -> Error:
+    mebibytes = config.buffer_bytes(num_ranks) / 2**20
+    return Error(
+        f"the GPU has no room for {buffers_on_gpu} x {mebibytes:.0f} MiB of buffer. That grows "
+        f"with max_tokens={config.max_tokens}, hidden={config.hidden} and the {num_ranks} ranks: "
+        "lower max_tokens and dispatch in chunks, or free memory"
+    )

@@ -1,0 +1,62 @@
+"""Checks whose errors name the argument, what was expected and what came."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import numpy as np
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if number < low or (high is not None and number > high):
+        limits = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {limits}, got {number}")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be {_either([repr(c) for c in choices])}, got {value!r}")
+
+
+def check_array(
+    name: str, array: Shaped, shape: tuple[int | None, ...], dtypes: Sequence[str]
+) -> None:
+    """None in `shape` stands for any extent."""
+    if array.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {_either(dtypes)}, got {array.dtype}")
+    if array.shape == shape:
+        return
+    if len(array.shape) != len(shape) or any(
+        wanted not in (None, got) for wanted, got in zip(shape, array.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(array.shape)}")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The NumPy name of a dtype that comes as a name or from any framework."""
+    if isinstance(dtype, str):
+        return dtype
+    if dtype is not None:  # NumPy would read None as float64.
+        try:
+            return np.dtype(dtype).name
+        except TypeError:
+            pass
+    return str(dtype).rpartition(".")[2]
+
+
+def _either(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"

@@ -1,0 +1,75 @@
+"""Kernels and launches as values, and the source files behind them."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .structs import read_struct
+
+# A wheel carries the sources inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).resolve().parents[1]
+SOURCE_DIRECTORY = next(
+    folder
+    for folder in (_PACKAGE / "kernels_cu", _PACKAGE.parent / "kernels_cu")
+    if folder.is_dir()
+)
+
+
+@cache
+def read_sources() -> Mapping[str, str]:
+    return {path.name: path.read_text("utf-8") for path in sorted(SOURCE_DIRECTORY.glob("*.cu*"))}
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The kernel of `name`.cu with the constants that it is compiled for."""
+
+    name: str
+    constants: Mapping[str, int | bool]
+
+    @property
+    def threads(self) -> int:
+        return self.constants["kThreads"]
+
+    @property
+    def shared_bytes(self) -> int:
+        """Dynamic shared memory."""
+        return self.constants.get("kSharedBytes", 0)
+
+    @cached_property
+    def constants_header(self) -> str:
+        lines = [f"constexpr auto {k} = {str(v).lower()};\n" for k, v in self.constants.items()]
+        return "#pragma once\n" + "".join(lines)
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """The kernel's file, then all that it includes."""
+        available = {**read_sources(), "constants.h": self.constants_header}
+        names = [f"{self.name}.cu"]
+        for name in names:
+            names += sorted(set(re.findall(r'#include "(.+)"', available[name])) - set(names))
+        return {name: available[name] for name in names}
+
+    def struct(self, name: str) -> Any:
+        """The ctypes twin of one of the kernel's structs."""
+        return read_struct(name, "\n".join(self.files.values()), self.constants)
+
+    @cached_property
+    def _params(self) -> Any:
+        return self.struct("Params")
+
+    def launch(self, blocks: int, **params: Any) -> Launch:
+        """Every field of the kernel's Params goes by name; a nested struct as a dict."""
+        return Launch(self, blocks, self._params.filled(params))
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    params: ctypes.Structure

@@ -1,0 +1,250 @@
+"""Dispatch, combine and the experts in plain NumPy: the specification that the kernels meet.
+
+`dispatch` and `combine` take and return a list with an entry for each rank, as `LocalCluster` does.
+Where the kernels leave memory unwritten, the results here hold zeros.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .config import Config
+from .plan.checks import check_choice
+from .plan.formats import SCALE_FORMATS, Rows
+from .plan.sizes import SCALE_CHANNELS, Geometry, round_up
+from .results import Dispatched
+
+__all__ = ["combine", "dequantize", "dispatch", "quantize", "swiglu"]
+
+_Array = np.ndarray[Any, Any]
+_LARGEST_E4M3 = np.float32(448)
+
+
+def quantize(x: _Array, scale_format: str = "float32") -> tuple[_Array, _Array]:
+    """[..., hidden] values as float8_e4m3fn, and a scale for every 128 channels."""
+    check_choice("scale_format", scale_format, SCALE_FORMATS)
+    values = x.astype(np.float32)
+    starts = np.arange(0, x.shape[-1], SCALE_CHANNELS)
+    largest = np.fmax.reduceat(np.abs(values), starts, axis=-1)
+    scales = np.fmax(largest, np.float32(1e-4)) / _LARGEST_E4M3
+    if scale_format != "float32":
+        scales = ((scales.view(np.uint32) + 0x7FFFFF) >> 23 << 23).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        scaled = values / _per_channel(scales, x.shape[-1])
+    # A NaN loses its sign, as it does on the GPU.
+    fp8 = np.where(np.isnan(scaled), np.float32("nan"), scaled).astype(ml_dtypes.float8_e4m3fn)
+    if scale_format == "ue8m0":
+        exponents = np.zeros((*x.shape[:-1], round_up(len(starts), 4)), np.uint8)
+        exponents[..., : len(starts)] = scales.view(np.uint32) >> 23
+        scales = exponents.view(np.int32)
+    return fp8, scales
+
+
+def dequantize(x: _Array, scales: _Array) -> _Array:
+    """The float32 values of FP8 rows, which may come as uint8. int32 scales are packed UE8M0."""
+    if scales.dtype == np.int32:
+        exponents = np.ascontiguousarray(scales).view(np.uint8)
+        scales = (exponents.astype(np.uint32) << 23).view(np.float32)
+    return x.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * _per_channel(scales, x.shape[-1])
+
+
+def _per_channel(scales: _Array, hidden: int) -> _Array:
+    return np.repeat(scales, SCALE_CHANNELS, axis=-1)[..., :hidden]
+
+
+_cast_to_fp8 = quantize  # `dispatch` has an argument of that name.
+
+
+@dataclass(frozen=True)
+class _Choices:
+    """The top-k choices of all ranks' tokens, one rank after another, each [tokens, top_k]."""
+
+    experts: _Array  # -1 for none.
+    weights: _Array
+    first_mention: _Array  # The earliest choice of the token that names the same expert.
+    summed_weights: _Array  # At a first mention, of all mentions.
+
+    @classmethod
+    def of(cls, ids: _Array, weights: _Array, num_experts: int) -> "_Choices":
+        experts = np.where((ids >= 0) & (ids < num_experts), ids, -1).astype(np.int32)
+        first_mention = (experts[:, :, None] == experts[:, None, :]).argmax(axis=2)
+        summed = weights.copy()
+        for k in range(ids.shape[1]):
+            (repeating,) = np.nonzero(first_mention[:, k] != k)
+            summed[repeating, first_mention[repeating, k]] += weights[repeating, k]
+        return cls(experts, weights, first_mention, summed)
+
+    def local_ids(self, local: range) -> _Array:
+        """-1 for other ranks' experts and for repeats."""
+        is_first = self.first_mention == np.arange(self.experts.shape[1])
+        is_local = (self.experts >= local.start) & (self.experts < local.stop)
+        return np.where(is_first & is_local, self.experts - local.start, -1).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class _Handle:
+    choices: _Choices
+    home: slice  # This rank's tokens among them.
+    local: range
+    by_rank: bool
+    rows: _Array  # For each choice its row on this rank, or -1. In the rank layout: in column 0.
+
+
+def dispatch(
+    config: Config,
+    x: Sequence[_Array],
+    topk_idx: Sequence[_Array],
+    topk_weights: Sequence[_Array] | None = None,
+    *,
+    layout: str = "expert",
+    quantize: str | None = None,
+    scales: Sequence[_Array] | None = None,
+    scale_format: str = "float32",
+    expert_alignment: int = 1,
+    capacity: int | Sequence[int | None] | None = None,
+    num_tokens: Sequence[int] | None = None,
+) -> list[Dispatched]:
+    """Ids out of range are skipped and rows past `capacity` dropped, without an error."""
+    geometry = Geometry.of(config, len(x))
+    check_choice("quantize", quantize, (None, "fp8"))
+    payload, all_scales = np.concatenate(x), None if scales is None else np.concatenate(scales)
+    if quantize:
+        payload, all_scales = _cast_to_fp8(payload, scale_format)
+
+    lengths = [len(tokens) for tokens in x]
+    ranks = np.repeat(np.arange(len(x)), lengths)
+    tokens = np.concatenate([np.arange(length) for length in lengths])
+    ids = np.concatenate(topk_idx)
+    if num_tokens is not None:
+        ids = np.where((tokens < np.repeat(num_tokens, lengths))[:, None], ids, -1)
+    weights = np.ones(ids.shape) if topk_weights is None else np.concatenate(topk_weights)
+    choices = _Choices.of(ids, weights.astype(np.float32), config.num_experts)
+    sources = (ranks * config.max_tokens + tokens).astype(np.int32)
+
+    results = []
+    for rank in range(len(x)):
+        own_capacity = capacity[rank] if isinstance(capacity, Sequence) else capacity
+        shape = Rows.choose(geometry, rank, layout, expert_alignment, own_capacity)
+        local = geometry.local_experts(rank)
+        local_ids = choices.local_ids(local)
+        rows, counts, offsets = _place(local_ids, len(local), shape)
+        token, k = np.nonzero(rows >= 0)
+        to = rows[token, k]
+
+        local_weights = np.where(local_ids >= 0, choices.summed_weights, np.float32(0))
+        by_rank = layout == "rank"
+        home = slice(sum(lengths[:rank]), sum(lengths[: rank + 1]))
+        results.append(
+            Dispatched(
+                x=_spread(payload[token], to, shape),
+                scales=None if all_scales is None else _spread(all_scales[token], to, shape),
+                counts=counts,
+                offsets=offsets,
+                num_rows=np.array([len(to)], np.int32),
+                source=_spread(sources[token], to, shape, -1),
+                topk_idx=_spread(local_ids[token], to, shape, -1) if by_rank else None,
+                topk_weights=_spread(local_weights[token if by_rank else (token, k)], to, shape),
+                handle=_Handle(choices, home, local, by_rank, rows),
+            )
+        )
+    return results
+
+
+def _place(local_ids: _Array, num_local: int, shape: Rows) -> tuple[_Array, _Array, _Array | None]:
+    """The row of each choice, the counts and the offsets."""
+    rows = np.full(local_ids.shape, -1)
+    counts = np.bincount(local_ids[local_ids >= 0], minlength=num_local)
+    if shape.layout == "rank":
+        arrivals = np.nonzero((local_ids >= 0).any(axis=1))[0][: shape.capacity]
+        rows[arrivals, 0] = np.arange(len(arrivals))
+        return rows, counts.astype(np.int32), None
+
+    spans = counts + -counts % shape.alignment
+    if shape.layout == "batched":
+        spans = np.full(num_local, shape.shape[1])
+    offsets = np.concatenate([[0], np.cumsum(spans)])
+    for expert in np.nonzero(counts)[0]:
+        rows[local_ids == expert] = offsets[expert] + np.arange(counts[expert])
+    rows[rows >= shape.capacity] = -1
+    counts = np.clip(shape.capacity - offsets[:-1], 0, counts)
+    return rows, counts.astype(np.int32), np.minimum(offsets, shape.capacity).astype(np.int32)
+
+
+def _spread(values: _Array, rows: _Array, shape: Rows, unused: int = 0) -> _Array:
+    result = np.zeros((shape.capacity, *values.shape[1:]), values.dtype)
+    if unused:
+        result[...] = unused
+    result[rows] = values
+    return result.reshape(*shape.shape, *values.shape[1:])
+
+
+def combine(
+    config: Config,
+    y: Sequence[_Array],
+    handle: Sequence[Any],
+    *,
+    topk_weights: Sequence[_Array] | None = None,
+    bias: Sequence[_Array | tuple[_Array, ...]] | None = None,
+) -> list[_Array]:
+    """Sums in float32, in the kernels' order. `handle` holds those of this module's `dispatch`."""
+    choices: _Choices = handle[0].choices
+    outputs = [rows.reshape(-1, config.hidden) for rows in y]
+    total = np.zeros((len(choices.experts), config.hidden), np.float32)
+    if config.reduction == "exact" and not handle[0].by_rank:
+        weights = choices.weights if topk_weights is None else np.concatenate(topk_weights)
+        rows = [np.take_along_axis(h.rows, choices.first_mention, axis=1) for h in handle]
+        terms = [(rows_here, out, weights) for rows_here, out in zip(rows, outputs, strict=True)]
+    elif topk_weights is not None:
+        raise ValueError("topk_weights needs reduction='exact' and the expert or batched layout")
+    else:
+        terms = [_partial_sums(config, h, out) for h, out in zip(handle, outputs, strict=True)]
+    for k in range(config.top_k):
+        for rows_here, values, weights in terms:
+            _add(total, values, rows_here[:, k], weights[:, k])
+
+    results = [total[h.home] for h in handle]
+    for result, biases in zip(results, bias or (), strict=False):
+        for one in biases if isinstance(biases, tuple) else (biases,):
+            result += one.astype(np.float32)
+    return [result.astype(config.dtype) for result in results]
+
+
+def _partial_sums(config: Config, handle: _Handle, y: _Array) -> tuple[_Array, _Array, _Array]:
+    """A rank's rounded sum for each token, as a term at the token's first choice on that rank."""
+    is_local = handle.choices.local_ids(handle.local) >= 0
+    (arrivals,) = np.nonzero(is_local.any(axis=1))
+    ones = np.ones(is_local.shape, np.float32)
+    weights = ones if handle.by_rank else handle.choices.summed_weights
+    sums = np.zeros((len(arrivals), config.hidden), np.float32)
+    for k in range(config.top_k):
+        _add(sums, y, handle.rows[arrivals, k], weights[arrivals, k])
+    rows = np.full(is_local.shape, -1)
+    rows[arrivals, is_local[arrivals].argmax(axis=1)] = np.arange(len(arrivals))
+    return rows, sums.astype(config.dtype), ones
+
+
+def _add(total: _Array, values: _Array, rows: _Array, weights: _Array) -> None:
+    (tokens,) = np.nonzero(rows >= 0)
+    # The product is exact in float64, which stands in for a fused multiply-add.
+    total[tokens] = total[tokens] + weights[tokens, None] * values[rows[tokens]].astype(np.float64)
+
+
+def swiglu(got: Dispatched, gate_up: _Array, down: _Array) -> _Array:
+    """`cupy_ep.experts.swiglu`, rounding where it does."""
+    x = got.x.reshape(-1, got.x.shape[-1])
+    y = np.zeros(x.shape, down.dtype)
+    for expert, (first, count) in enumerate(zip(got.offsets, got.counts, strict=False)):
+        rows = slice(first, first + count)
+        values = x[rows]
+        if got.scales is not None:
+            scales = got.scales.reshape(len(x), got.scales.shape[-1])
+            values = dequantize(values, scales[rows]).astype(down.dtype)
+        both = values.astype(np.float32) @ gate_up[expert].astype(np.float32).T
+        gate, up = np.split(both, 2, axis=1)
+        with np.errstate(over="ignore"):
+            gated = (gate / (1 + np.exp(-gate)) * up).astype(down.dtype)
+        y[rows] = gated.astype(np.float32) @ down[expert].astype(np.float32).T
+    return y.reshape(got.x.shape)

@@ -1,0 +1,46 @@
+"""What dispatch returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .plan.formats import ResultFormat
+
+
+class Handle:
+    """A dispatch's routing, for `combine` and `dispatch(handle=)`. It has no public fields."""
+
+    def __init__(self, owner: object, form: ResultFormat, routing: Any) -> None:
+        self._owner = owner
+        self._form = form
+        self._routing = routing  # On the GPU; see routing.cuh.
+        self._num_tokens: int | None = None  # None until a dispatch fills it.
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dispatched:
+    """The tokens that came to one rank's experts. Every array is on the GPU.
+
+    Attributes:
+        x: The rows: [capacity, hidden], or [local experts, ranks * max_tokens, hidden] if batched.
+        scales: The scales of quantized rows, or None.
+        counts: The tokens of each local expert.
+        offsets: Expert e owns rows `offsets[e] : offsets[e] + counts[e]`. None in the rank layout.
+        num_rows: One int32, the rows that hold a token.
+        source: For each row `source_rank * max_tokens + token`, or -1.
+        topk_idx: In the rank layout, each row's local experts, or -1. None in the others.
+        topk_weights: A weight for each entry of `topk_idx` in the rank layout, else for each row.
+        handle: The routing.
+    """
+
+    x: Any
+    scales: Any = None
+    counts: Any
+    offsets: Any = None
+    num_rows: Any
+    source: Any
+    topk_idx: Any = None
+    topk_weights: Any
+    handle: Any
+
+    def __repr__(self) -> str:
+        return f"Dispatched(x={self.x.dtype}{list(self.x.shape)}, experts={len(self.counts)})"

@@ -1,0 +1,1 @@
+"""The machinery under the API: compiler, arrays, streams, processes and NVSHMEM."""

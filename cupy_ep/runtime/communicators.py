@@ -1,0 +1,92 @@
+"""The host-side all-gather with which ranks find each other, from whatever launched them."""
+
+import json
+import os
+import sys
+from typing import Any, Protocol
+
+from ..errors import Error
+
+_MPI_WORLD_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+class Communicator(Protocol):
+    rank: int
+    size: int
+
+    def all_gather(self, data: bytes, /) -> list[bytes]: ...
+
+
+def gather(comm: Communicator, step: str, value: Any = None) -> list[Any]:
+    """Every rank's `value`, which travels as JSON. All ranks must be at the same `step`."""
+    replies = [json.loads(reply) for reply in comm.all_gather(json.dumps([step, value]).encode())]
+    for rank, (their_step, _) in enumerate(replies):
+        if their_step != step:
+            raise Error(f"rank {comm.rank} is {step}, but rank {rank} is {their_step}")
+    return [their_value for _, their_value in replies]
+
+
+class _Alone:
+    rank, size = 0, 1
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        return [data]
+
+
+class _Mpi:
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        return self._comm.allgather(data)
+
+
+class _Torch:
+    def __init__(self, distributed: Any, group: Any) -> None:
+        self._distributed, self._group = distributed, group
+        self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        gathered = [b""] * self.size
+        self._distributed.all_gather_object(gathered, data, group=self._group)
+        return gathered
+
+
+def as_communicator(comm: Any) -> Communicator:
+    if comm is None:
+        return _launchers_world()
+    if hasattr(comm, "Get_rank"):
+        return _Mpi(comm)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and isinstance(comm, distributed.ProcessGroup):
+        return _Torch(distributed, comm)
+    if all(hasattr(comm, name) for name in ("rank", "size", "all_gather")):
+        return comm
+    raise TypeError(
+        "comm must be an mpi4py communicator, a torch.distributed group or an object with rank, "
+        f"size and all_gather, got {type(comm).__name__}"
+    )
+
+
+def _launchers_world() -> Communicator:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return _Torch(distributed, distributed.group.WORLD)
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise Error("under torchrun, call torch.distributed.init_process_group() before init()")
+    size = max(int(os.environ.get(name, 1)) for name in _MPI_WORLD_SIZES)
+    if size == 1:
+        return _Alone()
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise Error(
+            f"this is one of {size} launched ranks: install mpi4py, or pass comm"
+        ) from error
+    if MPI.COMM_WORLD.Get_size() != size:
+        raise Error(
+            f"the launcher started {size} ranks, but mpi4py sees {MPI.COMM_WORLD.Get_size()}: "
+            "use the launcher of the MPI that mpi4py was built for, or pass comm"
+        )
+    return _Mpi(MPI.COMM_WORLD)

@@ -1,0 +1,77 @@
+"""Compiles kernels with NVRTC, which needs no GPU, and caches them on disk.
+
+RawModule could compile the source itself, but only with a GPU present, and it always adds
+-ftz=true, which would flush subnormals in sums. So RawModule is given the finished cubin.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import Error
+from ..plan.kernels import Kernel
+from .libraries import checked, nvrtc
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Build(NamedTuple):
+    cubin: bytes
+    log: str  # With ptxas's report of registers and spills.
+
+
+def _options(architecture: int) -> list[str]:
+    return [f"-arch=sm_{architecture}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
+
+
+def build(kernel: Kernel, architecture: int) -> Build:
+    (name, source), *headers = [(k.encode(), v.encode()) for k, v in kernel.files.items()]
+    names, texts = map(list, zip(*headers, strict=True))
+    program = checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), texts, names))
+    try:
+        options = [option.encode() for option in _options(architecture)]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if failed:
+            raise Error(f"NVRTC cannot compile {kernel.name} for sm_{architecture}:\n{report}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Build(bytes(cubin), report)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cache_key(kernel: Kernel, architecture: int) -> str:
+    facts = kernel.files, _options(architecture), checked(nvrtc.nvrtcVersion())
+    return f"{kernel.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("CUPY_EP_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "cupy_ep"
+
+
+def cached_cubin(kernel: Kernel, architecture: int) -> bytes:
+    """A cache that is damaged or read-only costs a compile, never a failure."""
+    path = cache_directory() / cache_key(kernel, architecture)
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        if hashlib.sha256(cubin).digest() == digest:
+            return cubin
+
+    cubin = build(kernel, architecture).cubin
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Written aside and renamed, since other ranks may be writing the same entry.
+        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
+            draft = Path(aside) / path.name
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(path)
+    return cubin

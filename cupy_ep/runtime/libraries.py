@@ -1,0 +1,40 @@
+"""The CUDA libraries, imported on first use: Config and the reference work without them."""
+
+import importlib
+from typing import Any
+
+from ..errors import Error
+
+
+class _Library:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            module = importlib.import_module(self._module)
+        except ImportError as error:
+            raise Error(
+                f"cannot import {self._module} ({error}): install cupy_ep with the extra for "
+                "your driver, [cu13] or [cu12]"
+            ) from error
+        value = getattr(module, name)
+        setattr(self, name, value)
+        return value
+
+
+cupy: Any = _Library("cupy")
+driver: Any = _Library("cuda.bindings.driver")
+nvrtc: Any = _Library("cuda.bindings.nvrtc")
+pathfinder: Any = _Library("cuda.pathfinder")
+# Not nvshmem.core, which imports PyTorch when it is installed.
+nvshmem: Any = _Library("nvshmem.bindings")
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unpacks the (status, values...) of a cuda.bindings call."""
+    if result[0]:
+        raise Error(f"a CUDA call failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]

@@ -1,0 +1,84 @@
+// Integer types, and helpers for a warp that works as one.
+#pragma once
+
+// Written for each build by cupy_ep/plan: every name that starts with k and is not defined here.
+#include "constants.h"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Payloads move as integers, so that no bit of them is ever changed.
+struct alignas(16) Vector {
+  u32 word[4];
+};
+
+constexpr int kLanes = 32;
+constexpr int kWarps = kThreads / kLanes;
+constexpr u32 kWholeWarp = 0xffffffffu;
+
+__device__ constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+__device__ constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+__device__ inline int clamp(int value, int low, int high) { return min(max(value, low), high); }
+__device__ inline bool in_range(int index, int size) { return u32(index) < u32(size); }
+
+__device__ inline int lane_id() { return threadIdx.x % kLanes; }
+__device__ inline int warp_id() { return threadIdx.x / kLanes; }
+
+// Consecutive numbers fall on different blocks, so a little work still spreads over every SM.
+__device__ inline int grid_warp_id() { return warp_id() * gridDim.x + blockIdx.x; }
+__device__ inline int grid_warps() { return kWarps * gridDim.x; }
+
+__device__ inline u32 lanes_where(bool condition) { return __ballot_sync(kWholeWarp, condition); }
+__device__ inline u32 lanes_sharing(int value) { return __match_any_sync(kWholeWarp, value); }
+__device__ inline int first_lane(u32 lanes) { return __ffs(lanes) - 1; }
+__device__ inline u32 without_first(u32 lanes) { return lanes & (lanes - 1); }
+
+template <class T>
+__device__ inline T from_lane(T value, int lane) {
+  return __shfl_sync(kWholeWarp, value, lane);
+}
+
+template <class T>
+__device__ inline T* from_lane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(from_lane(reinterpret_cast<u64>(pointer), lane));
+}
+
+// The whole warp calls visit(address) for each lane's address that is not null, in lane order.
+template <class T, class Visit>
+__device__ inline void for_each_address(T* address, Visit visit) {
+  for (u32 lanes = lanes_where(address != nullptr); lanes; lanes = without_first(lanes)) {
+    visit(from_lane(address, first_lane(lanes)));
+  }
+}
+
+// An exclusive prefix sum that a warp feeds 32 values at a time.
+struct RunningSum {
+  int total = 0;
+
+  // Returns the sum of everything before this lane's value.
+  __device__ int add(int value) {
+    int through = value;
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      const int below = __shfl_up_sync(kWholeWarp, through, step);
+      if (lane_id() >= step) through += below;
+    }
+    const int before = total + through - value;
+    total += from_lane(through, kLanes - 1);
+    return before;
+  }
+};
+
+// The last index whose start is at most `position`. `starts` must not decrease.
+template <int kSize>
+__device__ inline int segment_of(const int* starts, int position) {
+  int index = 0;
+#pragma unroll
+  for (int size = kSize; size > 1; size -= size / 2) {
+    if (starts[index + size / 2] <= position) index += size / 2;
+  }
+  return index;
+}

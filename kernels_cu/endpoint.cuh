@@ -1,0 +1,31 @@
+// What a rank keeps between calls. The host reads these declarations: see plan/structs.py.
+#pragma once
+
+#include "basics.cuh"
+
+// The start of a rank's buffer. Only that rank's kernels touch it.
+struct State {
+  u32 call;                 // The number of the latest send. It wraps around.
+  u32 finished_blocks;      // Of the send that is running.
+  char* buffer_of[kRanks];  // Each peer's buffer as mapped here; null once the peer is lost.
+};
+
+// In host memory, so that the host can read it while kernels run.
+struct Status {
+  i64 bad_value;    // The id or token count that `bad_input` is about.
+  int bad_input;    // 0, kBadExpert or kBadTokenCount.
+  int rows_needed;  // The most that a dispatch needed and its capacity did not hold, or 0.
+  int cancelled;    // Set by the host to end every wait.
+  int any_lost;     // Set after an entry of `lost`.
+  u32 lost_in_call;
+  int lost_in_phase;  // kDispatch or kCombine.
+  int lost[kRanks];   // 0, kTimedOut or kOtherCall.
+};
+
+// The first field of every exchange kernel's parameters.
+struct Endpoint {
+  State* state;
+  Status* status;
+  u64 timeout_ns;
+  int rank;
+};

@@ -1,0 +1,121 @@
+// The exchange between ranks: every flag and fence is here. docs/protocol.md has the argument.
+#pragma once
+
+#include "endpoint.cuh"
+#include "ptx.cuh"
+
+// One call, as one of its kernels sees it. The call's number comes from device memory and never
+// from the host: that is why a graph can be replayed at any point in any sequence of calls.
+struct Exchange {
+  const Endpoint& self;
+  u32 call;
+  u32 signature;  // What kind of call this is. All ranks must agree.
+
+  __device__ int half() const { return call & 1; }
+  __device__ u64 flag_value() const { return u64(call) << 32 | signature; }
+
+  __device__ u64* flag_in(char* buffer, int source) const {
+    return reinterpret_cast<u64*>(buffer + kFlagsOffset) + half() * kRanks + source;
+  }
+
+  __device__ char* mailbox_in(char* buffer, int mailbox) const {
+    return buffer + kInboxOffset + (half() * kMailboxes + mailbox) * i64(kMailboxBytes);
+  }
+};
+
+struct Send : Exchange {
+  __device__ Send(const Endpoint& self, u32 signature)
+      : Exchange{self, self.state->call + 1, signature} {}
+
+  // Null for a lost peer: it may be any number of calls behind, and still reading this half.
+  __device__ char* mailbox_at(int peer, int mailbox) const {
+    char* buffer = self.state->buffer_of[peer];
+    return buffer ? mailbox_in(buffer, mailbox) : nullptr;
+  }
+
+  // Every thread calls this after its last store. The last block signals all peers, idle or not.
+  __device__ void publish() const {
+    // Orders the block's stores before its count.
+    __syncthreads();
+    if (warp_id() != 0) return;
+
+    // Releases this block's stores to the last block, and there acquires those of all others.
+    const u32 last = gridDim.x - 1;
+    u32 finished = 0;
+    if (lane_id() == 0) finished = ptx::count_acquire_release(&self.state->finished_blocks, last);
+    if (from_lane(finished, 0) != last) return;
+    __syncwarp();
+
+    // A release covers all that its thread has acquired, so this one covers the whole grid.
+    // It pairs with the acquire in Receive::await_flag.
+    for (int peer = lane_id(); peer < kRanks; peer += kLanes) {
+      char* buffer = self.state->buffer_of[peer];
+      if (buffer) ptx::store_release_system(flag_in(buffer, self.rank), flag_value());
+    }
+    // Every block read the old number before it counted itself.
+    if (lane_id() == 0) self.state->call = call;
+  }
+};
+
+// A receive changes nothing unless a peer is lost, so it may run more than once.
+struct Receive : Exchange {
+  __device__ Receive(const Endpoint& self, u32 signature)
+      : Exchange{self, self.state->call, signature} {}
+
+  __device__ const char* mailbox(int index) const { return mailbox_in(own_buffer(), index); }
+
+  // Every thread calls this before it reads a mailbox. `arrived` is in shared memory.
+  __device__ void await_peers(bool (&arrived)[kRanks], int phase) const {
+    for (int peer = threadIdx.x; peer < kRanks; peer += kThreads) {
+      arrived[peer] = self.state->buffer_of[peer] && await_flag(peer, phase);
+    }
+    // Passes what those threads acquired on to the block.
+    __syncthreads();
+    // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
+    ptx::admit_next_kernel();
+  }
+
+ private:
+  // A wait longer than this is no longer about latency, and can afford to ask the host.
+  static constexpr u64 kPatienceNs = 2'000'000;
+  static constexpr u32 kNapNs = 20'000;
+
+  __device__ char* own_buffer() const { return reinterpret_cast<char*>(self.state); }
+
+  __device__ bool await_flag(int peer, int phase) const {
+    for (u64 start = 0;;) {
+      // Pairs with the release in Send::publish.
+      const u64 flag = ptx::load_acquire_system(flag_in(own_buffer(), peer));
+      if (flag == flag_value()) return true;
+      if (flag >> 32 == call) return lose(peer, kOtherCall, phase);
+
+      const u64 now = ptx::nanoseconds();
+      if (start == 0) start = now;
+      if (now - start > self.timeout_ns) return lose(peer, kTimedOut, phase);
+      if (now - start > kPatienceNs) {
+        if (status().cancelled) return lose(peer, kTimedOut, phase);
+        ptx::sleep(kNapNs);
+      }
+    }
+  }
+
+  __device__ volatile Status& status() const { return *self.status; }
+
+  // Later calls neither wait for this peer nor write to it.
+  __device__ bool lose(int peer, int reason, int phase) const {
+    self.state->buffer_of[peer] = nullptr;
+    status().lost[peer] = reason;
+    status().lost_in_call = call;
+    status().lost_in_phase = phase;
+    // The host polls `any_lost` and then reads the rest.
+    __threadfence_system();
+    status().any_lost = 1;
+    return false;
+  }
+};
+
+// Records input that a kernel had to skip, for the next check().
+__device__ inline void report_bad_input(const Endpoint& self, int kind, i64 value) {
+  self.status->bad_value = value;
+  self.status->bad_input = kind;
+}

@@ -1,0 +1,26 @@
+// A dispatch message: a header, then one slot for each token, in token order.
+#pragma once
+
+#include "basics.cuh"
+
+struct Header {
+  int num_slots;
+  int tokens_per_expert[kMostLocalExperts];
+};
+
+// One of a token's top-k choices, as the receiving rank needs it.
+struct alignas(8) Choice {
+  short local_expert;  // kNone if it is another rank's, or repeats an earlier choice.
+  u16 position;        // Among the sender's tokens for that expert.
+  float weight;
+};
+
+struct Ticket {
+  Choice choices[kTopK];
+  int token;
+};
+
+// A slot holds the payload, the scales and the ticket, in that order.
+static_assert(sizeof(Header) <= kHeaderBytes && kTicketOffset + sizeof(Ticket) <= kSlotBytes);
+
+__device__ inline i64 offset_of_slot(int slot) { return kHeaderBytes + i64(slot) * kSlotBytes; }

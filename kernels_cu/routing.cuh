@@ -1,0 +1,56 @@
+// A handle's data: all that dispatch leaves behind for combine.
+#pragma once
+
+#include "placement.cuh"
+
+// The host knows where the first two fields are.
+struct RoutingSummary {
+  int rows_needed;  // The capacity that would have held everything.
+  int num_tokens;   // That this rank sent.
+  int num_arrivals;
+  u32 call;  // Of the dispatch.
+};
+
+// A token that came to this rank.
+struct alignas(8) Arrival {
+  int source;
+  int reply;  // Where at the source its sum goes; with a reply per expert, the first of them.
+};
+
+// One row of the result, and its weight in an arrival's sum.
+struct alignas(8) Term {
+  int row;  // Or kNone, or kDropped if the result had no room for it.
+  float weight;
+};
+constexpr int kDropped = -2;
+
+// A replay can meet a handle that no dispatch has filled, so combine range-checks what it reads.
+struct Routing {
+  char* base;
+
+  __device__ RoutingSummary& summary() const { return *at<RoutingSummary>(0); }
+
+  // This rank's tokens, [kMaxTokens, kTopK].
+  __device__ int* experts() const { return at<int>(kRoutingExpertsOffset); }
+  __device__ float* weights() const { return at<float>(kRoutingWeightsOffset); }
+  __device__ int* replies() const { return at<int>(kRoutingRepliesOffset); }
+
+  // The tokens that came here, by source and then by token, with kTopK terms each.
+  __device__ Arrival* arrivals() const { return at<Arrival>(kRoutingArrivalsOffset); }
+  __device__ Term* terms() const { return at<Term>(kRoutingTermsOffset); }
+
+ private:
+  template <class T>
+  __device__ T* at(i64 offset) const {
+    return reinterpret_cast<T*>(base + offset);
+  }
+};
+
+// Replies are the rows that combine sends home. They are numbered through the mailboxes,
+// kMaxTokens to each. A rank's sum for a token returns to the slot in which the token left.
+constexpr int kReplies = kMailboxes * kMaxTokens;
+
+__device__ inline int reply_of_rank(int rank, int slot) { return rank * kMaxTokens + slot; }
+__device__ inline int reply_of_choice(int token, int k) { return token * kTopK + k; }
+__device__ inline int mailbox_of_reply(int reply) { return reply / kMaxTokens; }
+__device__ inline i64 offset_of_reply(int reply) { return i64(reply % kMaxTokens) * kRowBytes; }
