@@ -86,7 +86,7 @@ class LocalCluster:
             out=out,
         )
         common = (layout, quantize, scale_format, scale_order, expert_alignment)
-        with Submission(self._gpu, stream, x and x[0]) as work:
+        with Submission(self._gpu, stream, x[0] if x else None) as work:
             calls = [
                 DispatchCall(endpoint, work, Options(*common, rows), sync, *arrays)
                 for endpoint, rows, *arrays in ranks
@@ -105,7 +105,7 @@ class LocalCluster:
     ) -> list[Any]:
         """`Buffer.combine` on every rank."""
         ranks = self._by_rank(y=y, handle=handle, topk_weights=topk_weights, bias=bias, out=out)
-        with Submission(self._gpu, stream, y and y[0]) as work:
+        with Submission(self._gpu, stream, y[0] if y else None) as work:
             calls = [CombineCall(endpoint, work, *arrays) for endpoint, *arrays in ranks]
             return self._run(work, calls)
 

@@ -64,7 +64,7 @@ class Kernel:
     def _params(self) -> Any:
         return self.struct("Params")
 
-    def launch(self, blocks: int, **params: Any) -> Launch:
+    def launch(self, blocks: int, /, **params: Any) -> Launch:
         """Every field of the kernel's Params goes by name; a nested struct as a dict."""
         return Launch(self, blocks, self._params.filled(params))
 

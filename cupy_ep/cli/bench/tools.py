@@ -1,0 +1,55 @@
+"""What the measurements share: random data made on the GPU, and the memory-copy floor."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...errors import Error
+from ...graph import capture
+from ...runtime.libraries import cupy
+from ..timing import median_microseconds
+
+ROUNDS = 50
+
+
+class Figure(NamedTuple):
+    """One line of the report. Times are in microseconds."""
+
+    step: str
+    time_us: float
+    floor_us: float
+    memory_bytes: int  # The fewest that the step can read and write.
+    baseline_us: float | None = None
+    link_bytes: int | None = None
+
+
+@cache
+def _uniform_bfloat16() -> Any:
+    code = """
+        unsigned long long h = (i + 1) * 0x9e3779b97f4a7c15ull + seed * 0xd1342543de82ef95ull;
+        h = (h ^ h >> 32) * 0xd6e8feb86659fd93ull;
+        bits = __float_as_uint(int(h >> 32) * (limit / 2147483648.0f)) >> 16;
+    """
+    return cupy.ElementwiseKernel("uint64 seed, float32 limit", "uint16 bits", code, "uniform")
+
+
+def random_bfloat16(shape: tuple[int, ...], seed: int, limit: float = 1.0) -> Any:
+    """Uniform within ±limit. cupy.random would need cuRAND installed."""
+    return _uniform_bfloat16()(seed, limit, cupy.empty(shape, "uint16")).view("bfloat16")
+
+
+def copy_floors(memory_bytes: Sequence[int]) -> list[float]:
+    """The times of plain copies that read and write so many bytes, measured as the steps are."""
+    graphs, arrays = [], []
+    for nbytes in memory_bytes:
+        arrays.append([random_bfloat16((nbytes // 4,), seed) for seed in (0, 1)])
+        source, target = arrays[-1]
+        with capture() as graph:
+            target.data.copy_from_device_async(source.data, source.nbytes)
+        graphs.append(graph)
+    return median_microseconds([graph.launch for graph in graphs], ROUNDS)
+
+
+def require(condition: Any, what: str) -> None:
+    if not condition:
+        raise Error(f"wrong result, so no timing: {what}")

@@ -1,0 +1,54 @@
+"""Compares results, as NumPy arrays, with the reference's."""
+
+import ml_dtypes
+import numpy as np
+
+LABELS = ("counts", "offsets", "num_rows", "source", "topk_idx", "topk_weights")
+
+
+def same_bits(got, expected, what=""):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), what
+    bits = f"uint{8 * got.itemsize}"
+    np.testing.assert_array_equal(got.view(bits), expected.view(bits), err_msg=what)
+
+
+def defined_rows(expected):
+    """Those that hold a token, and in the expert layout the zeros between them."""
+    if expected.offsets is not None and expected.source.ndim == 1:
+        return np.arange(len(expected.source)) < expected.offsets[-1]
+    return expected.source >= 0
+
+
+def dispatch(got, expected, what=""):
+    """`got` maps the names of the fields that are not None to arrays."""
+    fields = {name for name in ("x", "scales", *LABELS) if getattr(expected, name) is not None}
+    assert set(got) == fields, what
+    for name in sorted(fields, key=lambda name: name not in LABELS):
+        ours, theirs = got[name], getattr(expected, name)
+        if name not in LABELS:
+            assert ours.shape == theirs.shape, f"{what} {name}"
+            ours, theirs = ours[defined_rows(expected)], theirs[defined_rows(expected)]
+        same_bits(ours, theirs, f"{what} {name}")
+
+
+def dispatches(got, expected):
+    for rank, pair in enumerate(zip(got, expected, strict=True)):
+        dispatch(*pair, f"rank {rank}")
+
+
+def combine(got, expected, what=""):
+    """The reference sums in the kernels' order, but rounds twice where they fuse a multiply-add.
+
+    So a result is almost always the same bits, and otherwise a rounding step of a term away.
+    """
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), what
+    step = float(ml_dtypes.finfo(got.dtype).eps)
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    tolerance = step * np.abs(expected).max(axis=1, keepdims=True)
+    assert (np.abs(got - expected) <= tolerance).all(), f"{what} combine is off"
+    assert np.count_nonzero(got != expected) <= 1 + got.size // 1000, f"{what} combine is inexact"
+
+
+def combines(got, expected):
+    for rank, pair in enumerate(zip(got, expected, strict=True)):
+        combine(*pair, f"rank {rank}")

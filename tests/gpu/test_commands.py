@@ -1,0 +1,39 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cupy_ep.cli import main
+
+pytestmark = pytest.mark.gpu
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("arguments", [[], ["-n", "3"]])
+def test_demo(arguments, capsys):
+    assert main(["demo", *arguments]) == 0
+    assert "Every replay matches" in capsys.readouterr().out
+
+
+def test_bench_writes_its_figures(tmp_path):
+    path = tmp_path / "figures.json"
+    assert main(["bench", "decode-h2048", "experts-h2048", "--json", str(path)]) == 0
+    cases = json.loads(path.read_text())["cases"]
+    assert list(cases) == ["decode-h2048", "experts-h2048"]
+    for step in ("dispatch", "combine"):
+        assert all(
+            cases["decode-h2048"][step][name] > 0
+            for name in ("time_us", "floor_us", "baseline_us", "link_bytes")
+        )
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
+def test_example(example):
+    paths = os.pathsep.join([str(ROOT), *sys.path])
+    subprocess.run(
+        [sys.executable, example], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=300
+    )

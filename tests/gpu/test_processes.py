@@ -1,0 +1,165 @@
+"""Groups of real processes: how they start, disagree, fail and end."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.runtime.libraries import cupy
+
+from .support import ProcessRanks, RoundTrip, small_config
+
+pytestmark = pytest.mark.gpu
+
+
+def round_trip(group, **changes):
+    with ProcessRanks(small_config(**changes), group) as ranks:
+        RoundTrip(ranks, [8] * group.size).load().run().verify()
+        ranks.check()
+    return group.rank
+
+
+def disagree_then_agree(group):
+    for field, values in (
+        ("max_tokens", (64, 128)),
+        ("hidden", (256, 512)),
+        ("dtype", ("bfloat16", "float16")),
+    ):
+        with pytest.raises(ep.ConfigMismatchError, match=f"{field} is {values[0]!r} on rank 0"):
+            ep.Buffer(group, small_config(**{field: values[group.rank]}))
+    with pytest.raises(ep.Error, match="no room"):
+        ep.Buffer(group, small_config(hidden=32768, max_tokens=65536, top_k=8, reduction="exact"))
+    return round_trip(group, timeout=30 + group.rank)
+
+
+def test_every_rank_raises_when_configs_differ():
+    assert ep.spawn(disagree_then_agree, 2) == [0, 1]
+
+
+def make_and_close_buffers(group):
+    addresses = set()
+    for _ in range(20):
+        buffer = ep.Buffer(group, small_config(max_tokens=4096))
+        addresses.add(buffer._endpoint.planner._endpoint["state"])
+        buffer.close()
+        buffer.close()
+    round_trip(group)
+    group.close()
+    group.close()
+    return len(addresses)
+
+
+def test_closed_buffers_are_reused():
+    assert ep.spawn(make_and_close_buffers, 2) == [1, 1]
+
+
+def start_late(group):
+    with ProcessRanks(ep.Config(8, 2, 256, 128), group) as ranks:
+        trip = RoundTrip(ranks, [8, 8]).load()
+        time.sleep(10 * group.rank)
+        trip.run().verify()
+
+
+def test_first_call_with_an_empty_cache_and_a_late_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_EP_CACHE_DIR", str(tmp_path))
+    ep.spawn(start_late, 2)
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def leave_before_combine(group):
+    round_trip(group)  # Compiles, so that the timeout below is only about the peer.
+    with ProcessRanks(small_config(timeout=2), group) as ranks:
+        trip = RoundTrip(ranks, [8, 8]).load().dispatch()
+        if group.rank == 1:
+            return None
+        start = time.monotonic()
+        with pytest.raises(ep.PeerTimeoutError) as caught:
+            trip.combine().ranks.check()
+        return caught.value.ranks, time.monotonic() - start, cupy.arange(3).get().tolist()
+
+
+def test_a_dead_peer_is_named_in_time():
+    late, seconds, still_computes = ep.spawn(leave_before_combine, 2)[0]
+    assert (late, still_computes) == ([1], [0, 1, 2])
+    assert 2 <= seconds < 5
+
+
+def fail_while_a_peer_waits(group, how, clock_file):
+    with ProcessRanks(small_config(timeout=300), group) as ranks:
+        trip = RoundTrip(ranks, [8, 8]).load().run()
+        ranks.check()
+        if group.rank == 1:
+            time.sleep(0.5)
+            clock_file.write_text(str(time.time()))
+            if how == "exits":
+                os._exit(3)
+            raise KeyError("rank 1 gives up")
+        trip.run().ranks.check()
+
+
+def processes_with(setting):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if setting.encode() in path.read_bytes():
+                found.append(path.with_name("cmdline").read_text())
+    return [command for command in found if "resource_tracker" not in command]
+
+
+@pytest.mark.parametrize(
+    "how, error, message",
+    [("raises", KeyError, "rank 1 gives up"), ("exits", ep.Error, "rank 1 ended with exit code 3")],
+)
+def test_one_ranks_failure_ends_all_and_leaves_nothing(how, error, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_EP_TEST_MARK", str(tmp_path))
+    with pytest.raises(error, match=message) as caught:
+        ep.spawn(fail_while_a_peer_waits, 2, how, tmp_path / "clock")
+    assert time.time() - float((tmp_path / "clock").read_text()) < 8
+    assert processes_with(f"CUPY_EP_TEST_MARK={tmp_path}") == []
+    if how == "raises":
+        assert "in fail_while_a_peer_waits" in str(caught.value.__cause__)
+
+
+def init_twice():
+    for _ in range(2):
+        with ep.init() as group:
+            round_trip(group)
+            print(f"<{group.rank} of {group.size}>", flush=True)
+
+
+def run_program(*launcher):
+    loopback = {
+        "OMPI_MCA_btl": "self,vader",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+        "OMPI_MCA_pml": "ob1",
+    }
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    result = subprocess.run(
+        [*launcher, sys.executable, "-c", f"import {__name__} as this; this.init_twice()"],
+        env=os.environ | loopback | as_root,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=90,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_init_without_a_launcher_gives_one_rank():
+    assert run_program().count("<0 of 1>") == 2
+
+
+def test_init_under_mpirun_gives_its_world():
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    pytest.importorskip("mpi4py")
+    output = run_program("mpirun", "-n", "2")
+    assert output.count("<0 of 2>") == output.count("<1 of 2>") == 2

@@ -1,0 +1,96 @@
+// CUDA's built-ins for a host compiler. Included before a kernel's file.
+#pragma once
+
+#include "machine.h"
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+// One copy for all blocks: the scheduler swaps this section's contents when it changes block.
+#define __shared__ static __attribute__((section("block_shared")))
+
+#define threadIdx sim::place.thread
+#define blockIdx sim::place.block
+#define gridDim sim::place.grid
+
+template <class T>
+constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+inline float fabsf(float x) { return __builtin_fabsf(x); }
+inline float fmaxf(float a, float b) { return a != a ? b : max(a, b); }
+inline float fminf(float a, float b) { return a != a ? b : min(a, b); }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+inline unsigned atomicOr(unsigned* address, unsigned bits) {
+  sim::step();
+  return __atomic_fetch_or(address, bits, __ATOMIC_RELAXED);
+}
+inline int atomicAdd(int* address, int value) {
+  sim::step();
+  return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
+}
+
+inline void __threadfence_system() { sim::step(); }
+inline void __syncthreads() { sim::meet_block(); }
+inline void __syncwarp() { sim::meet_warp(sim::Collective::kSync, 0); }
+
+namespace sim {
+
+inline int lane() { return place.thread.x % 32; }
+
+inline const unsigned long long* meet(unsigned mask, Collective kind, unsigned long long value) {
+  if (mask != 0xffffffffu) __builtin_trap();  // Only whole warps are modelled.
+  return meet_warp(kind, value);
+}
+
+}  // namespace sim
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  unsigned long long bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  __builtin_memcpy(&value, &sim::meet(mask, sim::Collective::kShuffle, bits)[lane & 31], sizeof value);
+  return value;
+}
+
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, sim::lane() < distance ? sim::lane() : sim::lane() - distance);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, sim::lane() ^ bits);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool condition) {
+  const auto* all = sim::meet(mask, sim::Collective::kBallot, condition);
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= unsigned(all[lane]) << lane;
+  return lanes;
+}
+
+inline unsigned __match_any_sync(unsigned mask, unsigned value) {
+  const auto* all = sim::meet(mask, sim::Collective::kMatch, value);
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= unsigned(all[lane] == value) << lane;
+  return lanes;
+}
+
+inline int __reduce_add_sync(unsigned mask, unsigned value) {
+  const auto* all = sim::meet(mask, sim::Collective::kReduce, value);
+  unsigned sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += all[lane];
+  return sum;
+}

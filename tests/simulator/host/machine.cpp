@@ -1,0 +1,449 @@
+// The scheduler: ranks with a stream each, whose blocks, warps and threads it interleaves.
+//
+// The warp with the highest priority runs until it blocks or its priority is drawn again. So some
+// warps, and for some seeds whole ranks or the network, stand still for very long.
+
+#include "machine.h"
+
+#include <csignal>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <string>
+
+#include "fiber.h"
+#include "network.h"
+
+namespace {
+
+using u64 = unsigned long long;
+
+// One entry of a stream, as machine.py fills it in. With no `entry` it is a copy.
+struct Operation {
+  int rank;
+  int blocks, threads;
+  int shared_bytes;
+  char* shared;
+  void (*entry)(const void*);
+  const char* name;
+  const void* from;  // A kernel's parameters.
+  void* to;
+  size_t bytes;
+};
+
+struct Heap {
+  char* start;
+  size_t bytes;
+};
+
+enum class Waiting { kNot, kForWarp, kForBlock, kForFlag, kForQuiet, kDone };
+
+struct Warp;
+void run_threads();
+
+struct Thread {
+  Fiber fiber{run_threads};
+  Warp* warp;
+  unsigned index;
+  Waiting waiting;
+  const u64* flag;
+  u64 flag_value;
+  long quiet_point;
+};
+
+struct Block;
+
+struct Warp {
+  Block* block;
+  double priority;
+  std::vector<Thread*> threads, ready;
+  int live = 32, met = 0;
+  sim::Collective kind;
+  u64 brought[32] = {}, shared[32];
+};
+
+struct Block {
+  const Operation* kernel;
+  unsigned index;
+  std::vector<Warp> warps;
+  std::vector<char> shared;
+  int live, met = 0;
+};
+
+struct Rank {
+  std::deque<const Operation*> stream;
+  std::vector<unsigned> unstarted;
+  std::list<Block> blocks;
+  size_t room;  // For blocks of the running kernel.
+  double priority;
+};
+
+// Fibers are slow to make, so finished ones serve later runs.
+std::vector<std::unique_ptr<Thread>> spare_threads;
+
+class Machine {
+ public:
+  Machine(u64 seed, const Heap* heaps, int ranks, bool clock_runs)
+      : random_(seed), network_(ranks, random_), heaps_(heaps), ranks_(ranks), clock_runs_(clock_runs) {
+    calm_ = 2 << (3 * (random_() % 4));
+    rank_weight_ = random_() % 2 * 4;
+    network_priority_ = draw_with_rank();
+    for (Rank& rank : ranks_) rank.priority = draw();
+  }
+
+  // Returns what went wrong, or nothing.
+  std::string run(const Operation* operations, int count) {
+    for (int i = 0; i < count; ++i) ranks_[operations[i].rank].stream.push_back(&operations[i]);
+    for (Rank& rank : ranks_) start_blocks(rank);
+    while (failure_.empty()) {
+      Warp* warp = best_warp();
+      if (!network_.is_idle() && (!warp || network_priority_ > priority_of(*warp))) {
+        advance_network();
+      } else if (warp) {
+        run_warp(*warp);
+      } else if (!wake_anyone()) {
+        return describe_waits();
+      }
+    }
+    return failure_;
+  }
+
+  // ---- These run on a simulated thread.
+
+  [[noreturn]] void run_thread() {
+    for (Machine* machine = this;; machine = current) machine->run_kernel();
+  }
+
+  void step() {
+    if (random_() % calm_ != 0) return;
+    thread_->warp->ready.push_back(thread_);
+    preempted_ = true;
+    leave(Waiting::kNot);
+  }
+
+  const u64* meet_warp(sim::Collective kind, u64 value) {
+    Warp& warp = *thread_->warp;
+    if (warp.met++ == 0) warp.kind = kind;
+    if (warp.kind != kind) fail("the lanes of a warp are in different collectives");
+    warp.brought[thread_->index % 32] = value;
+    leave(Waiting::kForWarp);
+    return warp.shared;
+  }
+
+  void meet_block() {
+    ++thread_->warp->block->met;
+    leave(Waiting::kForBlock);
+  }
+
+  u64 poll(const u64* flag) {
+    step();
+    thread_->flag = flag;
+    return thread_->flag_value = *flag;
+  }
+
+  void signal(u64* flag, u64 value) {
+    step();
+    *flag = value;
+    wake_sleepers_on(flag);
+    step();
+  }
+
+  u64 clock_after_poll() {
+    const u64 now = now_;
+    if (*thread_->flag == thread_->flag_value) {
+      sleepers_.emplace(thread_->flag, thread_);
+      leave(Waiting::kForFlag);
+    }
+    return now;
+  }
+
+  void put(void* to, const void* from, size_t bytes, int peer) {
+    step();
+    if (!in_heap(from, bytes, rank())) fail("a put's source is not in symmetric memory");
+    network_.put(rank(), peer, at_peer(to, bytes, peer), static_cast<const char*>(from), bytes);
+  }
+
+  void put_signal(u64* flag, u64 value, bool add, int peer) {
+    step();
+    network_.put_signal(rank(), peer, reinterpret_cast<u64*>(at_peer(flag, 8, peer)), value, add);
+  }
+
+  void fence() { network_.fence(rank()); }
+
+  void quiet() {
+    thread_->quiet_point = network_.issued();
+    if (network_.has_delivered(rank(), thread_->quiet_point)) return;
+    quieting_.push_back(thread_);
+    leave(Waiting::kForQuiet);
+  }
+
+  void fail(const std::string& what) {
+    failure_ = where(*thread_) + ": " + what;
+    leave(Waiting::kNot);
+  }
+
+  static inline Machine* current;
+
+ private:
+  int rank() const { return thread_->warp->block->kernel->rank; }
+
+  void run_kernel() {
+    Block& block = *thread_->warp->block;
+    block.kernel->entry(block.kernel->from);
+    --thread_->warp->live;
+    --block.live;
+    leave(Waiting::kDone);
+  }
+
+  void leave(Waiting reason) {
+    thread_->waiting = reason;
+    thread_->fiber.switch_to(scheduler_);
+  }
+
+  bool in_heap(const void* address, size_t bytes, int rank) const {
+    const char* start = static_cast<const char*>(address);
+    return start >= heaps_[rank].start && start + bytes <= heaps_[rank].start + heaps_[rank].bytes;
+  }
+
+  char* at_peer(void* address, size_t bytes, int peer) {
+    if (peer < 0 || peer >= int(ranks_.size())) fail("there is no rank " + std::to_string(peer));
+    if (!in_heap(address, bytes, rank())) fail("a put's target is not in symmetric memory");
+    return heaps_[peer].start + (static_cast<char*>(address) - heaps_[rank()].start);
+  }
+
+  // ---- These run on the scheduler's own stack.
+
+  double draw() { return (random_() >> 11) * 0x1p-53; }
+  double draw_with_rank() { return draw() + rank_weight_ * draw(); }
+
+  double priority_of(const Warp& warp) const {
+    return warp.priority + rank_weight_ * ranks_[warp.block->kernel->rank].priority;
+  }
+
+  Warp* best_warp() {
+    Warp* best = nullptr;
+    for (Rank& rank : ranks_) {
+      for (Block& block : rank.blocks) {
+        for (Warp& warp : block.warps) {
+          if (!warp.ready.empty() && (!best || priority_of(warp) > priority_of(*best))) best = &warp;
+        }
+      }
+    }
+    return best;
+  }
+
+  void run_warp(Warp& warp) {
+    Block& block = *warp.block;
+    Rank& rank = ranks_[block.kernel->rank];
+    char* shared = block.kernel->shared;
+    std::copy(block.shared.begin(), block.shared.end(), shared);
+    for (preempted_ = false; !preempted_ && !warp.ready.empty() && failure_.empty();) {
+      std::swap(warp.ready[random_() % warp.ready.size()], warp.ready.back());
+      thread_ = warp.ready.back();
+      warp.ready.pop_back();
+      sim::place = {{thread_->index}, {block.index}, {unsigned(block.kernel->blocks)}};
+      scheduler_.switch_to(thread_->fiber);
+
+      if (warp.met > 0 && warp.met == warp.live) {
+        std::copy(warp.brought, warp.brought + 32, warp.shared);
+        std::fill(warp.brought, warp.brought + 32, 0);
+        warp.met = 0;
+        release(warp, Waiting::kForWarp);
+        preempted_ |= random_() % calm_ == 0;
+      }
+      if (block.met > 0 && block.met == block.live) {
+        block.met = 0;
+        for (Warp& each : block.warps) release(each, Waiting::kForBlock);
+        preempted_ = true;
+      }
+    }
+    std::copy_n(shared, block.shared.size(), block.shared.begin());
+    warp.priority = draw();
+    if (random_() % 256 == 0) rank.priority = draw();
+    if (random_() % 256 == 0) network_priority_ = draw_with_rank();
+    if (block.live == 0) retire(rank, block);
+  }
+
+  static void wake(Thread* thread) {
+    thread->waiting = Waiting::kNot;
+    thread->warp->ready.push_back(thread);
+  }
+
+  static void release(Warp& warp, Waiting reason) {
+    for (Thread* thread : warp.threads) {
+      if (thread->waiting == reason) wake(thread);
+    }
+  }
+
+  void wake_sleepers_on(const u64* flag) {
+    const auto [first, last] = sleepers_.equal_range(flag);
+    for (auto sleeper = first; sleeper != last; ++sleeper) wake(sleeper->second);
+    sleepers_.erase(first, last);
+  }
+
+  // When nothing can run: a flag was changed by a plain store, or else time passes.
+  bool wake_anyone() {
+    for (const auto& [flag, thread] : sleepers_) {
+      if (*flag == thread->flag_value) continue;
+      wake_sleepers_on(flag);
+      return true;
+    }
+    if (!clock_runs_ || sleepers_.empty()) return false;
+    now_ += 1'000'000'000;
+    for (const auto& [flag, thread] : sleepers_) wake(thread);
+    sleepers_.clear();
+    return true;
+  }
+
+  void advance_network() {
+    if (const u64* flag = network_.advance()) wake_sleepers_on(flag);
+    std::erase_if(quieting_, [&](Thread* thread) {
+      if (!network_.has_delivered(thread->warp->block->kernel->rank, thread->quiet_point)) return false;
+      wake(thread);
+      return true;
+    });
+    if (random_() % calm_ == 0) network_priority_ = draw_with_rank();
+  }
+
+  // Blocks start in any order, and perhaps only one at a time.
+  void start_blocks(Rank& rank) {
+    while (rank.blocks.empty() && rank.unstarted.empty() && !rank.stream.empty()) {
+      const Operation& next = *rank.stream.front();
+      if (next.entry) {
+        rank.unstarted.resize(next.blocks);
+        std::iota(rank.unstarted.begin(), rank.unstarted.end(), 0);
+        std::shuffle(rank.unstarted.begin(), rank.unstarted.end(), random_);
+        rank.room = 1 + random_() % (2 * next.blocks);
+      } else {
+        if (next.bytes) std::memcpy(next.to, next.from, next.bytes);
+        rank.stream.pop_front();
+      }
+    }
+    for (; !rank.unstarted.empty() && rank.blocks.size() < rank.room; rank.unstarted.pop_back()) {
+      start_block(rank.blocks.emplace_back(), *rank.stream.front(), rank.unstarted.back());
+    }
+  }
+
+  void start_block(Block& block, const Operation& kernel, unsigned index) {
+    block.kernel = &kernel;
+    block.index = index;
+    block.live = kernel.threads;
+    // Shared memory starts with whatever was there.
+    block.shared.assign(kernel.shared_bytes, random_() % 2 ? 0 : 1);
+    block.warps.resize(kernel.threads / 32);
+    for (int i = 0; i < kernel.threads; ++i) {
+      if (spare_threads.empty()) spare_threads.push_back(std::make_unique<Thread>());
+      Thread* thread = spare_threads.back().get();
+      threads_[thread] = std::move(spare_threads.back());
+      spare_threads.pop_back();
+      Warp& warp = block.warps[i / 32];
+      warp.block = &block;
+      warp.priority = draw();
+      warp.threads.push_back(thread);
+      thread->warp = &warp;
+      thread->index = i;
+      wake(thread);
+    }
+  }
+
+  void retire(Rank& rank, Block& block) {
+    for (Warp& warp : block.warps) {
+      for (Thread* thread : warp.threads) {
+        spare_threads.push_back(std::move(threads_.extract(thread).mapped()));
+      }
+    }
+    rank.blocks.remove_if([&](const Block& each) { return &each == &block; });
+    if (rank.blocks.empty() && rank.unstarted.empty()) rank.stream.pop_front();
+    start_blocks(rank);
+  }
+
+  static std::string where(const Thread& thread) {
+    const Block& block = *thread.warp->block;
+    return "rank " + std::to_string(block.kernel->rank) + ", " + block.kernel->name + ", block " +
+           std::to_string(block.index) + ", thread " + std::to_string(thread.index);
+  }
+
+  // A line for each wait on a flag; else one for each block that is stuck on a barrier.
+  std::string describe_waits() const {
+    std::string text;
+    for (const Rank& rank : ranks_) {
+      for (const Block& block : rank.blocks) {
+        std::string flags, barrier;
+        for (const Warp& warp : block.warps) {
+          for (const Thread* thread : warp.threads) {
+            if (thread->waiting == Waiting::kForFlag) {
+              flags += where(*thread) + " waits for the flag at " + std::to_string(u64(thread->flag)) + "\n";
+            } else if (thread->waiting != Waiting::kDone && barrier.empty()) {
+              const bool for_warp = thread->waiting == Waiting::kForWarp;
+              barrier = where(*thread) + " waits for its " + (for_warp ? "warp\n" : "block\n");
+            }
+          }
+        }
+        text += flags.empty() ? barrier : flags;
+      }
+    }
+    return text.empty() ? text : "deadlock:\n" + text;
+  }
+
+  std::mt19937_64 random_;
+  Network network_;
+  const Heap* heaps_;
+  std::vector<Rank> ranks_;
+  bool clock_runs_;  // Otherwise a wait that cannot end is a deadlock, and not a timeout.
+  u64 calm_;         // A step preempts its warp once in so many times.
+  double rank_weight_, network_priority_;
+  u64 now_ = 1;
+
+  Fiber scheduler_;
+  Thread* thread_ = nullptr;
+  bool preempted_ = false;
+  std::map<Thread*, std::unique_ptr<Thread>> threads_;
+  std::multimap<const u64*, Thread*> sleepers_;
+  std::vector<Thread*> quieting_;
+  std::string failure_;
+};
+
+void run_threads() { Machine::current->run_thread(); }
+
+}  // namespace
+
+namespace sim {
+
+Place place;
+
+const u64* meet_warp(Collective kind, u64 value) { return Machine::current->meet_warp(kind, value); }
+void meet_block() { Machine::current->meet_block(); }
+void step() { Machine::current->step(); }
+u64 poll(const u64* flag) { return Machine::current->poll(flag); }
+void signal(u64* flag, u64 value) { Machine::current->signal(flag, value); }
+u64 clock_after_poll() { return Machine::current->clock_after_poll(); }
+void fence() { Machine::current->fence(); }
+void quiet() { Machine::current->quiet(); }
+
+void put(void* to, const void* from, unsigned long bytes, int peer) {
+  Machine::current->put(to, from, bytes, peer);
+}
+
+void put_signal(u64* flag, u64 value, bool add, int peer) {
+  Machine::current->put_signal(flag, value, add, peer);
+}
+
+}  // namespace sim
+
+// Runs every stream to its end. Returns what went wrong, or an empty string.
+extern "C" const char* simulate(u64 seed, const void* heaps, int ranks, const void* operations,
+                                int count, bool clock_runs) {
+  static std::string report;
+  Machine machine(seed, static_cast<const Heap*>(heaps), ranks, clock_runs);
+  Machine::current = &machine;
+  // A wild address ends the run with a report, like any other failure.
+  struct sigaction on_fault = {}, before;
+  on_fault.sa_handler = [](int) { Machine::current->fail("an invalid address"); };
+  on_fault.sa_flags = SA_NODEFER;
+  sigaction(SIGSEGV, &on_fault, &before);
+  report = machine.run(static_cast<const Operation*>(operations), count);
+  sigaction(SIGSEGV, &before, nullptr);
+  return report.c_str();
+}

@@ -1,0 +1,24 @@
+// NVSHMEM's device calls, on the network of network.h.
+#pragma once
+
+#include "cuda.h"
+
+enum { NVSHMEM_SIGNAL_SET = 9, NVSHMEM_SIGNAL_ADD = 10 };
+
+inline void nvshmem_putmem_nbi(void* to, const void* from, unsigned long bytes, int peer) {
+  sim::put(to, from, bytes, peer);
+}
+
+inline void nvshmemx_putmem_nbi_warp(void* to, const void* from, unsigned long bytes, int peer) {
+  __syncwarp();
+  if (sim::lane() == 0) sim::put(to, from, bytes, peer);
+  __syncwarp();
+}
+
+inline void nvshmemx_signal_op(unsigned long long* flag, unsigned long long value, int op, int peer) {
+  sim::put_signal(flag, value, op == NVSHMEM_SIGNAL_ADD, peer);
+}
+
+inline unsigned long long nvshmem_signal_fetch(unsigned long long* flag) { return sim::poll(flag); }
+inline void nvshmem_fence() { sim::fence(); }
+inline void nvshmem_quiet() { sim::quiet(); }

@@ -1,0 +1,101 @@
+"""Ranks with a heap and a stream each, run to their ends under one seed."""
+
+import ctypes
+import os
+import re
+
+import numpy as np
+
+from . import toolchain
+
+
+class SimulationError(AssertionError):
+    pass
+
+
+class _Operation(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("rank", "blocks", "threads", "shared_bytes")),
+        ("shared", ctypes.c_void_p),
+        ("entry", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("source", ctypes.c_void_p),
+        ("target", ctypes.c_void_p),
+        ("bytes", ctypes.c_size_t),
+    )
+
+
+def address(array):
+    return 0 if array is None else array.ctypes.data
+
+
+def garbage(shape, dtype="uint8"):
+    """Memory as a GPU hands it out. As floats it is NaN, as integers far out of range."""
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8)[:] = 0xFF if array.dtype.kind in "fV" else 0x7B
+    return array
+
+
+class Machine:
+    def __init__(self, num_ranks, heap_bytes, edits=()):
+        self.heaps = [garbage(heap_bytes) for _ in range(num_ranks)]
+        self._edits = tuple(edits)
+        self._launches = []  # Each as (rank, Launch), or as (rank, (target, source)) for a copy.
+
+    def launch(self, rank, launch):
+        self._launches.append((rank, launch))
+
+    def copy(self, rank, target, source):
+        """In the rank's stream, as a kernel of the application would."""
+        assert (target.shape, target.dtype) == (source.shape, source.dtype)
+        self._launches.append((rank, (target, np.ascontiguousarray(source))))
+
+    def snapshot(self, rank, array):
+        """What `array` holds at this point of the rank's stream; filled in by `run`."""
+        later = np.empty_like(array)
+        self.copy(rank, later, array)
+        return later
+
+    def run(self, seed, *, clock_runs=False, name_flag=lambda offset: f"byte {offset}"):
+        """With `clock_runs`, a wait that nothing can end times out and is no deadlock."""
+        entries, self._launches = self._launches, []
+        kernels = {entry.kernel for _, entry in entries if hasattr(entry, "kernel")}
+        libraries = toolchain.load_kernels(kernels, self._edits)
+        operations = [_operation(rank, entry, libraries) for rank, entry in entries]
+        heaps = np.array([(address(heap), heap.nbytes) for heap in self.heaps], np.uint64)
+        if toolchain.SANITIZE in os.environ:
+            print(f"seed {seed}", flush=True)  # A sanitizer ends the process on the spot.
+        report = toolchain.scheduler().simulate(
+            ctypes.c_uint64(seed),
+            heaps.ctypes,
+            len(heaps),
+            (_Operation * len(operations))(*operations),
+            len(operations),
+            ctypes.c_bool(clock_runs),
+        )
+        if report:
+
+            def named(match):
+                offsets = [int(match[1]) - address(heap) for heap in self.heaps]
+                return name_flag(min(offset for offset in offsets if offset >= 0))
+
+            text = re.sub(r"the flag at (\d+)", named, report.decode())
+            raise SimulationError(f"seed {seed}: {text}")
+
+
+def _operation(rank, entry, libraries):
+    if not hasattr(entry, "kernel"):
+        target, source = entry
+        return _Operation(rank, source=address(source), target=address(target), bytes=source.nbytes)
+    library = libraries[entry.kernel]
+    assert library.params_bytes() == ctypes.sizeof(entry.params), "the host misread Params"
+    return _Operation(
+        rank,
+        entry.blocks,
+        entry.kernel.threads,
+        library.shared_bytes(),
+        library.shared_start(),
+        ctypes.cast(library.kernel_entry, ctypes.c_void_p),
+        entry.kernel.name.encode(),
+        ctypes.addressof(entry.params),
+    )

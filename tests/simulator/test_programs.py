@@ -1,0 +1,137 @@
+"""Random programs on the real kernels, against the reference."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cupy_ep import Config
+from cupy_ep.plan.constants import Tuning
+from tests import samples
+
+from .cluster import Cluster, Combine, Dispatch
+from .toolchain import needs_compiler
+
+pytestmark = needs_compiler
+
+PLAIN, FP8 = ({}, None), ({"quantize": "fp8"}, None)
+
+# Ranks, config, and payloads as (options, given). Each payload is a build, so they are listed.
+SHAPES = {
+    "small": (2, Config(8, 2, 256, 12), [PLAIN, FP8, ({}, "fp8")]),
+    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [PLAIN, FP8]),
+    "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))]),
+    "exact": (3, Config(7, 5, 24, 6, reduction="exact"), [PLAIN]),
+    "long rows": (
+        2,
+        Config(4, 1, 1168, 4),
+        [PLAIN, ({"quantize": "fp8", "scale_format": "ue8m0"}, None)],
+    ),
+    "many windows": (2, Config(6, 2, 8, 300), [PLAIN]),
+    "top 32": (
+        5,
+        Config(2100, 32, 16, 35),
+        [({"quantize": "fp8", "scale_format": "power_of_two"}, None)],
+    ),
+}
+seeds = st.integers(0, 2**32)
+
+
+def plan_dispatch(draw, cluster, payloads, earlier):
+    """A Dispatch, and a function that makes inputs for it."""
+    config = cluster.config
+    options, given_format = draw(st.sampled_from(payloads))
+    like = draw(st.none() | st.sampled_from(earlier)) if earlier else None
+    if like:
+        tokens = [len(x) for x in like.inputs.x]
+        rows = {
+            k: v for k, v in like.options.items() if k in ("layout", "expert_alignment", "capacity")
+        }
+    else:
+        count = st.sampled_from([0, config.max_tokens]) | st.integers(0, config.max_tokens)
+        tokens = [draw(count) for _ in cluster.ranks]
+        rows = {"layout": draw(st.sampled_from(samples.LAYOUTS))}
+        if rows["layout"] == "expert":
+            rows["expert_alignment"] = draw(st.sampled_from([1, 1, 3, 8]))
+        if rows["layout"] != "batched":
+            rows["capacity"] = draw(st.none() | st.none() | st.integers(0, 2 * config.max_tokens))
+    has_wide_scales = options or given_format == "fp8"
+    order = draw(st.sampled_from(["row", "column"])) if has_wide_scales else "row"
+    traits = {
+        "ids": draw(st.sampled_from(["int32", "int64"])),
+        "weighted": draw(st.booleans()),
+        "live": draw(st.booleans()),
+        "given": given_format,
+    }
+
+    def make_batch(rng):
+        kind = rng.choice(["uniform", "ragged", "ragged", "bad", "first experts", "none"])
+        return samples.batch(rng, config, tokens, kind, **traits)
+
+    shapes = make_batch(np.random.default_rng(0))
+    return Dispatch(cluster, shapes, like=like, scale_order=order, **options, **rows), make_batch
+
+
+def run_program(draw, num_ranks, config, payloads, most_calls=6, **cluster_options):
+    seed = draw(seeds)
+    rng = np.random.default_rng(seed)
+    first_call = draw(st.sampled_from([0, 1, 2**32 - 3]))
+    sms = draw(st.integers(1, 4))
+    cluster = Cluster(config, num_ranks, sms=sms, first_call=first_call, **cluster_options)
+    dispatches, replays = [], []
+    for _ in range(draw(st.integers(2, most_calls))):
+        action = draw(st.sampled_from(["combine", "replay", "dispatch"])) if replays else "dispatch"
+        if action == "dispatch":
+            dispatch, make_batch = plan_dispatch(draw, cluster, payloads, dispatches)
+            dispatches.append(dispatch)
+            replays.append(lambda call=dispatch, make=make_batch: call.play(make(rng)))
+        elif action == "combine":
+            dispatch = draw(st.sampled_from(dispatches))
+            may_reweigh = cluster.planners[0].replies_per_expert(dispatch.forms[0].rows)
+            new_weights = may_reweigh and draw(st.booleans())
+            combine = Combine(dispatch, biases=draw(st.integers(0, 2)), new_weights=new_weights)
+            replays.append(lambda call=combine: call.play(rng))
+        (draw(st.sampled_from(replays)) if action == "replay" else replays[-1])()
+    cluster.run(seed)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@given(data=st.data())
+def test_any_sequence_of_calls_and_replays(shape, data):
+    run_program(data.draw, *SHAPES[shape])
+
+
+@settings(max_examples=max(2, settings().max_examples // 10))
+@given(data=st.data())
+def test_any_shape(data):
+    draw = data.draw
+    num_ranks = draw(st.integers(1, 9))
+    num_experts = num_ranks + draw(st.integers(0, 70))
+    config = Config(
+        num_experts,
+        draw(st.integers(1, min(num_experts, 32))),
+        8 * draw(st.integers(1, 80)),
+        draw(st.integers(1, 20)),
+        dtype=draw(st.sampled_from(["bfloat16", "float16", "float32"])),
+        reduction=draw(st.sampled_from(["partial", "exact"])),
+    )
+    run_program(draw, num_ranks, config, [draw(st.sampled_from([PLAIN, FP8]))])
+
+
+@pytest.mark.parametrize("seed, layout", list(enumerate(samples.LAYOUTS)))
+def test_64_ranks(seed, layout):
+    config, rng = Config(100, 6, 16, 3), np.random.default_rng(seed)
+    cluster = Cluster(config, 64, sms=2)
+    tokens = rng.integers(0, 4, 64)
+    dispatch = Dispatch(cluster, samples.batch(rng, config, tokens), layout=layout)
+    combine = Combine(dispatch)
+    for kind in ("uniform", "ragged"):
+        dispatch.play(samples.batch(rng, config, tokens, kind))
+        combine.play(rng)
+    cluster.run(seed)
+
+
+@settings(max_examples=max(2, settings().max_examples // 5))
+@given(data=st.data())
+def test_blocks_as_tuned_for_the_gpu(data):
+    run_program(data.draw, 3, Config(32, 8, 2880, 5), [FP8], most_calls=3, tuning=Tuning())

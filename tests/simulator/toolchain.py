@@ -1,0 +1,92 @@
+"""Compiles the scheduler, and kernels against the shim, with the host's C++ compiler."""
+
+import atexit
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+HOST = Path(__file__).parent / "host"
+COMPILER = shutil.which(os.environ.get("CXX", "g++"))
+needs_compiler = pytest.mark.skipif(
+    COMPILER is None, reason="the simulator needs a C++ compiler: g++ 12 or newer, or $CXX"
+)
+
+# The process that test_sanitizers.py starts has this set, and the sanitizer's library loaded.
+SANITIZE = "CUPY_EP_TEST_SANITIZE"
+_COMMON = ["-std=c++20", "-shared", "-fPIC", "-fcf-protection=none", "-fno-strict-aliasing"]
+_KERNEL = ["-O1", "-ffp-contract=off", "-fvisibility=hidden", "-fno-gnu-unique"]
+# AddressSanitizer cannot follow the fibers' stacks; UBSan checks the indices of arrays on them.
+_SANITIZERS = [
+    "-g",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover",
+    "--param=asan-stack=0",
+]
+
+
+class Edit(NamedTuple):
+    """Plants a fault: `old` must stand exactly once in `file`."""
+
+    file: str
+    old: str
+    new: str
+
+
+@cache
+def _workshop():
+    folder = Path(tempfile.mkdtemp(prefix="cupy-ep-simulator-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _compile(source, library, flags):
+    command = [COMPILER, *_COMMON, *flags, str(source), "-o", str(library)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+@cache
+def scheduler():
+    path = _workshop() / "machine.so"
+    _compile(HOST / "machine.cpp", path, ["-O2"])
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    library.simulate.restype = ctypes.c_char_p
+    return library
+
+
+def load_kernels(kernels, edits=()):
+    """A library for each kernel. The product's own files go in, all but ptx.cuh."""
+    scheduler()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(kernels, pool.map(lambda k: _load(k, edits), kernels), strict=True))
+
+
+@cache
+def _load(kernel, edits):
+    files = kernel.files | {"ptx.cuh": (HOST / "ptx.cuh").read_text()}
+    for edit in edits:
+        if edit.file in files:
+            assert files[edit.file].count(edit.old) == 1, f"{edit} no longer fits the source"
+            files[edit.file] = files[edit.file].replace(edit.old, edit.new)
+    files["main.cpp"] = f'#include "cuda.h"\n#include "{kernel.name}.cu"\n#include "entry.h"\n'
+
+    folder = _workshop() / hashlib.sha256(repr(files).encode()).hexdigest()
+    if not folder.exists():
+        folder.mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        flags = [*_KERNEL, f"-I{HOST}", f"-DKERNEL={kernel.name}"]
+        flags += _SANITIZERS if SANITIZE in os.environ else []
+        _compile(folder / "main.cpp", folder / "kernel.so", flags)
+    library = ctypes.CDLL(str(folder / "kernel.so"))
+    library.shared_start.restype = ctypes.c_void_p
+    return library
