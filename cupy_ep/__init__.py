@@ -11,7 +11,8 @@ from .errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError,
 from .graph import Graph, capture
 from .group import Group, init
 from .launcher import spawn
-from .results import Dispatched, Handle
+from .layout import get_dispatch_layout
+from .results import Dispatched, DispatchLayout, Handle
 from .runtime.dlpack import Fp8Array
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "CapacityError",
     "Config",
     "ConfigMismatchError",
+    "DispatchLayout",
     "Dispatched",
     "Error",
     "Fp8Array",
@@ -33,6 +35,7 @@ __all__ = [
     "RoutingError",
     "capture",
     "experts",
+    "get_dispatch_layout",
     "init",
     "reference",
     "spawn",

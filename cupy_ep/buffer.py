@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-from .calls.combine import CombineCall
-from .calls.dispatch import DispatchCall, Options, new_handle, new_result
+from .calls.combine import CombineCall, CombineWeightsCall
+from .calls.dispatch import DispatchCall
 from .calls.endpoint import Call, Endpoint
+from .calls.result import Options, Share, empty_result
 from .config import Config
 from .errors import Error
 from .group import Group
@@ -20,7 +21,7 @@ class Pending(Generic[Result]):
     """A call whose send is enqueued. It holds no SM until `wait` enqueues the receive."""
 
     def __init__(self, endpoint: Endpoint, work: Submission, call: Call) -> None:
-        work.launch(call.send)
+        _send(work, call)
         endpoint.unreceived = work.capture
         self._endpoint, self._call = endpoint, call
         self._send: Submission | None = work
@@ -49,11 +50,12 @@ class Buffer:
         if not isinstance(group, Group):
             raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
         self._endpoint = group._connect(config)
+        self._share: Share | None = group._share
 
     @classmethod
     def _around(cls, endpoint: Endpoint) -> Buffer:
         buffer = cls.__new__(cls)
-        buffer._endpoint = endpoint
+        buffer._endpoint, buffer._share = endpoint, None
         return buffer
 
     @property
@@ -136,7 +138,7 @@ class Buffer:
         options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
         arrays = (x, topk_idx, topk_weights, scales, num_tokens, handle, out)
         with Submission(self._endpoint.gpu, stream, x) as work:
-            call = DispatchCall(self._endpoint, work, options, sync, *arrays)
+            call = DispatchCall(self._endpoint, work, options, sync, *arrays, may_wait=False)
             return Pending(self._endpoint, work, call)
 
     def combine(
@@ -177,6 +179,20 @@ class Buffer:
             call = CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out)
             return Pending(self._endpoint, work, call)
 
+    def combine_weights(
+        self, values: Any, handle: Handle, *, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Brings a number for each row home, such as its weight's gradient: float32 [T, top_k].
+
+        Args:
+            values: float32, entry for entry with the dispatch's `topk_weights`.
+            handle: That dispatch's handle.
+            out: [T, top_k] to write into.
+            stream: By default the current stream of the framework that owns `values`.
+        """
+        with Submission(self._endpoint.gpu, stream, values) as work:
+            return _run(work, CombineWeightsCall(self._endpoint, work, values, handle, out))
+
     def empty_dispatched(
         self,
         x: Any = None,
@@ -188,18 +204,18 @@ class Buffer:
         scale_order: str = "row",
         expert_alignment: int | None = None,
         capacity: int | None = None,
+        direct: bool = False,
     ) -> Dispatched:
         """An `out=` for dispatches with these arguments. Only shapes and dtypes are read from `x`
         and `scales`, which are needed only for tokens that are already quantized.
+
+        A `direct` result lies in symmetric memory, so that peers write rows straight into it, and
+        has a `y` for the experts' outputs. Making one is collective, with the same arguments.
         """
-        endpoint = self._endpoint
-        endpoint.require_open()
+        if direct and self._share is None:
+            raise Error("in a LocalCluster, direct results come from its own empty_dispatched")
         options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
-        with Submission(endpoint.gpu, None, x) as work:
-            x_view = None if x is None else work.view("x", x)
-            scales_view = None if scales is None else work.view("scales", scales)
-            form = options.choose(endpoint, x_view, scales_view, None)
-            return new_result(endpoint, work, new_handle(endpoint, work, form))[0]
+        return empty_result(self._endpoint, options, x, scales, self._share if direct else None)
 
     def check(self) -> None:
         """Waits for the GPU, and raises what went wrong on it since the last check."""
@@ -223,7 +239,12 @@ class Buffer:
         self.close()
 
 
+def _send(work: Submission, call: Call) -> None:
+    for phase in call.sends:
+        work.launch(*phase)
+
+
 def _run(work: Submission, call: Call) -> Any:
-    work.launch(call.send)
+    _send(work, call)
     work.launch(call.receive(work))
     return call.result

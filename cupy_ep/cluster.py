@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from .buffer import Buffer
-from .calls.combine import CombineCall
-from .calls.dispatch import DispatchCall, Options
+from .calls.combine import CombineCall, CombineWeightsCall
+from .calls.dispatch import DispatchCall
 from .calls.endpoint import Call, Endpoint
-from .config import Config, check_config, out_of_memory
+from .calls.result import Options, empty_result
+from .config import Config, check_config, no_room_for_direct, out_of_memory
+from .errors import ConfigMismatchError
 from .plan.checks import check_choice
-from .plan.kernels import Launch
+from .plan.exchange import Phase
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
@@ -74,9 +76,7 @@ class LocalCluster:
     ) -> list[Dispatched]:
         """`Buffer.dispatch` on every rank. `capacity` is one number, or a list."""
         ranks = self._by_rank(
-            capacity=capacity
-            if isinstance(capacity, list | tuple)
-            else [capacity] * len(self.buffers),
+            capacity=self._for_each_rank(capacity),
             x=x,
             topk_idx=topk_idx,
             topk_weights=topk_weights,
@@ -109,6 +109,48 @@ class LocalCluster:
             calls = [CombineCall(endpoint, work, *arrays) for endpoint, *arrays in ranks]
             return self._run(work, calls)
 
+    def combine_weights(
+        self,
+        values: Sequence[Any],
+        handle: Sequence[Handle],
+        *,
+        out: Sequence[Any] | None = None,
+        stream: Any = None,
+    ) -> list[Any]:
+        """`Buffer.combine_weights` on every rank."""
+        ranks = self._by_rank(values=values, handle=handle, out=out)
+        with Submission(self._gpu, stream, values[0] if values else None) as work:
+            calls = [CombineWeightsCall(endpoint, work, *arrays) for endpoint, *arrays in ranks]
+            return self._run(work, calls)
+
+    def empty_dispatched(
+        self,
+        x: Sequence[Any] | None = None,
+        *,
+        layout: str | None = None,
+        quantize: str | None = None,
+        scales: Sequence[Any] | None = None,
+        scale_format: str = "float32",
+        scale_order: str = "row",
+        expert_alignment: int | None = None,
+        capacity: int | Sequence[int | None] | None = None,
+        direct: bool = False,
+    ) -> list[Dispatched]:
+        """`Buffer.empty_dispatched` on every rank."""
+        ranks = self._by_rank(capacity=self._for_each_rank(capacity), x=x, scales=scales)
+        common = (layout, quantize, scale_format, scale_order, expert_alignment)
+        share = _SharedMemory(len(ranks)) if direct else None
+        try:
+            return [
+                empty_result(endpoint, Options(*common, rows), own_x, own_scales, share)
+                for endpoint, rows, own_x, own_scales in ranks
+            ]
+        finally:
+            # Even if only some ranks got theirs, all number the next one alike.
+            made = self._endpoints[0].direct_results
+            for endpoint in self._endpoints:
+                endpoint.direct_results = made
+
     def check(self) -> None:
         """Waits for the GPU, and raises the error of the lowest rank that has one."""
         self._endpoints[0].require_open()
@@ -130,6 +172,9 @@ class LocalCluster:
                 endpoint.cancel_waits()
         self.close()
 
+    def _for_each_rank(self, value: Any) -> Sequence[Any]:
+        return value if isinstance(value, list | tuple) else [value] * len(self._endpoints)
+
     def _by_rank(self, **lists: Any) -> list[tuple[Any, ...]]:
         """For each rank its endpoint, then its entry of each list."""
         size = len(self._endpoints)
@@ -144,20 +189,46 @@ class LocalCluster:
         return list(zip(self._endpoints, *columns, strict=True))
 
     def _run(self, work: Submission, calls: Sequence[Call]) -> list[Any]:
-        # Two phases, since CUDA may run a graph's branches one after another, and a receive that
-        # came before another rank's send would then wait in vain.
-        self._launch(work, [call.send for call in calls])
-        self._launch(work, [call.receive(work) for call in calls])
+        if len({len(call.sends) for call in calls}) > 1:
+            raise ValueError("out must be direct on all ranks or on none, got a mix")
+        # Phase by phase, since CUDA may run a graph's branches one after another, and a receive
+        # that came before another rank's send would then wait in vain.
+        for phase in zip(*(call.sends for call in calls), strict=True):
+            self._launch(work, phase)
+        self._launch(work, [[call.receive(work)] for call in calls])
         return [call.result for call in calls]
 
-    def _launch(self, work: Submission, launches: Sequence[Launch]) -> None:
+    def _launch(self, work: Submission, by_rank: Sequence[Phase]) -> None:
         if not self._side_streams:
-            for launch in launches:
-                work.launch(launch)
+            for launches in by_rank:
+                work.launch(*launches)
             return
         fork = new_event(work.stream)
-        work.launch(launches[0])
-        for stream, launch in zip(self._side_streams, launches[1:], strict=True):
+        work.launch(*by_rank[0])
+        for stream, launches in zip(self._side_streams, by_rank[1:], strict=True):
             stream.wait_event(fork)
-            self._gpu.launch(launch, stream)
+            for launch in launches:
+                self._gpu.launch(launch, stream)
             work.stream.wait_event(new_event(stream))
+
+
+class _SharedMemory:
+    """Stands in for NVSHMEM: the first rank to ask allocates for all."""
+
+    def __init__(self, num_ranks: int) -> None:
+        self._num_ranks = num_ranks
+        self._description = ""
+        self._arrays: list[Any] = []
+
+    def __call__(self, description: str, nbytes: int) -> tuple[list[int], Any]:
+        if not self._arrays:
+            self._description = description
+            try:
+                self._arrays = [cupy.empty(nbytes, "uint8") for _ in range(self._num_ranks)]
+            except MemoryError:
+                raise no_room_for_direct(description, nbytes, self._num_ranks) from None
+        if description != self._description:
+            raise ConfigMismatchError(
+                f"the ranks' direct results differ: {self._description}, and {description}"
+            )
+        return [array.data.ptr for array in self._arrays], self._arrays

@@ -79,6 +79,13 @@ def check_config(config: Any) -> None:
         raise TypeError(f"config must be a Config, got {type(config).__name__}")
 
 
+def no_room_for_direct(description: str, nbytes: int, results_on_gpu: int) -> Error:
+    return Error(
+        f"the GPU has no room for {results_on_gpu} x {nbytes / 2**20:.0f} MiB of direct result "
+        f"({description}): lower capacity, or free memory"
+    )
+
+
 def out_of_memory(config: Config, num_ranks: int, buffers_on_gpu: int) -> Error:
     mebibytes = config.buffer_bytes(num_ranks) / 2**20
     return Error(

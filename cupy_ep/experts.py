@@ -46,15 +46,7 @@ def swiglu(got: Dispatched, gate_up: Any, down: Any, *, out: Any = None, stream:
         inputs |= {"gate_up": work.input("gate_up", gate_up), "down": work.input("down", down)}
         shape, groups = _check_inputs(inputs)
 
-        result = ArraySpec(inputs["got.x"].shape, shape.dtype)
-        if out is None:
-            out = new_array(result)
-            y = work.own(out)
-        else:
-            view = work.output("out", out)
-            check_array("out", view, result.shape, (result.dtype,))
-            view.require_apart("out", inputs)
-            y = view.address
+        out, y = work.result(out, ArraySpec(inputs["got.x"].shape, shape.dtype), inputs)
         gated = work.own(new_array(ArraySpec((groups.capacity, shape.intermediate), shape.dtype)))
 
         x, sms = inputs["got.x"].address, work.gpu.sms

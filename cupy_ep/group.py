@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import socket
 from typing import Any
 
 from .calls.endpoint import Endpoint
-from .config import Config, check_config, out_of_memory
+from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
 from .runtime.communicators import Communicator, as_communicator, gather
 from .runtime.devices import choose_gpu, count_gpus
@@ -41,6 +40,7 @@ class Group:
         self.rank, self.size = comm.rank, comm.size
         self._comm = comm
         self._endpoints: list[Endpoint] = []
+        self._buffers_made = 0
         self._in_step = True
 
         host = socket.gethostname()
@@ -81,15 +81,14 @@ class Group:
     def _connect(self, config: Config) -> Endpoint:
         """Collective. Whatever goes wrong here, goes wrong on every rank."""
         check_config(config)
-        if self._heap is None:
-            raise Error("this group is closed")
+        heap = self._open_heap()
         self._gpu.synchronize("making a Buffer")
-        self._compare(config)
+        fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
+        _require_same("configs", self._comm, fields)
         nbytes = config.buffer_bytes(self.size)
 
         with self._gpu.current():
-            self._heap.free_dropped_regions()
-            region = self._heap.allocate(nbytes, self._sharers)
+            region = heap.allocate(nbytes, self._sharers)
             if region is None:
                 raise out_of_memory(config, self.size, self._sharers)
             endpoint = Endpoint(
@@ -106,19 +105,31 @@ class Group:
                 )
         self._endpoints = [e for e in self._endpoints if not e.is_closed or e.has_lost_peer]
         self._endpoints.append(endpoint)
+        self._buffers_made = endpoint.number = self._buffers_made + 1
         return endpoint
 
-    def _compare(self, config: Config) -> None:
-        names = [
-            f.name for f in dataclasses.fields(config) if f.name not in _FIELDS_THAT_MAY_DIFFER
-        ]
-        configs = gather(self._comm, "making a Buffer", {n: getattr(config, n) for n in names})
-        differences = []
-        for name in names:
-            values = [theirs[name] for theirs in configs]
-            if other := next((r for r, value in enumerate(values) if value != values[0]), 0):
-                differences.append(
-                    f"{name} is {values[0]!r} on rank 0 and {values[other]!r} on rank {other}"
-                )
-        if differences:
-            raise ConfigMismatchError(f"the ranks' configs differ: {'; '.join(differences)}")
+    def _share(self, description: str, nbytes: int) -> tuple[list[int], Any]:
+        """Collective: the memory of a direct result."""
+        heap = self._open_heap()
+        _require_same("direct results", self._comm, {"the format": description})
+        region = heap.allocate(nbytes, self._sharers, outlives_heap=True)
+        if region is None:
+            raise no_room_for_direct(description, nbytes, self._sharers)
+        return region.addresses, region
+
+    def _open_heap(self) -> Heap:
+        if self._heap is None:
+            raise Error("this group is closed")
+        return self._heap
+
+
+def _require_same(what: str, comm: Communicator, fields: dict[str, Any]) -> None:
+    by_rank, differences = gather(comm, f"comparing {what}", fields), []
+    for name in fields:
+        values = [theirs[name] for theirs in by_rank]
+        if other := next((rank for rank, value in enumerate(values) if value != values[0]), 0):
+            differences.append(
+                f"{name} is {values[0]!r} on rank 0 and {values[other]!r} on rank {other}"
+            )
+    if differences:
+        raise ConfigMismatchError(f"the ranks' {what} differ: {'; '.join(differences)}")

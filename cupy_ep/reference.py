@@ -14,10 +14,18 @@ import numpy as np
 from .config import Config
 from .plan.checks import check_choice
 from .plan.formats import SCALE_FORMATS, Rows
-from .plan.sizes import SCALE_CHANNELS, Geometry, round_up
-from .results import Dispatched
+from .plan.sizes import SCALE_CHANNELS, Geometry, experts_of, round_up
+from .results import Dispatched, DispatchLayout
 
-__all__ = ["combine", "dequantize", "dispatch", "quantize", "swiglu"]
+__all__ = [
+    "combine",
+    "combine_weights",
+    "dequantize",
+    "dispatch",
+    "get_dispatch_layout",
+    "quantize",
+    "swiglu",
+]
 
 _Array = np.ndarray[Any, Any]
 _LARGEST_E4M3 = np.float32(448)
@@ -230,6 +238,40 @@ def _add(total: _Array, values: _Array, rows: _Array, weights: _Array) -> None:
     (tokens,) = np.nonzero(rows >= 0)
     # The product is exact in float64, which stands in for a fused multiply-add.
     total[tokens] = total[tokens] + weights[tokens, None] * values[rows[tokens]].astype(np.float64)
+
+
+def combine_weights(
+    config: Config, values: Sequence[_Array], handle: Sequence[Any]
+) -> list[_Array]:
+    """Each choice gets the number of its row, or 0 if it has none."""
+    choices: _Choices = handle[0].choices
+    total = np.zeros((len(choices.experts), config.top_k), np.float32)
+    for own, numbers in zip(handle, values, strict=True):
+        token, k = np.nonzero(own.choices.local_ids(own.local) >= 0)
+        rows = own.rows[token, 0 if own.by_rank else k]
+        token, k, rows = token[rows >= 0], k[rows >= 0], rows[rows >= 0]
+        total[token, k] = numbers[rows, k] if own.by_rank else numbers.ravel()[rows]
+    total = np.take_along_axis(total, choices.first_mention, axis=1)
+    return [total[own.home] for own in handle]
+
+
+def get_dispatch_layout(
+    topk_idx: _Array, num_experts: int, num_ranks: int, ranks_per_node: int | None = None
+) -> DispatchLayout:
+    """For one rank's ids."""
+    chosen = np.zeros((len(topk_idx), num_experts), bool)
+    token, k = np.nonzero((topk_idx >= 0) & (topk_idx < num_experts))
+    chosen[token, topk_idx[token, k]] = True
+    first_experts = [experts_of(rank, num_ranks, num_experts).start for rank in range(num_ranks)]
+    in_rank = np.logical_or.reduceat(chosen, first_experts, axis=1)
+    first_ranks = np.arange(0, num_ranks, ranks_per_node or num_ranks)
+    in_node = np.logical_or.reduceat(in_rank, first_ranks, axis=1)
+    return DispatchLayout(
+        tokens_per_rank=in_rank.sum(axis=0, dtype=np.int32),
+        tokens_per_node=in_node.sum(axis=0, dtype=np.int32),
+        tokens_per_expert=chosen.sum(axis=0, dtype=np.int32),
+        token_in_rank=in_rank,
+    )
 
 
 def swiglu(got: Dispatched, gate_up: _Array, down: _Array) -> _Array:

@@ -1,4 +1,4 @@
-"""What dispatch returns."""
+"""What dispatch and get_dispatch_layout return."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +9,11 @@ from .plan.formats import ResultFormat
 class Handle:
     """A dispatch's routing, for `combine` and `dispatch(handle=)`. It has no public fields."""
 
-    def __init__(self, owner: object, form: ResultFormat, routing: Any) -> None:
+    def __init__(self, owner: object, form: ResultFormat, routing: Any, direct: Any) -> None:
         self._owner = owner
         self._form = form
         self._routing = routing  # On the GPU; see routing.cuh.
+        self._direct = direct  # The DirectShare of a direct result, or None.
         self._num_tokens: int | None = None  # None until a dispatch fills it.
 
 
@@ -30,6 +31,7 @@ class Dispatched:
         topk_idx: In the rank layout, each row's local experts, or -1. None in the others.
         topk_weights: A weight for each entry of `topk_idx` in the rank layout, else for each row.
         handle: The routing.
+        y: In a direct result, where the experts' outputs go. None in the others.
     """
 
     x: Any
@@ -41,6 +43,24 @@ class Dispatched:
     topk_idx: Any = None
     topk_weights: Any
     handle: Any
+    y: Any = None
 
     def __repr__(self) -> str:
         return f"Dispatched(x={self.x.dtype}{list(self.x.shape)}, experts={len(self.counts)})"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DispatchLayout:
+    """Where one rank's tokens are going. A token counts once for a rank, a node or an expert.
+
+    Attributes:
+        tokens_per_rank: int32 [ranks].
+        tokens_per_node: int32 [nodes].
+        tokens_per_expert: int32 [experts].
+        token_in_rank: bool [T, ranks].
+    """
+
+    tokens_per_rank: Any
+    tokens_per_node: Any
+    tokens_per_expert: Any
+    token_in_rank: Any

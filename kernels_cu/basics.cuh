@@ -31,6 +31,12 @@ __device__ inline int warp_id() { return threadIdx.x / kLanes; }
 __device__ inline int grid_warp_id() { return warp_id() * gridDim.x + blockIdx.x; }
 __device__ inline int grid_warps() { return kWarps * gridDim.x; }
 
+// From the far end of the grid, for side jobs: those warps have the fewest rows to move.
+__device__ inline int spare_thread_id() {
+  return (grid_warps() - 1 - grid_warp_id()) * kLanes + lane_id();
+}
+__device__ inline int grid_threads() { return kThreads * gridDim.x; }
+
 __device__ inline u32 lanes_where(bool condition) { return __ballot_sync(kWholeWarp, condition); }
 __device__ inline u32 lanes_sharing(int value) { return __match_any_sync(kWholeWarp, value); }
 __device__ inline int first_lane(u32 lanes) { return __ffs(lanes) - 1; }
@@ -53,6 +59,15 @@ __device__ inline void for_each_address(T* address, Visit visit) {
     visit(from_lane(address, first_lane(lanes)));
   }
 }
+
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Select {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Select<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
 
 // An exclusive prefix sum that a warp feeds 32 values at a time.
 struct RunningSum {

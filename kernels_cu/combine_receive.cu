@@ -1,18 +1,21 @@
-// Combine, second kernel: waits for every peer, then sums each token's replies in top-k order.
-// A warp takes one piece of one token at a time.
+// Combine's receive: waits for every peer, then sums each token's replies in top-k order. They are
+// in the mailboxes, or in a direct combine still in the peers' `y`. A warp takes one piece of one
+// token at a time.
 
-#include "exchange.cuh"
+#include "replies.cuh"
 #include "routing.cuh"
 #include "weighted_sum.cuh"
 
 struct Params {
   Endpoint self;
-  char* out;  // [max_tokens, kRowBytes], as are the biases, which may be null.
+  char* out;  // [rows, kRowBytes], as are the biases, which may be null.
   const char* bias;
   const char* second_bias;
-  const float* weights;  // [max_tokens, kTopK]; read only with a reply per expert.
+  const float* weights;  // [rows, kTopK]; read only with a reply per expert.
+  const u64* y_of;       // If direct: [kRanks] addresses of [capacity, kRowBytes].
+  int capacity;
+  int rows;
   Routing routing;
-  int max_tokens;
   u32 signature;
 };
 
@@ -23,45 +26,56 @@ struct Reply {
   float weight = 1.0f;
 
   __device__ Reply(const Params& p, int token) {
-    if (token >= p.max_tokens || lane_id() >= kTopK) return;
+    if (token >= p.rows || lane_id() >= kTopK) return;
     const int entry = token * kTopK + lane_id();
     index = p.routing.replies()[entry];
-    expert = p.routing.experts()[entry];
-    if constexpr (kReplyPerExpert) weight = p.weights[entry];
+    if constexpr (kReplyPerExpert) {
+      expert = p.routing.experts()[entry];
+      weight = p.weights[entry];
+    }
   }
 
-  __device__ const char* row(const Receive& receive, const bool (&arrived)[kRanks]) const {
-    if (!in_range(index, kReplies) || !in_range(expert, kExperts)) return nullptr;
-    if (!arrived[rank_of(expert)]) return nullptr;
-    return receive.mailbox(mailbox_of_reply(index)) + offset_of_reply(index);
+  __device__ const char* row(const Params& p, const Receive& receive,
+                             const bool (&arrived)[kRanks]) const {
+    if (!in_range(index, kReplies)) return nullptr;
+    const int rank = kReplyPerExpert ? rank_of(expert) : index / kMaxTokens;
+    if (!in_range(rank, kRanks) || !arrived[rank]) return nullptr;
+    if constexpr (!kDirect) return reply_row(receive, index);
+    const u32 row = *reinterpret_cast<const u32*>(receive.mailbox(rank)) + index % kMaxTokens;
+    const char* y = reinterpret_cast<const char*>(p.y_of[rank]);
+    return in_range(row, p.capacity) ? y + i64(row) * kRowBytes : nullptr;
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+constexpr int kSpans = ceil_div(WeightedSum::kPerRow, kSpanPieces);
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_receive(const __grid_constant__ Params p) {
   __shared__ bool arrived[kRanks];
   ptx::await_previous_kernel();
 
-  constexpr int kPieces = WeightedSum::kPerRow;
   const RoutingSummary summary = p.routing.summary();
   const Receive receive(p.self, p.signature + summary.call);
   // Routing is loaded one step ahead: here during the wait, below during the sum.
-  Reply reply(p, grid_warp_id() / kPieces);
+  Reply reply(p, u32(grid_warp_id()) / kSpans);
   receive.await_peers(arrived, kCombine);
 
-  for (int piece = grid_warp_id(); piece < p.max_tokens * kPieces; piece += grid_warps()) {
-    const int token = piece / kPieces;
-    const char* row = token < summary.num_tokens ? reply.row(receive, arrived) : nullptr;
+#pragma unroll 1
+  for (u32 span = grid_warp_id(); span < p.rows * kSpans; span += grid_warps()) {
+    const int token = span / kSpans;
+    const char* row = token < summary.num_tokens ? reply.row(p, receive, arrived) : nullptr;
     const float weight = reply.weight;
-    reply = Reply(p, (piece + grid_warps()) / kPieces);
+    reply = Reply(p, (span + grid_warps()) / kSpans);
 
-    WeightedSum sum(piece % kPieces);
-    sum.add(row, weight);
     const i64 offset = i64(token) * kRowBytes;
-    if (p.bias) {
-      const char* bias = lane_id() == 0 ? p.bias : lane_id() == 1 ? p.second_bias : nullptr;
-      sum.add(bias ? bias + offset : nullptr, 1.0f);
+    const int first = span % kSpans * kSpanPieces;
+#pragma unroll 1
+    for (int piece = first; piece < min(first + kSpanPieces, WeightedSum::kPerRow); ++piece) {
+      WeightedSum sum(piece);
+      sum.add(row, weight);
+      if (p.bias) sum.add_row(p.bias + offset);
+      if (p.second_bias) sum.add_row(p.second_bias + offset);
+      sum.store(p.out + offset);
     }
-    sum.store(p.out + offset);
   }
 }

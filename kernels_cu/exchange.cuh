@@ -1,4 +1,4 @@
-// The exchange between ranks: every flag and fence is here. docs/protocol.md has the argument.
+// The exchange between ranks: every flag, and its fences. docs/protocol.md has the argument.
 #pragma once
 
 #include "endpoint.cuh"
@@ -14,8 +14,12 @@ struct Exchange {
   __device__ int half() const { return call & 1; }
   __device__ u64 flag_value() const { return u64(call) << 32 | signature; }
 
+  __device__ static u64* flags_in(char* buffer) {
+    return reinterpret_cast<u64*>(buffer + kFlagsOffset);
+  }
+
   __device__ u64* flag_in(char* buffer, int source) const {
-    return reinterpret_cast<u64*>(buffer + kFlagsOffset) + half() * kRanks + source;
+    return flags_in(buffer) + half() * kRanks + source;
   }
 
   __device__ char* mailbox_in(char* buffer, int mailbox) const {
@@ -39,17 +43,27 @@ struct Send : Exchange {
     __syncthreads();
     if (warp_id() != 0) return;
 
+    // Loaded here, so that no load stands between the two fences.
+    char* buffers[ceil_div(kRanks, kLanes)];
+#pragma unroll
+    for (int base = 0; base < kRanks; base += kLanes) {
+      const int peer = base + lane_id();
+      buffers[base / kLanes] = peer < kRanks ? self.state->buffer_of[peer] : nullptr;
+    }
+
     // Releases this block's stores to the last block, and there acquires those of all others.
     const u32 last = gridDim.x - 1;
     u32 finished = 0;
-    if (lane_id() == 0) finished = ptx::count_acquire_release(&self.state->finished_blocks, last);
+    if (last > 0 && lane_id() == 0) {
+      finished = ptx::count_acquire_release(&self.state->finished_blocks, last);
+    }
     if (from_lane(finished, 0) != last) return;
     __syncwarp();
 
     // A release covers all that its thread has acquired, so this one covers the whole grid.
-    // It pairs with the acquire in Receive::await_flag.
-    for (int peer = lane_id(); peer < kRanks; peer += kLanes) {
-      char* buffer = self.state->buffer_of[peer];
+    // It pairs with the acquire in Receive::look_at.
+#pragma unroll
+    for (char* buffer : buffers) {
       if (buffer) ptx::store_release_system(flag_in(buffer, self.rank), flag_value());
     }
     // Every block read the old number before it counted itself.
@@ -66,8 +80,14 @@ struct Receive : Exchange {
 
   // Every thread calls this before it reads a mailbox. `arrived` is in shared memory.
   __device__ void await_peers(bool (&arrived)[kRanks], int phase) const {
-    for (int peer = threadIdx.x; peer < kRanks; peer += kThreads) {
-      arrived[peer] = self.state->buffer_of[peer] && await_flag(peer, phase);
+    // A thread for each half, so that the first look at the flags need not wait for `call` to load.
+#pragma unroll 1
+    for (int index = threadIdx.x; index < 2 * kRanks; index += kThreads) {
+      const int peer = index % kRanks;
+      const bool is_known = self.state->buffer_of[peer];
+      const u64* flag = flags_in(own_buffer()) + index;
+      const u64 seen = look_at(flag);
+      if (index / kRanks == half()) arrived[peer] = is_known && await_flag(flag, seen, peer, phase);
     }
     // Passes what those threads acquired on to the block.
     __syncthreads();
@@ -82,12 +102,13 @@ struct Receive : Exchange {
 
   __device__ char* own_buffer() const { return reinterpret_cast<char*>(self.state); }
 
-  __device__ bool await_flag(int peer, int phase) const {
-    for (u64 start = 0;;) {
-      // Pairs with the release in Send::publish.
-      const u64 flag = ptx::load_acquire_system(flag_in(own_buffer(), peer));
-      if (flag == flag_value()) return true;
-      if (flag >> 32 == call) return lose(peer, kOtherCall, phase);
+  // Pairs with the release in Send::publish.
+  __device__ static u64 look_at(const u64* flag) { return ptx::load_acquire_system(flag); }
+
+  __device__ bool await_flag(const u64* flag, u64 seen, int peer, int phase) const {
+    for (u64 start = 0;; seen = look_at(flag)) {
+      if (seen == flag_value()) return true;
+      if (seen >> 32 == call) return lose(peer, kOtherCall, phase);
 
       const u64 now = ptx::nanoseconds();
       if (start == 0) start = now;

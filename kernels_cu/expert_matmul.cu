@@ -118,7 +118,7 @@ __device__ void store(const Sums& sums, const Params& p, const RowTile& tile, in
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     expert_matmul(const __grid_constant__ Params p) {
-  extern __shared__ Stage stages[];
+  auto* stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
   static_assert(kStages * sizeof(Stage) == kSharedBytes);
   ptx::await_previous_kernel();
 

@@ -20,7 +20,7 @@ struct Ticket {
   int token;
 };
 
-// A slot holds the payload, the scales and the ticket, in that order.
+// A slot holds the payload, the scales and the ticket, less what a direct dispatch puts in place.
 static_assert(sizeof(Header) <= kHeaderBytes && kTicketOffset + sizeof(Ticket) <= kSlotBytes);
 
 __device__ inline i64 offset_of_slot(int slot) { return kHeaderBytes + i64(slot) * kSlotBytes; }

@@ -9,14 +9,8 @@ struct alignas(kBytes) Unit {
 };
 
 // The widest type that a row of kBytes is a whole number of.
-template <int kBytes, bool kWholeVectors = kBytes % sizeof(Vector) == 0>
-struct UnitOfRow {
-  using Type = Vector;
-};
 template <int kBytes>
-struct UnitOfRow<kBytes, false> {
-  using Type = Unit<kBytes & -kBytes>;
-};
+using UnitOfRow = typename Select<kBytes % 16 == 0, Vector, Unit<kBytes & -kBytes>>::Type;
 
 template <class T>
 __device__ inline T load_unit(const T* address) {
@@ -35,7 +29,7 @@ __device__ inline void store_unit(Vector* address, const Vector& value) {
 // Piece number `index` of a row of kBytes, kUnits to a lane.
 template <int kBytes, int kUnits>
 struct Piece {
-  using Type = typename UnitOfRow<kBytes>::Type;
+  using Type = UnitOfRow<kBytes>;
   static constexpr int kRowUnits = kBytes / sizeof(Type);
   static constexpr int kPerRow = ceil_div(kRowUnits, kUnits* kLanes);
 
@@ -66,3 +60,11 @@ struct Piece {
     }
   }
 };
+
+// The whole warp writes a row of zeros.
+template <int kBytes>
+__device__ inline void store_zeros(char* row) {
+  using Zeros = Piece<kBytes, 1>;
+#pragma unroll 1
+  for (int index = 0; index < Zeros::kPerRow; ++index) Zeros{}.store(row, index);
+}

@@ -13,7 +13,9 @@ __device__ inline int first_expert_of(int rank) {
 
 __device__ inline int experts_on(int rank) { return kFewestLocalExperts + (rank < kLargerRanks); }
 
-__device__ inline int rank_of(int expert) {
-  return expert < first_expert_of(kLargerRanks) ? expert / (kFewestLocalExperts + 1)
-                                                : (expert - kLargerRanks) / kFewestLocalExperts;
+__device__ inline int rank_of(u32 expert) {
+  if (kLargerRanks > 0 && expert < first_expert_of(kLargerRanks)) {
+    return expert / (kFewestLocalExperts + 1);
+  }
+  return (expert - kLargerRanks) / kFewestLocalExperts;
 }

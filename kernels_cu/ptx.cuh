@@ -75,6 +75,72 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// ---- Bulk copies, which the copy engine of sm_90 and later runs in the background. Addresses and
+// sizes are multiples of 16. The engine is a "proxy" of its own in the memory model.
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// Only a hint, which older GPUs go without.
+__device__ inline void prefetch_bulk(const void* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// Orders this thread's bulk copies with the ordinary accesses that it has made or acquired.
+__device__ inline void fence_bulk_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+__device__ inline void init_bulk_barrier(u64* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void start_bulk_load(char* to, const char* from, u32 bytes, u64* barrier) {
+  asm volatile(
+      "{ .reg .b64 once;\n"
+      "createpolicy.fractional.L2::evict_first.b64 once;\n"
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], once; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
+}
+
+// `parity` is that of the number of earlier loads on this barrier.
+__device__ inline void await_bulk_load(u64* barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+__device__ inline void start_bulk_store(char* to, const char* from, u32 bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+}
+
+// This thread's bulk stores have read their source.
+__device__ inline void await_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// This thread's bulk stores are complete.
+__device__ inline void await_bulk_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
 // ---- Conversions. All round to nearest, ties to even; `low` lands in the low bits.
 
 __device__ inline u32 to_bfloat16_pair(float low, float high) {
@@ -104,10 +170,6 @@ __device__ inline u16 to_e4m3_pair(float low, float high) {
 }
 
 // ---- Tensor cores
-
-__device__ inline u32 shared_address(const void* pointer) {
-  return u32(__cvta_generic_to_shared(pointer));
-}
 
 // Copies one vector to shared memory in the background, or zeros if `from` is not `valid`.
 __device__ inline void start_copy(Vector* to, const void* from, bool valid) {

@@ -1,4 +1,4 @@
-// The FP8 cast of dispatch: a piece that is loaded in the config's dtype and stored as e4m3.
+// The FP8 cast of dispatch: a row copy that reads the config's dtype and writes e4m3 and scales.
 #pragma once
 
 #include "elements.cuh"
@@ -11,34 +11,34 @@ __device__ inline float scale_for(float largest_magnitude) {
   return __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
 }
 
-struct QuantizedPiece {
+// Divides many values by one scale. The reciprocal alone would round some of them the other way;
+// with one correction the result is a true division's for all 16-bit values, as a test shows.
+struct Divider {
+  float scale, reciprocal;
+
+  __device__ explicit Divider(float scale) : scale(scale), reciprocal(1.0f / scale) {}
+
+  __device__ float operator()(float value) const {
+    if constexpr (kElementBytes == 4) return value / scale;
+    constexpr float kLargestFloat = 0x1.fffffep127f;  // An infinite scale must give 0, not NaN.
+    const float estimate = value * reciprocal;
+    const float excess = fmaf(estimate, fminf(scale, kLargestFloat), -value);
+    return fmaf(-excess, reciprocal, estimate);
+  }
+};
+
+struct QuantizingCopy {
   static constexpr int kLaneChannels = kHidden % 16 == 0 ? 16 : 8;
-  static constexpr int kLanesPerScale = kScaleChannels / kLaneChannels;
-  static constexpr int kPerRow = ceil_div(kHidden, kLaneChannels* kLanes);
+  static constexpr int kChunks = ceil_div(kHidden, kLaneChannels* kLanes);
 
-  using Type = typename UnitOfRow<kLaneChannels>::Type;
-  union {
-    u32 words[kLaneChannels / 4];
-    Type unit;
-  };
-  float scale;
-
-  __device__ static int first_channel(int index) {
-    return (index * kLanes + lane_id()) * kLaneChannels;
+  __device__ void start(const char* row, int chunk) {
+    const int first = first_channel(chunk);
+    const auto* from = reinterpret_cast<const Vector*>(row + first * kElementBytes);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) loaded_[i] = first < kHidden ? from[i] : Vector{};
   }
 
-  __device__ void load(const char* row, int index) {
-    const int first = first_channel(index);
-    const auto* from = reinterpret_cast<const Vector*>(row + first * kElementBytes);
-    Vector loaded[kLaneChannels / kVectorChannels];
-#pragma unroll
-    for (int i = 0; i < kLaneChannels / kVectorChannels; ++i) {
-      loaded[i] = first < kHidden ? from[i] : Vector{};
-    }
-    const auto channel = [&](int i) {
-      return channel_of(loaded[i / kVectorChannels], i % kVectorChannels);
-    };
-
+  __device__ void finish(char* row, char* scales, int chunk) const {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) largest = fmaxf(largest, fabsf(channel(i)));
@@ -46,22 +46,45 @@ struct QuantizedPiece {
     for (int step = 1; step < kLanesPerScale; step *= 2) {
       largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, step));
     }
-    scale = scale_for(largest);
+    const Divider divide(scale_for(largest));
 
-    // A true division: multiplying by the reciprocal rounds some values the other way.
+    union {
+      u32 words[kLaneChannels / 4];
+      UnitOfRow<kLaneChannels> unit;
+    } fp8;
     const auto pair = [&](int i) {
-      return to_e4m3_pair(channel(i) / scale, channel(i + 1) / scale);
+      return to_e4m3_pair(divide(channel(i)), divide(channel(i + 1)));
     };
 #pragma unroll
-    for (int i = 0; i < kLaneChannels / 4; ++i) words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-  }
+    for (int i = 0; i < kLaneChannels / 4; ++i) fp8.words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
+    const int first = first_channel(chunk);
+    for_each_address(row, [&](char* to) {
+      if (first < kHidden) store_unit(reinterpret_cast<decltype(fp8.unit)*>(to + first), fp8.unit);
+    });
 
-  __device__ void store(char* slot, int index) const {
-    const int first = first_channel(index);
-    if (first >= kHidden) return;
-    store_unit(reinterpret_cast<Type*>(slot + first), unit);
-    if (first % kScaleChannels == 0) {
-      reinterpret_cast<float*>(slot + kScalesOffset)[first / kScaleChannels] = scale;
+#pragma unroll
+    for (int i = 0; i < kChunkScales; ++i) {
+      const float scale = from_lane(divide.scale, i * kLanesPerScale);
+      const int index = chunk * kChunkScales + i;
+      if (scales && index * kScaleChannels < kHidden)
+        reinterpret_cast<float*>(scales)[index] = scale;
     }
   }
+
+  __device__ void precede_release() {}
+
+ private:
+  static constexpr int kVectors = kLaneChannels / kVectorChannels;
+  static constexpr int kLanesPerScale = kScaleChannels / kLaneChannels;
+  static constexpr int kChunkScales = kLanes / kLanesPerScale;
+
+  __device__ static int first_channel(int chunk) {
+    return (chunk * kLanes + lane_id()) * kLaneChannels;
+  }
+
+  __device__ float channel(int i) const {
+    return channel_of(loaded_[i / kVectorChannels], i % kVectorChannels);
+  }
+
+  Vector loaded_[kVectors];
 };

@@ -1,7 +1,6 @@
-// The arrays of a Dispatched, and how all but the payload gets into them.
+// The arrays of a Dispatched, and the parts of them that no token fills.
 #pragma once
 
-#include "endpoint.cuh"
 #include "piece.cuh"
 #include "row_map.cuh"
 
@@ -19,39 +18,70 @@ struct Result {
 };
 
 // Scales are stored word by word, since a column-major result scatters them.
-using ScaleWord = Unit<kResultScaleBytes % 4 == 0 ? 4 : 1>;
+using ScaleWord = Select<kResultScaleBytes % 4 == 0, u32, u8>::Type;
 constexpr int kScaleWords = kResultScaleBytes / sizeof(ScaleWord);
+
+// A row's scales in the result.
+struct ScaleRow {
+  ScaleWord* first;
+  i64 stride;
+
+  __device__ ScaleRow(const Result& out, int row)
+      : first(reinterpret_cast<ScaleWord*>(out.scales)), stride(out.scale_column_stride) {
+    if (stride == 0) {
+      first += i64(row) * kScaleWords;
+      stride = 1;
+    } else {
+      // In the batched layout each expert has a matrix of its own.
+      const int batch = out.layout.kind == kBatchedLayout ? row / kBatchRows : 0;
+      first += batch * stride * kScaleWords + (row - batch * kBatchRows);
+    }
+  }
+
+  __device__ ScaleWord& operator[](int word) const { return first[word * stride]; }
+};
 
 __device__ inline ScaleWord load_scale_word(const char* scales, int word) {
   if constexpr (!kPackScales) return reinterpret_cast<const ScaleWord*>(scales)[word];
   // UE8M0 is the exponent field of a power of two.
-  ScaleWord packed{};
+  u32 packed = 0;
 #pragma unroll
-  for (int i = 0; i < int(sizeof(ScaleWord)); ++i) {
+  for (int i = 0; i < 4; ++i) {
     const int scale = 4 * word + i;
-    if (4 * scale < kScaleBytes) packed.byte[i] = reinterpret_cast<const u32*>(scales)[scale] >> 23;
+    if (4 * scale < kScaleBytes)
+      packed |= reinterpret_cast<const u32*>(scales)[scale] >> 23 << 8 * i;
   }
   return packed;
 }
 
-__device__ inline ScaleWord& scale_word_in(const Result& out, int row, int word) {
-  auto* words = reinterpret_cast<ScaleWord*>(out.scales);
-  if (out.scale_column_stride == 0) return words[i64(row) * kScaleWords + word];
-  // In the batched layout each expert has a matrix of its own.
-  const int batch = out.layout.kind == kBatchedLayout ? row / kBatchRows : 0;
-  const i64 column = i64(batch) * kScaleWords + word;
-  return words[column * out.scale_column_stride + (row - batch * kBatchRows)];
-}
-
-__device__ inline int rows_needed(const Result& out, const RowMap& map) {
-  return out.layout.kind == kRankLayout ? map.num_arrivals() : map.end_row;
+// The whole warp copies a token's scales to each lane's row that is not kNone.
+__device__ inline void copy_scales(const Result& out, const char* scales, int row) {
+  constexpr int kInFlight = kScaleWords > kLanes ? 2 : 1;
+#pragma unroll 1
+  for (int base = 0; base < kScaleWords; base += kInFlight * kLanes) {
+    ScaleWord words[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int word = base + i * kLanes + lane_id();
+      if (word < kScaleWords) words[i] = load_scale_word(scales, word);
+    }
+    for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
+      const ScaleRow to(out, from_lane(row, first_lane(lanes)));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int word = base + i * kLanes + lane_id();
+        if (word < kScaleWords) to[word] = words[i];
+      }
+    }
+  }
 }
 
 // One warp writes the counts. They describe the rows that fitted, so that a reader stays in bounds.
 __device__ inline void write_counts(const Result& out, const RowMap& map, int local_experts) {
   const int capacity = out.layout.capacity;
-  const bool by_rank = out.layout.kind == kRankLayout;
+  const bool by_rank = out.layout.is_by_rank();
   int rows = 0;
+#pragma unroll 1
   for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
     const int begin = by_rank ? map.begin_of(expert) : min(map.begin_of(expert), capacity);
     const int end = by_rank ? map.end_of(expert) : min(map.end_of(expert), capacity);
@@ -67,23 +97,18 @@ __device__ inline void write_counts(const Result& out, const RowMap& map, int lo
 
 // The whole grid labels the rows that hold no token.
 __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
-  // From the far end of the grid, where warps have the least to do.
-  const int thread = (grid_warps() - 1 - grid_warp_id()) * kLanes + lane_id();
-  const int threads = grid_warps() * kLanes;
-  const int capacity = out.layout.capacity;
-  if (out.layout.kind != kRankLayout) {
-    for (int row = thread; row < capacity; row += threads) {
-      if (map.holds_token(row)) continue;
-      out.source[row] = kNone;
-      out.topk_weights[row] = 0;
-    }
-    return;
-  }
-  for (int row = map.num_arrivals() + thread; row < capacity; row += threads) {
+  const bool by_rank = out.layout.is_by_rank();
+  const int first = by_rank ? map.num_arrivals() : 0;
+#pragma unroll 1
+  for (int row = first + spare_thread_id(); row < out.layout.capacity; row += grid_threads()) {
+    if (!by_rank && map.holds_token(out.layout, row)) continue;
     out.source[row] = kNone;
+    if (!by_rank) out.topk_weights[row] = 0;
   }
-  const i64 entries = i64(capacity) * kTopK;
-  for (i64 entry = i64(map.num_arrivals()) * kTopK + thread; entry < entries; entry += threads) {
+  if (!by_rank) return;
+  const i64 entries = i64(out.layout.capacity) * kTopK;
+#pragma unroll 1
+  for (i64 entry = first * kTopK + spare_thread_id(); entry < entries; entry += grid_threads()) {
     out.topk_idx[entry] = kNone;
     out.topk_weights[entry] = 0;
   }
@@ -91,17 +116,13 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
 
 // The whole grid zeroes the rows that alignment leaves between experts.
 __device__ inline void zero_padding(const Result& out, const RowMap& map, int local_experts) {
-  using Zeros = Piece<kPayloadBytes, 1>;
   const int most = out.layout.alignment - 1;
+#pragma unroll 1
   for (int gap = grid_warp_id(); gap < local_experts * most; gap += grid_warps()) {
-    const int expert = gap / most;
-    const int row = map.end_of(expert) + gap % most;
-    if (row >= min(round_up(map.end_of(expert), out.layout.alignment), out.layout.capacity))
-      continue;
-    for (int index = 0; index < Zeros::kPerRow; ++index) {
-      Zeros{}.store(out.x + i64(row) * kPayloadBytes, index);
-    }
-    for (int word = lane_id(); word < kScaleWords; word += kLanes)
-      scale_word_in(out, row, word) = {};
+    const int end = map.end_of(gap / most);
+    const int row = end + gap % most;
+    if (row >= min(round_up(end, out.layout.alignment), out.layout.capacity)) continue;
+    store_zeros<kPayloadBytes>(out.x + i64(row) * kPayloadBytes);
+    for (int word = lane_id(); word < kScaleWords; word += kLanes) ScaleRow(out, row)[word] = 0;
   }
 }

@@ -4,17 +4,25 @@
 #include "placement.cuh"
 
 // The host knows where the first two fields are.
-struct RoutingSummary {
+struct alignas(16) RoutingSummary {
   int rows_needed;  // The capacity that would have held everything.
   int num_tokens;   // That this rank sent.
   int num_arrivals;
-  u32 call;  // Of the dispatch.
+  u32 call;  // Of the dispatch. Later calls sign with it, so ranks find out if their handles
+             // differ.
+
+  __device__ int arrivals() const { return clamp(num_arrivals, 0, kRanks * kMaxTokens); }
 };
 
 // A token that came to this rank.
 struct alignas(8) Arrival {
   int source;
-  int reply;  // Where at the source its sum goes; with a reply per expert, the first of them.
+  u16 token;
+  u16 slot;
+
+  __device__ bool is_valid() const {
+    return in_range(source, kRanks) && token < kMaxTokens && slot < kMaxTokens;
+  }
 };
 
 // One row of the result, and its weight in an arrival's sum.
@@ -36,6 +44,7 @@ struct Routing {
   __device__ int* replies() const { return at<int>(kRoutingRepliesOffset); }
 
   // The tokens that came here, by source and then by token, with kTopK terms each.
+  __device__ int* first_arrivals() const { return at<int>(kRoutingSourcesOffset); }  // [kRanks]
   __device__ Arrival* arrivals() const { return at<Arrival>(kRoutingArrivalsOffset); }
   __device__ Term* terms() const { return at<Term>(kRoutingTermsOffset); }
 
@@ -45,12 +54,3 @@ struct Routing {
     return reinterpret_cast<T*>(base + offset);
   }
 };
-
-// Replies are the rows that combine sends home. They are numbered through the mailboxes,
-// kMaxTokens to each. A rank's sum for a token returns to the slot in which the token left.
-constexpr int kReplies = kMailboxes * kMaxTokens;
-
-__device__ inline int reply_of_rank(int rank, int slot) { return rank * kMaxTokens + slot; }
-__device__ inline int reply_of_choice(int token, int k) { return token * kTopK + k; }
-__device__ inline int mailbox_of_reply(int reply) { return reply / kMaxTokens; }
-__device__ inline i64 offset_of_reply(int reply) { return i64(reply % kMaxTokens) * kRowBytes; }

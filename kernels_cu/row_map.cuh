@@ -2,15 +2,7 @@
 #pragma once
 
 #include "message.cuh"
-#include "placement.cuh"
-
-struct RowLayout {
-  int kind;  // kExpertLayout, kBatchedLayout or kRankLayout
-  int alignment;
-  int capacity;
-};
-
-constexpr int kBatchRows = kRanks * kMaxTokens;
+#include "row_layout.cuh"
 
 // Lives in shared memory; the whole block calls build.
 struct RowMap {
@@ -25,6 +17,7 @@ struct RowMap {
   __device__ void build(const RowLayout& layout, int local_experts, HeaderOf header_of) {
     // Counts come from a peer, so they are clamped to what a mailbox can hold.
     constexpr int kFields = kMostLocalExperts + 1;
+#pragma unroll 1
     for (int field = threadIdx.x; field < kRanks * kFields; field += kThreads) {
       const int source = field / kFields;
       const int expert = field % kFields;
@@ -48,7 +41,8 @@ struct RowMap {
   __device__ int begin_of(int expert) const { return first_row[0][expert]; }
   __device__ int end_of(int expert) const { return first_row[kRanks][expert]; }
 
-  __device__ bool holds_token(int row) const {
+  __device__ bool holds_token(const RowLayout& layout, int row) const {
+    if (layout.kind == kBatchedLayout) return row < end_of(u32(row) / kBatchRows);
     return row < end_of(segment_of<kMostLocalExperts>(first_row[0], row));
   }
 
@@ -63,15 +57,14 @@ struct RowMap {
   // These two replace the counts by their prefix sums.
   __device__ void place_experts(const RowLayout& layout, int local_experts) {
     RunningSum rows;
+#pragma unroll 1
     for (int base = 0; base < kMostLocalExperts; base += kLanes) {
       const int expert = base + lane_id();
       int tokens = 0;
       if (expert < kMostLocalExperts) {
         for (int source = 0; source < kRanks; ++source) tokens += first_row[source][expert];
       }
-      int span = layout.alignment == 1 ? tokens : round_up(tokens, layout.alignment);
-      if (layout.kind == kBatchedLayout && expert < local_experts) span = kBatchRows;
-      int row = rows.add(span);
+      int row = rows.add(expert < local_experts ? layout.span_of(tokens) : 0);
       if (expert >= kMostLocalExperts) continue;
       for (int source = 0; source < kRanks; ++source) {
         const int count = first_row[source][expert];

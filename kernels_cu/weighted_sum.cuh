@@ -25,9 +25,15 @@ struct WeightedSum {
       }
 #pragma unroll
       for (int i = 0; i < kSumRows; ++i, lanes = without_first(lanes)) {
-        if (lanes) add(pieces[i], from_lane(weight, first_lane(lanes)));
+        if (lanes) add(pieces[i], kWeighted ? from_lane(weight, first_lane(lanes)) : 1.0f);
       }
     }
+  }
+
+  __device__ void add_row(const char* row) {
+    RowPiece piece;
+    piece.load(row, index);
+    add(piece, 1.0f);
   }
 
   __device__ void store(char* row) const {

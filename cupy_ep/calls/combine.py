@@ -1,16 +1,37 @@
-"""Prepares one rank's combine."""
+"""Prepares one rank's combine, of rows or of the weights' gradients."""
 
 from typing import Any
 
 from ..plan.checks import check_array
-from ..plan.formats import ArraySpec
+from ..plan.exchange import Phase, Sums
+from ..plan.formats import ArraySpec, result_arrays
 from ..plan.kernels import Launch
-from ..runtime.arrays import new_array
 from ..runtime.submission import Submission
 from .endpoint import Endpoint
 
 
-class CombineCall:
+class _HomewardCall:
+    """Follows a handle's routing backwards."""
+
+    sends: list[Phase]
+    result: Any
+
+    def __init__(self, endpoint: Endpoint, work: Submission, handle: Any) -> None:
+        endpoint.require_ready()
+        endpoint.check_handle("handle", handle, filled=True)
+        endpoint.enter(work)
+        work.hold(handle)
+        self._routing: int = handle._routing.data.ptr
+
+    def _plan(self, work: Submission, send: Launch, receive: Launch) -> None:
+        self.sends, self._receive = [[send]], receive
+        work.load([send, receive])
+
+    def receive(self, work: Submission) -> Launch:
+        return self._receive
+
+
+class CombineCall(_HomewardCall):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -21,17 +42,15 @@ class CombineCall:
         bias: Any,
         out: Any,
     ) -> None:
-        endpoint.require_ready()
-        endpoint.check_handle("handle", handle, filled=True)
-        endpoint.enter(work)
+        super().__init__(endpoint, work, handle)
         geometry, planner = endpoint.geometry, endpoint.planner
         rows, count = handle._form.rows, handle._num_tokens
         tokens = ArraySpec((count, geometry.hidden), geometry.dtype)
 
-        inputs = {"y": work.input("y", y)}
-        flat = len(inputs["y"].shape) == 2
-        shape = (rows.capacity,) if flat else rows.shape
-        check_array("y", inputs["y"], (*shape, geometry.hidden), (geometry.dtype,))
+        y_view = work.input("y", y)
+        shape = (rows.capacity,) if len(y_view.shape) == 2 else rows.shape
+        check_array("y", y_view, (*shape, geometry.hidden), (geometry.dtype,))
+        inputs = {"y": y_view}
 
         weights = 0
         if topk_weights is not None:
@@ -40,11 +59,9 @@ class CombineCall:
                     "topk_weights must go to dispatch; combine takes them only with "
                     "reduction='exact', in the expert and batched layouts"
                 )
-            view = inputs["topk_weights"] = work.input(
-                "topk_weights", topk_weights, any_offset=True
-            )
+            view = work.input("topk_weights", topk_weights, any_offset=True)
             check_array("topk_weights", view, (count, geometry.top_k), ("float32",))
-            weights = view.address
+            inputs["topk_weights"], weights = view, view.address
 
         biases = []
         given = [one for one in (bias if isinstance(bias, tuple) else (bias,)) if one is not None]
@@ -55,20 +72,24 @@ class CombineCall:
             check_array(name, inputs[name], tokens.shape, (tokens.dtype,))
             biases.append(inputs[name].address)
 
-        if out is None:
-            self.result = new_array(tokens)
-            address = work.own(self.result)
-        else:
-            view = work.output("out", out)
-            check_array("out", view, tokens.shape, (tokens.dtype,))
-            view.require_apart("out", inputs)
-            self.result, address = out, view.address
+        self.result, address = work.result(out, tokens, inputs)
+        share = handle._direct
+        direct = share.plan if share and share.holds("y", y_view.address) else None
+        sums = Sums(count, address, biases, weights)
+        self._plan(work, *planner.combine(rows, y_view.address, sums, self._routing, direct))
 
-        work.hold(handle._routing)
-        routing = handle._routing.data.ptr
-        self.send = planner.combine_send(rows, inputs["y"].address, routing)
-        self._receive = planner.combine_receive(rows, count, address, biases, weights, routing)
-        work.load(self.send, self._receive)
 
-    def receive(self, work: Submission) -> Launch:
-        return self._receive
+class CombineWeightsCall(_HomewardCall):
+    def __init__(
+        self, endpoint: Endpoint, work: Submission, values: Any, handle: Any, out: Any
+    ) -> None:
+        super().__init__(endpoint, work, handle)
+        geometry, form, count = endpoint.geometry, handle._form, handle._num_tokens
+        view = work.input("values", values, any_offset=True)
+        like = result_arrays(geometry, endpoint.rank, form)["topk_weights"]
+        check_array("values", view, like.shape, (like.dtype,))
+
+        choices = ArraySpec((count, geometry.top_k), "float32")
+        self.result, address = work.result(out, choices, {"values": view})
+        plan = endpoint.planner.combine_weights
+        self._plan(work, *plan(form.rows, view.address, count, address, self._routing))

@@ -2,71 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import Error
 from ..plan.checks import check_array
 from ..plan.exchange import Tokens
-from ..plan.formats import Payload, ResultFormat, Rows, result_arrays
+from ..plan.formats import ResultFormat, result_arrays
 from ..plan.kernels import Launch
 from ..results import Dispatched, Handle
-from ..runtime.arrays import View, new_array, new_column_major
+from ..runtime.arrays import View
 from ..runtime.libraries import cupy
 from ..runtime.submission import Submission
 from .endpoint import Endpoint
-
-
-class Options(NamedTuple):
-    """The arguments that decide a result's format. None leaves one to a handle, or the default."""
-
-    layout: str | None
-    quantize: str | None
-    scale_format: str
-    scale_order: str
-    expert_alignment: int | None
-    capacity: int | None
-
-    def choose(
-        self, endpoint: Endpoint, x: View | None, scales: View | None, like: Handle | None
-    ) -> ResultFormat:
-        geometry = endpoint.geometry
-        defaults: tuple[Any, ...] = ("expert", 1, None)
-        if like is not None:
-            rows = like._form.rows
-            defaults = (rows.layout, rows.alignment, rows.capacity)
-        asked = {name: getattr(self, name) for name in ("layout", "expert_alignment", "capacity")}
-        chosen = []
-        for (name, value), default in zip(asked.items(), defaults, strict=True):
-            if like is not None and value not in (None, default):
-                raise ValueError(f"{name} must be {default!r}, as in handle or out, got {value!r}")
-            chosen.append(default if value is None else value)
-        form = ResultFormat(
-            Payload.choose(geometry, x, scales, self.quantize, self.scale_format),
-            Rows.choose(geometry, endpoint.rank, *chosen),
-            self.scale_order,
-        )
-        form.check()
-        return form
-
-
-def new_handle(endpoint: Endpoint, work: Submission, form: ResultFormat) -> Handle:
-    routing = cupy.empty(endpoint.geometry.routing_offsets["end"] // 4, "int32")
-    work.own(routing)
-    return Handle(endpoint.identity, form, routing)
-
-
-def new_result(
-    endpoint: Endpoint, work: Submission, handle: Handle
-) -> tuple[Dispatched, dict[str, int]]:
-    """Also the address of each array."""
-    form, arrays = handle._form, {}
-    for name, spec in result_arrays(endpoint.geometry, endpoint.rank, form).items():
-        if name == "scales" and form.scale_order == "column":
-            arrays[name] = new_column_major(spec, form.scale_column_stride)
-        else:
-            arrays[name] = new_array(spec)
-    addresses = {name: work.own(array) for name, array in arrays.items()}
-    return Dispatched(**arrays, handle=handle), addresses
+from .result import Options, new_handle, new_result
 
 
 class DispatchCall:
@@ -83,7 +31,10 @@ class DispatchCall:
         num_tokens: Any,
         handle: Any,
         out: Any,
+        *,
+        may_wait: bool = True,
     ) -> None:
+        """Unless the send `may_wait` for peers, even a direct result is filled from the inbox."""
         endpoint.require_ready()
         if sync and work.is_captured:
             raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
@@ -115,13 +66,17 @@ class DispatchCall:
         else:
             self._addresses = self._check_out(work, out, form, inputs)
             self.result, self._handle = out, out.handle
-            work.hold(out.handle._routing)
+            work.hold(out.handle)
         self._count = tokens.rows
         self._routing: int = self._handle._routing.data.ptr
 
-        self.send = endpoint.planner.dispatch_send(form, tokens, self._routing)
-        self._receive = endpoint.planner.dispatch_receive(form, self._addresses, self._routing)
-        work.load(self.send, self._receive)
+        planner = endpoint.planner
+        direct = self._handle._direct.plan if self._handle._direct and may_wait else None
+        scratch_bytes = planner.scratch_bytes(tokens.rows)
+        scratch = work.own(cupy.empty(scratch_bytes, "uint8")) if scratch_bytes else 0
+        self.sends = planner.dispatch_sends(form, tokens, self._routing, scratch, direct)
+        self._receive = planner.dispatch_receive(form, self._addresses, self._routing, direct)
+        work.load(*self.sends, [self._receive])
 
     def receive(self, work: Submission) -> Launch:
         handle = self._handle
@@ -169,7 +124,7 @@ class DispatchCall:
             raise ValueError("topk_idx and num_tokens must be None with handle, which has both")
         if count != handle._num_tokens:
             raise ValueError(f"x must have the handle's {handle._num_tokens} rows, got {count}")
-        work.hold(handle._routing)
+        work.hold(handle)
         return Tokens.routed_as(geometry, handle._routing.data.ptr, count, x, scales, weights)
 
     def _check_out(
@@ -177,10 +132,8 @@ class DispatchCall:
     ) -> dict[str, int]:
         if out.handle._form != form:
             raise ValueError(f"out must have this call's format, {form}, got {out.handle._form}")
-        addresses = {}
-        for field, spec in result_arrays(
-            self._endpoint.geometry, self._endpoint.rank, form
-        ).items():
+        endpoint, direct, addresses = self._endpoint, out.handle._direct, {}
+        for field, spec in result_arrays(endpoint.geometry, endpoint.rank, form).items():
             name, array = f"out.{field}", getattr(out, field)
             if field == "scales" and form.scale_order == "column":
                 view = work.view(name, array)
@@ -189,5 +142,8 @@ class DispatchCall:
                 view = work.output(name, array)
             check_array(name, view, spec.shape, (spec.dtype,))
             view.require_apart(name, inputs)
+            is_shared = direct and field in direct.pointers and view.nbytes
+            if is_shared and not direct.holds(field, view.address):
+                raise ValueError(f"{name} must be the direct result's own array, got another")
             addresses[field] = view.address
         return addresses

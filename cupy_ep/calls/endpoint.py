@@ -12,6 +12,7 @@ import numpy as np
 from ..config import Config
 from ..errors import Error
 from ..plan import exchange, status
+from ..plan.constants import Tuning
 from ..plan.kernels import Launch
 from ..plan.sizes import Geometry
 from ..results import Handle
@@ -27,7 +28,7 @@ captured_endpoints: ContextVar[set[Endpoint] | None] = ContextVar("endpoints", d
 class Call(Protocol):
     """A prepared dispatch or combine."""
 
-    send: Launch
+    sends: list[exchange.Phase]
     result: Any  # Complete once `receive` has been asked for.
 
     def receive(self, work: Submission) -> Launch: ...
@@ -46,6 +47,8 @@ class Endpoint:
         self.rank = rank
         self.geometry = Geometry.of(config, len(buffers))
         self.identity = object()  # For handles, which must not keep the memory alive.
+        self.number = 0  # Among its group's buffers.
+        self.direct_results = 0  # Made so far.
         self.order = CallOrder()
         # The capture, if any, of a send whose receive is not enqueued yet.
         self.unreceived: int | None = None
@@ -61,8 +64,9 @@ class Endpoint:
         runtime = cupy.cuda.runtime
         runtime.memcpy(buffers[rank], start.ctypes.data, start.nbytes, runtime.memcpyHostToDevice)
         sms = exchange.sm_budget(gpu.sms, sharers, config.num_sms)
+        tuning = Tuning.for_architecture(gpu.architecture)
         self.planner = exchange.Planner(
-            self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms
+            self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms, tuning
         )
 
     @property

@@ -115,11 +115,13 @@ def _compile_kernels(config: Config, num_ranks: int) -> None:
     geometry, tuning = Geometry.of(config, num_ranks), constants.Tuning()
     payload = Payload.choose(geometry, None, None, "fp8", "float32")
     for kernel in (
-        *constants.dispatch_kernels(geometry, tuning, payload),
+        constants.dispatch_send(geometry, tuning, payload, constants.Path()),
+        constants.dispatch_receive(geometry, tuning, payload, constants.Path()),
         dequantize_kernel(config.dtype, model.HIDDEN),
         matmul_kernel(config.dtype, model.HIDDEN, model.INTERMEDIATE, True),
         matmul_kernel(config.dtype, model.INTERMEDIATE, model.HIDDEN, False),
-        *constants.combine_kernels(geometry, tuning, False),
+        constants.combine_sum(geometry, tuning),
+        constants.combine_receive(geometry, tuning, per_expert=False, direct=False),
     ):
         size = len(compiler.build(kernel, 90).cubin)
         print(f"  NVRTC compiled {kernel.name} for sm_90: {size // 1024} KiB", flush=True)

@@ -1,11 +1,20 @@
-"""The constants that each exchange kernel is compiled with. The token count is never one."""
+"""Each exchange kernel with the constants that it is compiled for. No token count is among them."""
 
 from functools import cache
 from typing import NamedTuple
 
 from .formats import LAYOUTS, Payload
 from .kernels import Kernel
-from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, SCALE_CHANNELS, Geometry
+from .sizes import (
+    CACHE_LINE_BYTES,
+    ITEM_BYTES,
+    SCALE_CHANNELS,
+    VECTOR_BYTES,
+    Geometry,
+    Slot,
+    ceil_div,
+    round_up,
+)
 
 # The codes in a Status.
 BAD_EXPERT, BAD_TOKEN_COUNT = 1, 2
@@ -13,35 +22,57 @@ TIMED_OUT, OTHER_CALL = 1, 2
 PHASES = ("dispatch", "combine")
 
 
-class Tuning(NamedTuple):
-    """The choices that change a kernel's speed and never its result."""
+class SumTuning(NamedTuple):
+    threads: int
+    units: int  # Vectors of the sum that a lane holds.
+    rows: int  # Rows that a lane has in flight.
+    span: int  # Pieces that a warp sums for each look at the routing.
+    prefetch: bool = True
 
-    # One block fills an SM, so a limit on blocks is a limit on SMs.
+
+class Tuning(NamedTuple):
+    """The choices that change a kernel's speed and never its result.
+
+    A kernel has at most one block for each SM that it may use.
+    """
+
     threads: int = 1024
-    blocks_per_sm: int = 1
-    # Vectors that a lane copies at a time.
-    copy_units: int = 4
-    # Vectors of a sum that a lane holds, and rows that it has in flight.
-    send_sum: tuple[int, int] = (2, 2)
-    receive_sum: tuple[int, int] = (1, 6)
+    cast_threads: int = 512
+    # Each warp's shared memory for bulk copies, at most. With 0, rows go through registers.
+    stage_bytes: int = 3584
+    # With more tokens than this, a dispatch counts them in a kernel of its own.
+    count_above: int = 256
+    send_sum: SumTuning = SumTuning(1024, 2, 2, 4)
+    receive_sum: SumTuning = SumTuning(1024, 1, 6, 1)
+
+    @classmethod
+    def for_architecture(cls, architecture: int) -> "Tuning":
+        # Older GPUs have no copy engine, and sm_120 has too little shared memory for the stages.
+        return cls() if 90 <= architecture < 120 else cls(stage_bytes=0)
+
+
+class Path(NamedTuple):
+    """How a dispatch's rows and scales reach the result: through a slot, or directly."""
+
+    direct: bool = False
+    direct_scales: bool = False
 
 
 def element_constants(dtype: str) -> dict[str, int]:
     return {"kElementBytes": ITEM_BYTES[dtype], "kIsBfloat16": dtype == "bfloat16"}
 
 
-def _shared_constants(geometry: Geometry, tuning: Tuning) -> dict[str, int]:
-    return {
-        "kThreads": tuning.threads,
-        "kBlocksPerSm": tuning.blocks_per_sm,
-        "kRanks": geometry.num_ranks,
-        "kExperts": geometry.num_experts,
+def routing_constants(num_ranks: int, num_experts: int, top_k: int) -> dict[str, int]:
+    return {"kRanks": num_ranks, "kExperts": num_experts, "kTopK": top_k}
+
+
+def _exchange_kernel(name: str, geometry: Geometry, threads: int, **own: int) -> Kernel:
+    constants = {
+        "kThreads": threads,
         "kMostLocalExperts": geometry.most_local_experts,
-        "kTopK": geometry.top_k,
         "kHidden": geometry.hidden,
         "kMaxTokens": geometry.max_tokens,
         "kRowBytes": geometry.row_bytes,
-        "kCacheLineBytes": CACHE_LINE_BYTES,
         "kFlagsOffset": geometry.flags_offset,
         "kInboxOffset": geometry.inbox_offset,
         "kMailboxes": geometry.mailboxes,
@@ -50,44 +81,98 @@ def _shared_constants(geometry: Geometry, tuning: Tuning) -> dict[str, int]:
         "kBadTokenCount": BAD_TOKEN_COUNT,
         "kTimedOut": TIMED_OUT,
         "kOtherCall": OTHER_CALL,
+        **routing_constants(geometry.num_ranks, geometry.num_experts, geometry.top_k),
         **element_constants(geometry.dtype),
         **{f"k{phase.title()}": code for code, phase in enumerate(PHASES)},
+        **{f"k{layout.title()}Layout": code for code, layout in enumerate(LAYOUTS)},
         **{f"kRouting{part.title()}Offset": at for part, at in geometry.routing_offsets.items()},
+    }
+    return Kernel(name, constants | own)
+
+
+def _stages(row_bytes: int, tuning: Tuning, more_bytes: int = 0) -> dict[str, int]:
+    """A stage and a barrier for each warp, if rows of this size can be copied in bulk."""
+    if not (row_bytes and tuning.stage_bytes) or row_bytes % VECTOR_BYTES:
+        return {"kStageBytes": 0, "kSharedBytes": more_bytes}
+    chunks = ceil_div(row_bytes, tuning.stage_bytes)
+    stage = round_up(ceil_div(row_bytes, chunks), CACHE_LINE_BYTES)
+    return {"kStageBytes": stage, "kSharedBytes": tuning.threads // 32 * (stage + 8) + more_bytes}
+
+
+def _message(geometry: Geometry, payload: Payload, path: Path) -> dict[str, int]:
+    whole = payload.slot(geometry)
+    slot = Slot(
+        0 if path.direct else whole.payload_bytes,
+        0 if path.direct_scales else whole.scale_bytes,
+        geometry.top_k,
+    )
+    return {
+        "kDirect": path.direct,
+        "kScalesInSlot": not path.direct_scales,
+        "kPayloadBytes": whole.payload_bytes,
+        "kScaleBytes": whole.scale_bytes,
+        "kHeaderBytes": geometry.header_bytes,
+        "kSlotBytes": slot.nbytes,
+        "kScalesOffset": slot.scales_offset,
+        "kTicketOffset": slot.ticket_offset,
     }
 
 
 @cache
-def dispatch_kernels(geometry: Geometry, tuning: Tuning, payload: Payload) -> tuple[Kernel, Kernel]:
-    slot = payload.slot(geometry)
-    constants = {
-        **_shared_constants(geometry, tuning),
-        **{f"k{layout.title()}Layout": code for code, layout in enumerate(LAYOUTS)},
-        "kCopyUnits": tuning.copy_units,
-        "kHeaderBytes": geometry.header_bytes,
-        "kSlotBytes": slot.nbytes,
-        "kPayloadBytes": slot.payload_bytes,
-        "kScalesOffset": slot.scales_offset,
-        "kScaleBytes": slot.scale_bytes,
-        "kTicketOffset": slot.ticket_offset,
-    }
-    send = {
-        "kInputBytes": geometry.row_bytes if payload.cast else payload.row_bytes,
-        "kQuantize": payload.cast is not None,
-        "kScaleChannels": SCALE_CHANNELS,
-        "kPowerOfTwoScales": payload.cast in ("power_of_two", "ue8m0"),
-    }
-    receive = {"kResultScaleBytes": payload.scale_bytes, "kPackScales": payload.cast == "ue8m0"}
-    return Kernel("dispatch_send", constants | send), Kernel(
-        "dispatch_receive", constants | receive
+def plain_kernel(name: str, geometry: Geometry, tuning: Tuning) -> Kernel:
+    """One that moves no rows, and so depends on nothing else."""
+    return _exchange_kernel(name, geometry, tuning.threads)
+
+
+@cache
+def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Path) -> Kernel:
+    first_rows_bytes = 4 * geometry.bins if path.direct else 0
+    return _exchange_kernel(
+        "dispatch_send",
+        geometry,
+        tuning.cast_threads if payload.cast else tuning.threads,
+        **_message(geometry, payload, path),
+        **_stages(0 if payload.cast else payload.row_bytes, tuning, first_rows_bytes),
+        kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
+        kQuantize=payload.cast is not None,
+        kScaleChannels=SCALE_CHANNELS,
+        kPowerOfTwoScales=payload.cast in ("power_of_two", "ue8m0"),
+        kCacheLineBytes=CACHE_LINE_BYTES,
     )
 
 
 @cache
-def combine_kernels(
-    geometry: Geometry, tuning: Tuning, reply_per_expert: bool
-) -> tuple[Kernel, Kernel]:
-    def kernel(name: str, units: int, rows: int) -> Kernel:
-        own = {"kReplyPerExpert": reply_per_expert, "kSumUnits": units, "kSumRows": rows}
-        return Kernel(name, _shared_constants(geometry, tuning) | own)
+def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path: Path) -> Kernel:
+    return _exchange_kernel(
+        "dispatch_receive",
+        geometry,
+        tuning.threads,
+        **_message(geometry, payload, path),
+        **_stages(payload.row_bytes, tuning),
+        kResultScaleBytes=payload.scale_bytes,
+        kPackScales=payload.cast == "ue8m0",
+    )
 
-    return kernel("combine_send", *tuning.send_sum), kernel("combine_receive", *tuning.receive_sum)
+
+def _sum_kernel(name: str, geometry: Geometry, tuning: SumTuning, **own: int) -> Kernel:
+    own |= {"kSumUnits": tuning.units, "kSumRows": tuning.rows, "kSpanPieces": tuning.span}
+    return _exchange_kernel(name, geometry, tuning.threads, **own, kPrefetch=tuning.prefetch)
+
+
+@cache
+def combine_sum(geometry: Geometry, tuning: Tuning) -> Kernel:
+    return _sum_kernel("combine_sum", geometry, tuning.send_sum, kWeighted=True)
+
+
+@cache
+def combine_copy(geometry: Geometry, tuning: Tuning, per_expert: bool) -> Kernel:
+    stages = _stages(geometry.row_bytes, tuning)
+    return _exchange_kernel(
+        "combine_copy", geometry, tuning.threads, **stages, kReplyPerExpert=per_expert
+    )
+
+
+@cache
+def combine_receive(geometry: Geometry, tuning: Tuning, per_expert: bool, direct: bool) -> Kernel:
+    flags = {"kReplyPerExpert": per_expert, "kWeighted": per_expert, "kDirect": direct}
+    return _sum_kernel("combine_receive", geometry, tuning.receive_sum, **flags)

@@ -1,18 +1,34 @@
-"""The launches of one rank's dispatches and combines. Arrays are addresses here, 0 for none."""
+"""The launches of one rank's calls. Arrays are addresses here, 0 for none."""
 
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from .constants import Tuning, combine_kernels, dispatch_kernels
-from .formats import LAYOUTS, Payload, ResultFormat, Rows
-from .kernels import Launch
-from .sizes import Geometry
+from . import constants
+from .constants import Tuning
+from .direct import DirectMemory, path_of
+from .formats import LAYOUTS, ResultFormat, Rows
+from .kernels import Kernel, Launch
+from .sizes import Geometry, ceil_div
 
 # A receive holds its SMs while it waits. These stay free for the work that a peer may be waiting
 # for in turn, such as another buffer's send.
 SPARE_SMS = 4
+
+# Launches of which only the first may wait for peers, and only for their earlier phases.
+Phase = list[Launch]
+
+_RESULT_FIELDS = (
+    "x",
+    "scales",
+    "counts",
+    "offsets",
+    "num_rows",
+    "source",
+    "topk_idx",
+    "topk_weights",
+)
 
 
 def sm_budget(device_sms: int, ranks_at_once: int, limit: int | None) -> int:
@@ -34,12 +50,21 @@ class Tokens(NamedTuple):
 
     @classmethod
     def routed_as(
-        cls, geometry: Geometry, routing: int, count: int, x: int, scales: int, weights: int = 0
+        cls, geometry: Geometry, routing: int, rows: int, x: int, scales: int, weights: int = 0
     ) -> "Tokens":
         """Tokens that take the ids, and by default the weights, which a handle has kept."""
         at = geometry.routing_offsets
         weights = weights or routing + at["weights"]
-        return cls(count, x, scales, routing + at["experts"], False, weights, routing + 4)
+        return cls(rows, x, scales, routing + at["experts"], False, weights, routing + 4)
+
+
+class Sums(NamedTuple):
+    """The home side of a combine."""
+
+    rows: int
+    out: int
+    biases: Sequence[int]
+    weights: int
 
 
 @cache
@@ -51,7 +76,7 @@ def _signature(*facts: object) -> int:
 @cache
 def host_structs(geometry: Geometry) -> tuple[Any, Any]:
     """The ctypes twins of State and Status."""
-    kernel, _ = combine_kernels(geometry, Tuning(), False)
+    kernel = constants.plain_kernel("combine_offer", geometry, Tuning())
     return kernel.struct("State"), kernel.struct("Status")
 
 
@@ -70,11 +95,10 @@ class Planner:
         status: int,
         timeout: float,
         sms: int,
-        tuning: Tuning = Tuning(),  # noqa: B008  (immutable)
+        tuning: Tuning,
     ) -> None:
         self.geometry = geometry
-        self.tuning = tuning
-        self._blocks = sms * tuning.blocks_per_sm
+        self._tuning, self._sms = tuning, sms
         timeout_ns = min(round(timeout * 1e9), 1 << 62)
         self._endpoint = {"state": buffer, "status": status, "timeout_ns": timeout_ns, "rank": rank}
 
@@ -82,86 +106,147 @@ class Planner:
         # In the rank layout the caller has already summed a rank's experts.
         return self.geometry.exact and rows.layout != "rank"
 
-    def dispatch_send(self, form: ResultFormat, tokens: Tokens, routing: int) -> Launch:
-        kernel, _ = dispatch_kernels(self.geometry, self.tuning, form.payload)
-        return kernel.launch(
-            self._blocks_for(tokens.rows),
+    def scratch_bytes(self, rows: int) -> int:
+        """What the sends of a dispatch of so many tokens need."""
+        is_counted = rows > self._tuning.count_above
+        return 4 * self.geometry.bins * self._blocks_for(rows) if is_counted else 0
+
+    def dispatch_sends(
+        self,
+        form: ResultFormat,
+        tokens: Tokens,
+        routing: int,
+        scratch: int,
+        direct: DirectMemory | None,
+    ) -> list[Phase]:
+        blocks, signature = self._blocks_for(tokens.rows), self._dispatch_signature(form, direct)
+        ids = {
+            "data": tokens.ids,
+            "live_count": tokens.live_count,
+            "rows": tokens.rows,
+            "are_wide": tokens.ids_are_wide,
+        }
+        counting = {"ids": ids, "counted": {"counts": scratch, "runs": blocks}}
+        kernel = constants.dispatch_send(
+            self.geometry, self._tuning, form.payload, path_of(form, direct)
+        )
+        send = kernel.launch(
+            blocks,
             self=self._endpoint,
             x=tokens.x,
             scales=tokens.scales,
-            ids={"data": tokens.ids, "are_wide": tokens.ids_are_wide},
             weights=tokens.weights,
-            num_tokens=tokens.live_count,
+            **counting,
+            targets={
+                "results": direct.table if direct else 0,
+                "scales_offset": direct.layout.scales_offset if direct else 0,
+                "layout": _row_layout(form.rows, direct.layout.capacity if direct else 0),
+            },
             routing={"base": routing},
-            max_tokens=tokens.rows,
             reply_per_expert=self.replies_per_expert(form.rows),
-            signature=self._dispatch_signature(form.payload, form.rows),
+            signature=signature,
         )
+        first = [self._plain("count_runs").launch(blocks, **counting)] if scratch else []
+        if direct is None:
+            return [[*first, send]]
+        announce = self._plain("dispatch_announce")
+        first.append(announce.launch(1, self=self._endpoint, **counting, signature=signature))
+        return [first, [send]]
 
     def dispatch_receive(
-        self, form: ResultFormat, arrays: Mapping[str, int], routing: int
+        self,
+        form: ResultFormat,
+        arrays: Mapping[str, int],
+        routing: int,
+        direct: DirectMemory | None = None,
     ) -> Launch:
         """With no `arrays` it only works out the rows needed, into the routing's first word."""
-        _, kernel = dispatch_kernels(self.geometry, self.tuning, form.payload)
-        rows = form.rows
-        fields = (
-            "x",
-            "scales",
-            "counts",
-            "offsets",
-            "num_rows",
-            "source",
-            "topk_idx",
-            "topk_weights",
+        kernel = constants.dispatch_receive(
+            self.geometry, self._tuning, form.payload, path_of(form, direct)
         )
-        layout = LAYOUTS.index(rows.layout)
         return kernel.launch(
             self._blocks_for(self.geometry.most_arrivals) if arrays else 1,
             self=self._endpoint,
             out={
-                **{field: arrays.get(field, 0) for field in fields},
-                "layout": {"kind": layout, "alignment": rows.alignment, "capacity": rows.capacity},
+                **{field: arrays.get(field, 0) for field in _RESULT_FIELDS},
+                "layout": _row_layout(form.rows, form.rows.capacity),
                 "scale_column_stride": form.scale_column_stride,
             },
             routing={"base": routing},
             count_only=not arrays,
-            reply_per_expert=self.replies_per_expert(rows),
-            signature=self._dispatch_signature(form.payload, rows),
+            signature=self._dispatch_signature(form, direct),
         )
 
-    def combine_send(self, rows: Rows, y: int, routing: int) -> Launch:
-        per_expert = self.replies_per_expert(rows)
-        kernel, _ = combine_kernels(self.geometry, self.tuning, per_expert)
-        return kernel.launch(
-            self._blocks_for(self.geometry.most_arrivals),
-            self=self._endpoint,
-            y=y,
-            routing={"base": routing},
-            capacity=rows.capacity,
-            signature=_signature("combine", per_expert),
-        )
+    def combine(
+        self, rows: Rows, y: int, sums: Sums, routing: int, direct: DirectMemory | None
+    ) -> tuple[Launch, Launch]:
+        """The send and the receive. `direct` is the result whose y this is, if any."""
+        geometry, tuning, per_expert = self.geometry, self._tuning, self.replies_per_expert(rows)
+        # In other layouts a home rank would have to read a row for each expert over the link.
+        direct = direct if rows.layout == "rank" else None
+        common = {
+            "self": self._endpoint,
+            "routing": {"base": routing},
+            "signature": _signature("combine", per_expert, direct and direct.number),
+        }
+        if direct:
+            send = self._plain("combine_offer").launch(1, **common)
+        else:
+            if per_expert or rows.layout == "rank":
+                kernel = constants.combine_copy(geometry, tuning, per_expert)
+            else:
+                kernel = constants.combine_sum(geometry, tuning)
+            blocks = self._blocks_for(geometry.most_arrivals)
+            send = kernel.launch(blocks, y=y, capacity=rows.capacity, **common)
 
-    def combine_receive(
-        self, rows: Rows, count: int, out: int, biases: Sequence[int], weights: int, routing: int
-    ) -> Launch:
-        per_expert = self.replies_per_expert(rows)
-        _, kernel = combine_kernels(self.geometry, self.tuning, per_expert)
-        bias, second_bias, *_ = *biases, 0, 0
-        return kernel.launch(
-            self._blocks_for(count),
-            self=self._endpoint,
-            out=out,
+        bias, second_bias, *_ = *sums.biases, 0, 0
+        receive = constants.combine_receive(geometry, tuning, per_expert, bool(direct)).launch(
+            self._blocks_for(sums.rows * ceil_div(geometry.row_bytes, 2048)),
+            out=sums.out,
             bias=bias,
             second_bias=second_bias,
-            weights=weights or routing + self.geometry.routing_offsets["weights"],
-            routing={"base": routing},
-            max_tokens=count,
-            signature=_signature("combine", per_expert),
+            weights=sums.weights or routing + geometry.routing_offsets["weights"],
+            y_of=direct.table + 8 * geometry.num_ranks if direct else 0,
+            capacity=direct.layout.capacity if direct else 0,
+            rows=sums.rows,
+            **common,
+        )
+        return send, receive
+
+    def combine_weights(
+        self, rows: Rows, values: int, count: int, out: int, routing: int
+    ) -> tuple[Launch, Launch]:
+        common = {
+            "self": self._endpoint,
+            "routing": {"base": routing},
+            "signature": _signature("combine_weights"),
+        }
+        send, receive = self._plain("weights_send"), self._plain("weights_receive")
+        tokens_a_block = ceil_div(send.threads, self.geometry.top_k)
+        return (
+            send.launch(
+                self._blocks_for(self.geometry.most_arrivals // tokens_a_block),
+                values=values,
+                capacity=rows.capacity,
+                by_rank=rows.layout == "rank",
+                **common,
+            ),
+            receive.launch(
+                self._blocks_for(count // tokens_a_block), out=out, rows=count, **common
+            ),
         )
 
-    def _blocks_for(self, tokens: int) -> int:
-        # A rank with no tokens still has to signal and to wait.
-        return max(1, min(tokens, self._blocks))
+    def _plain(self, name: str) -> Kernel:
+        return constants.plain_kernel(name, self.geometry, self._tuning)
 
-    def _dispatch_signature(self, payload: Payload, rows: Rows) -> int:
-        return _signature("dispatch", payload, self.replies_per_expert(rows))
+    def _blocks_for(self, jobs: int) -> int:
+        # A rank with no tokens still has to signal and to wait.
+        return max(1, min(jobs, self._sms))
+
+    def _dispatch_signature(self, form: ResultFormat, direct: DirectMemory | None) -> int:
+        per_expert = self.replies_per_expert(form.rows)
+        return _signature("dispatch", form.payload, per_expert, direct and direct.number)
+
+
+def _row_layout(rows: Rows, capacity: int) -> dict[str, int]:
+    return {"kind": LAYOUTS.index(rows.layout), "alignment": rows.alignment, "capacity": capacity}

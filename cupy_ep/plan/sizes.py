@@ -105,6 +105,11 @@ class Geometry:
         return ceil_div(self.num_experts, self.num_ranks)
 
     @cached_property
+    def bins(self) -> int:
+        """What tokens are counted by: experts and ranks."""
+        return self.num_experts + self.num_ranks
+
+    @cached_property
     def most_arrivals(self) -> int:
         return self.num_ranks * self.max_tokens
 
@@ -128,7 +133,8 @@ class Geometry:
 
     @cached_property
     def mailbox_bytes(self) -> int:
-        return self.header_bytes + self.max_tokens * self.largest_slot_bytes
+        announcement = round_up(4 * self.bins, CACHE_LINE_BYTES)
+        return max(self.header_bytes + self.max_tokens * self.largest_slot_bytes, announcement)
 
     @cached_property
     def mailboxes(self) -> int:
@@ -156,6 +162,7 @@ class Geometry:
             "experts": 4 * choices,
             "weights": 4 * choices,
             "replies": 4 * choices,
+            "sources": 4 * self.num_ranks,
             "arrivals": 8 * self.most_arrivals,
             "terms": 8 * self.most_arrivals * self.top_k,
         }

@@ -1,5 +1,6 @@
 """Any framework's GPU array as an address, a shape and a dtype; and new arrays for results."""
 
+import ctypes
 import math
 from collections.abc import Mapping
 from functools import cache
@@ -85,7 +86,10 @@ def _view_of_dlpack(name: str, array: Any, stream: int) -> View:
     tensor = tensor_in(capsule)
     item_bytes = tensor.bits * tensor.lanes // 8
     shape = tuple(tensor.shape[: tensor.ndim])
-    strides = [s * item_bytes for s in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    strides = None
+    if tensor.strides:
+        # CuPy divides a negative stride as if it were unsigned. Wrapping around undoes that.
+        strides = [ctypes.c_int64(s * item_bytes).value for s in tensor.strides[: tensor.ndim]]
     gaps = _unless_contiguous(shape, strides, item_bytes)
     address = tensor.data + tensor.byte_offset
     return View(address, shape, tensor.dtype, item_bytes, gaps, tensor.device_id, capsule)
@@ -120,13 +124,14 @@ def contiguous_copy(view: View) -> View:
     return view._replace(address=copy.data.ptr, strides=None, owner=copy)
 
 
-def new_array(spec: ArraySpec) -> Any:
+def new_array(spec: ArraySpec, pointer: Any = None) -> Any:
+    """At `pointer`, or in new memory."""
     if spec.dtype == FP8:
-        return Fp8Array(cupy.empty(spec.shape, "uint8"))
-    return cupy.empty(spec.shape, spec.dtype)
+        return Fp8Array(cupy.ndarray(spec.shape, "uint8", pointer))
+    return cupy.ndarray(spec.shape, spec.dtype, pointer)
 
 
-def new_column_major(spec: ArraySpec, column_stride: int) -> Any:
+def new_column_major(spec: ArraySpec, column_stride: int, pointer: Any = None) -> Any:
     *batches, rows, columns = spec.shape
-    storage = cupy.empty((*batches, columns, column_stride), spec.dtype)
+    storage = cupy.ndarray((*batches, columns, column_stride), spec.dtype, pointer)
     return storage[..., :rows].swapaxes(-1, -2)

@@ -2,7 +2,7 @@
 
 import ctypes
 import tempfile
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from ..errors import Error
@@ -80,6 +80,11 @@ class Gpu:
         arguments = ctypes.c_void_p(ctypes.addressof(launch.params))
         function = self.load(launch.kernel)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+
+    @cached_property
+    def idle_stream(self) -> Any:
+        """Nothing runs on it, and it is never captured."""
+        return cupy.cuda.Stream(non_blocking=True)
 
     def current(self) -> Any:
         """A context in which this is the current GPU."""

@@ -11,7 +11,7 @@ class _Library:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
         try:
             module = importlib.import_module(self._module)

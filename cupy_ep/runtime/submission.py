@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from ..plan.checks import check_array
+from ..plan.formats import ArraySpec
 from ..plan.kernels import Launch
 from ..plan.sizes import VECTOR_BYTES
 from . import lifetimes, streams
-from .arrays import View, contiguous_copy, view_of
+from .arrays import View, contiguous_copy, new_array, view_of
 from .devices import Gpu
 from .libraries import checked, cupy, driver
 
@@ -97,9 +100,7 @@ class Submission:
         """The array as it lies, after the work that its framework has enqueued so far."""
         is_cupy = isinstance(getattr(array, "bytes", array), cupy.ndarray)
         producer = self._cupy_stream if is_cupy else streams.producer_of(array, self.gpu.index)
-        # Asking a producer to order its work during a capture would draw it into the capture.
-        ask_producer = producer is None and not self.is_captured
-        view = view_of(name, array, (self.stream.ptr or 1) if ask_producer else -1)
+        view = view_of(name, array, self._dlpack_stream() if producer is None else -1)
         if view.device not in (None, self.gpu.index):
             place = f"GPU {view.device}" if view.device >= 0 else "the host"
             raise ValueError(f"{name} must be on GPU {self.gpu.index}, got an array on {place}")
@@ -114,6 +115,11 @@ class Submission:
         else:
             self.hold(view.owner)
         return view
+
+    def _dlpack_stream(self) -> int:
+        """For a producer whose own stream is unknown to order its work before."""
+        # A captured stream would draw the producer into the capture, and JAX refuses -1.
+        return self.gpu.idle_stream.ptr if self.is_captured else self.stream.ptr or 1
 
     def input(self, name: str, array: Any, *, any_offset: bool = False) -> View:
         """Contiguous and on a vector boundary (unless `any_offset`), by a copy if need be."""
@@ -132,6 +138,16 @@ class Submission:
             )
         return view
 
+    def result(self, out: Any, spec: ArraySpec, inputs: Mapping[str, View]) -> tuple[Any, int]:
+        """The caller's `out`, checked, or else a new array; and its address."""
+        if out is None:
+            out = new_array(spec)
+            return out, self.own(out)
+        view = self.output("out", out)
+        check_array("out", view, spec.shape, (spec.dtype,))
+        view.require_apart("out", inputs)
+        return out, view.address
+
     def own(self, array: Any) -> int:
         """The address of a CuPy array that was allocated in this submission."""
         array = getattr(array, "bytes", array)
@@ -139,9 +155,11 @@ class Submission:
         self._safe_on_this_stream.append(array)
         return array.data.ptr
 
-    def load(self, *launches: Launch) -> None:
-        for launch in launches:
-            self.gpu.load(launch.kernel)
+    def load(self, *phases: list[Launch]) -> None:
+        for phase in phases:
+            for launch in phase:
+                self.gpu.load(launch.kernel)
 
-    def launch(self, launch: Launch) -> None:
-        self.gpu.launch(launch, self.stream)
+    def launch(self, *launches: Launch) -> None:
+        for launch in launches:
+            self.gpu.launch(launch, self.stream)

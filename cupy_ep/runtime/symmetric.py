@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,13 @@ class Region:
         self.addresses = addresses  # As mapped here; 0 for a peer that cannot be mapped.
 
 
+class _Allocation(NamedTuple):
+    address: int
+    nbytes: int
+    region: weakref.ref[Region]
+    outlives_heap: bool
+
+
 class Heap:
     """Every method is collective."""
 
@@ -27,7 +35,7 @@ class Heap:
         self._comm = comm
         self._allocations = 0
         self._spare_bytes = 0  # Freed, and still part of the heap.
-        self._regions: dict[int, tuple[int, int, weakref.ref[Region]]] = {}
+        self._regions: dict[int, _Allocation] = {}
         pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
         self._started_here = nvshmem.init_status() < nvshmem.Init_status.STATUS_IS_INITIALIZED
         if self._started_here:
@@ -53,8 +61,12 @@ class Heap:
         )
         nvshmem.hostlib_init_attr(nvshmem.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
 
-    def allocate(self, nbytes: int, sharers: int) -> Region | None:
-        """None if any rank is out of memory. `sharers` ranks allocate on this GPU."""
+    def allocate(self, nbytes: int, sharers: int, *, outlives_heap: bool = False) -> Region | None:
+        """None if any rank is out of memory. `sharers` ranks allocate on this GPU.
+
+        A region that `outlives_heap` is one that users' arrays point into.
+        """
+        self._free_dropped_regions()
         # Asked first, because NVSHMEM ends the process when it cannot grow its heap.
         free_bytes, _ = cupy.cuda.runtime.memGetInfo()
         fits = nbytes <= free_bytes // sharers + self._spare_bytes
@@ -66,19 +78,21 @@ class Heap:
             return None
         region = Region([nvshmem.ptr(address, rank) for rank in range(self._comm.size)])
         self._allocations += 1
-        self._regions[self._allocations] = address, nbytes, weakref.ref(region)
+        self._regions[self._allocations] = _Allocation(
+            address, nbytes, weakref.ref(region), outlives_heap
+        )
         return region
 
-    def free_dropped_regions(self) -> None:
+    def _free_dropped_regions(self) -> None:
         """Freeing is collective, so it is done here and never when a region is dropped."""
-        dropped = [number for number, (*_, region) in self._regions.items() if region() is None]
+        dropped = [number for number, held in self._regions.items() if held.region() is None]
         by_all = set.intersection(*map(set, gather(self._comm, "freeing buffers", dropped)))
         for number in sorted(by_all):
-            address, nbytes, _ = self._regions.pop(number)
+            address, nbytes, *_ = self._regions.pop(number)
             nvshmem.free(address)
             self._spare_bytes += nbytes
 
     def close(self) -> None:
-        self.free_dropped_regions()
-        if self._started_here:
+        self._free_dropped_regions()
+        if self._started_here and not any(held.outlives_heap for held in self._regions.values()):
             nvshmem.hostlib_finalize()

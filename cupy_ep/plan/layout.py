@@ -1,0 +1,69 @@
+"""The launches of get_dispatch_layout."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from .checks import Shaped, check_array, check_integer
+from .constants import routing_constants
+from .kernels import Kernel, Launch
+from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div
+
+_MAX_ROWS = 1 << 25  # So that every id's index fits in 31 bits.
+_THREADS = 1024
+# Fewer would only add to the blocks that sum into the same counts.
+_FEWEST_TOKENS_A_BLOCK = 64
+
+
+class LayoutShape(NamedTuple):
+    num_ranks: int
+    num_experts: int
+    top_k: int
+    ranks_per_node: int
+
+    @classmethod
+    def of(
+        cls, ids: Shaped, num_experts: Any, num_ranks: Any, ranks_per_node: Any
+    ) -> "LayoutShape":
+        num_experts = check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        num_ranks = check_integer("num_ranks", num_ranks, 1, min(MAX_RANKS, num_experts))
+        ranks_per_node = num_ranks if ranks_per_node is None else ranks_per_node
+        ranks_per_node = check_integer("ranks_per_node", ranks_per_node, 1, MAX_RANKS)
+        check_array("topk_idx", ids, (None, None), ("int32", "int64"))
+        check_integer("topk_idx's rows", ids.shape[0], 0, _MAX_ROWS)
+        top_k = check_integer("topk_idx's columns", ids.shape[1], 1, MAX_TOP_K)
+        return cls(num_ranks, num_experts, top_k, ranks_per_node)
+
+    @property
+    def num_counts(self) -> int:
+        """Experts, then ranks, then nodes."""
+        return self.num_experts + self.num_ranks + ceil_div(self.num_ranks, self.ranks_per_node)
+
+    def split(self, counts: Any) -> dict[str, Any]:
+        first_rank, first_node = self.num_experts, self.num_experts + self.num_ranks
+        return {
+            "tokens_per_expert": counts[:first_rank],
+            "tokens_per_rank": counts[first_rank:first_node],
+            "tokens_per_node": counts[first_node:],
+        }
+
+
+@cache
+def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
+    own = {"kThreads": _THREADS, "kRanksPerNode": shape.ranks_per_node}
+    count = Kernel("layout_count", routing_constants(*shape[:3]) | own)
+    return Kernel("layout_clear", {"kThreads": 256}), count
+
+
+def layout_launches(
+    shape: LayoutShape, sms: int, rows: int, ids: int, wide: bool, counts: int, token_in_rank: int
+) -> list[Launch]:
+    clear, count = layout_kernels(shape)
+    return [
+        clear.launch(1, counts=counts, size=shape.num_counts),
+        count.launch(
+            max(1, min(sms, rows // _FEWEST_TOKENS_A_BLOCK)),
+            ids={"data": ids, "live_count": 0, "rows": rows, "are_wide": wide},
+            counts=counts,
+            token_in_rank=token_in_rank,
+        ),
+    ]

@@ -1,0 +1,34 @@
+// The send of combine_weights: a number for each of an arrival's choices goes to the token's home,
+// where a mailbox holds [kMaxTokens, kTopK] of them. A thread takes one choice at a time.
+
+#include "exchange.cuh"
+#include "routing.cuh"
+
+struct Params {
+  Endpoint self;
+  const float* values;  // [capacity, kTopK] in the rank layout, else [capacity].
+  Routing routing;
+  int capacity;
+  int by_rank;
+  u32 signature;
+};
+
+static_assert(kMaxTokens * kTopK * sizeof(float) <= kMailboxBytes);
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    weights_send(const __grid_constant__ Params p) {
+  ptx::await_previous_kernel();
+  ptx::admit_next_kernel();
+
+  const RoutingSummary summary = p.routing.summary();
+  const Send send(p.self, p.signature + summary.call);
+  for (int entry = spare_thread_id(); entry < summary.arrivals() * kTopK; entry += grid_threads()) {
+    const Arrival arrival = p.routing.arrivals()[entry / kTopK];
+    const int row = p.by_rank ? entry / kTopK : p.routing.terms()[entry].row;
+    if (!arrival.is_valid() || row == kNone) continue;
+    const float value = in_range(row, p.capacity) ? p.values[p.by_rank ? entry : row] : 0.0f;
+    auto* home = reinterpret_cast<float*>(send.mailbox_at(arrival.source, p.self.rank));
+    if (home) home[arrival.token * kTopK + entry % kTopK] = value;
+  }
+  send.publish();
+}
