@@ -10,19 +10,28 @@ import numpy as np
 
 from cupy_ep import reference
 from cupy_ep.plan import exchange, status
-from cupy_ep.plan.constants import Tuning
+from cupy_ep.plan.constants import SumTuning, Tuning
+from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
 from cupy_ep.plan.formats import ArraySpec, Payload, ResultFormat, Rows, result_arrays
 from cupy_ep.plan.sizes import Geometry
 from tests import compare, samples
 
 from .machine import Machine, SimulationError, address, garbage
 
-# Few threads and short pieces, so that small shapes go round every loop.
-SMALL_BLOCKS = Tuning(threads=64, copy_units=2)
+# Few threads and short chunks, so that small shapes go round every loop.
+BULK = Tuning(
+    threads=64,
+    cast_threads=64,
+    stage_bytes=256,
+    count_above=8,
+    send_sum=SumTuning(64, 1, 2, 2),
+    receive_sum=SumTuning(64, 1, 3, 2),
+)
+VECTORS = BULK._replace(stage_bytes=0, count_above=1000)
 
 
 class Cluster:
-    def __init__(self, config, num_ranks, *, sms=3, tuning=SMALL_BLOCKS, edits=(), first_call=0):
+    def __init__(self, config, num_ranks, *, sms=3, tuning=BULK, edits=(), first_call=0):
         self.config = config
         self.geometry = geometry = Geometry.of(config, num_ranks)
         self.ranks = range(num_ranks)
@@ -63,68 +72,80 @@ class Cluster:
         lost = status.lost_peer_error(record, rank, self.config.timeout)
         return lost or status.take_input_error(record, rank, self.geometry)
 
+    def spoil(self, rank, array):
+        self.machine.copy(rank, array, garbage(array.shape, array.dtype))
+
+
+class DirectResult:
+    """The memory of one direct result, on all ranks. `form` is rank 0's."""
+
+    def __init__(self, cluster, form):
+        layout = DirectLayout.of(cluster.geometry, form)
+        self._shares = [garbage(layout.nbytes) for _ in cluster.ranks]
+        self._table = np.array(address_table(layout, [*map(address, self._shares)]), np.uint64)
+        self._offsets = {"x": 0, "scales": layout.scales_offset, "y": layout.y_offset}
+        self.plan = DirectMemory(layout, len(cluster.calls), address(self._table))
+
+    def array(self, rank, field, shape, dtype):
+        if field not in self._offsets:
+            return garbage(shape, dtype)
+        return np.ndarray(shape, dtype, self._shares[rank], self._offsets[field])
+
 
 class Dispatch:
     """`batch` gives the shapes. With `like`, an earlier Dispatch, its handles do the routing."""
 
-    def __init__(self, cluster, batch, *, like=None, scale_order="row", **options):
+    def __init__(self, cluster, batch, *, like=None, direct=False, scale_order="row", **options):
         self.cluster, self.like, self.options = cluster, like, options
         cluster.calls.append(self)
         self.inputs = batch.map(lambda array: garbage(array.shape, array.dtype))
-        self.forms, self.outputs, self.routings, self.launches = [], [], [], []
-        for rank in cluster.ranks:
-            self._plan(rank, self.inputs.of_rank(rank), scale_order)
+        self.forms = [self._form(rank, scale_order) for rank in cluster.ranks]
+        self.direct = DirectResult(cluster, self.forms[0]) if direct else None
+        self.outputs = [self._outputs(rank) for rank in cluster.ranks]
+        self.routings = [garbage(cluster.geometry.routing_offsets["end"]) for _ in cluster.ranks]
+        self.launches = [self._plan(rank) for rank in cluster.ranks]
 
-    def _plan(self, rank, inputs, scale_order):
-        geometry, planner, option = (
-            self.cluster.geometry,
-            self.cluster.planners[rank],
-            self.options.get,
+    def new_array(self, rank, field, shape, dtype):
+        return (
+            self.direct.array(rank, field, shape, dtype) if self.direct else garbage(shape, dtype)
         )
-        x, scales = (
-            a if a is None else ArraySpec(a.shape, a.dtype.name) for a in (inputs.x, inputs.scales)
-        )
-        form = ResultFormat(
-            Payload.choose(
-                geometry, x, scales, option("quantize"), option("scale_format", "float32")
-            ),
-            Rows.choose(
-                geometry,
-                rank,
-                option("layout", "expert"),
-                option("expert_alignment", 1),
-                option("capacity"),
-            ),
-            scale_order,
-        )
-        outputs = {
-            name: garbage(*spec) for name, spec in result_arrays(geometry, rank, form).items()
-        }
+
+    def _form(self, rank, scale_order):
+        geometry, option, own = self.cluster.geometry, self.options.get, self.inputs.of_rank(rank)
+        specs = [a if a is None else ArraySpec(a.shape, a.dtype.name) for a in (own.x, own.scales)]
+        cast = option("quantize"), option("scale_format", "float32")
+        rows = option("layout", "expert"), option("expert_alignment", 1), option("capacity")
+        payload = Payload.choose(geometry, *specs, *cast)
+        return ResultFormat(payload, Rows.choose(geometry, rank, *rows), scale_order)
+
+    def _outputs(self, rank):
+        form = self.forms[rank]
+        specs = dict(result_arrays(self.cluster.geometry, rank, form))
         if stride := form.scale_column_stride:
-            *batches, _, columns = outputs["scales"].shape
-            outputs["scales"] = garbage((*batches, columns, stride), outputs["scales"].dtype)
-        routing = garbage(geometry.routing_offsets["end"])
+            *batches, _, columns = specs["scales"].shape
+            specs["scales"] = specs["scales"]._replace(shape=(*batches, columns, stride))
+        return {field: self.new_array(rank, field, *spec) for field, spec in specs.items()}
 
-        payload = len(inputs.x), address(inputs.x), address(inputs.scales)
+    def _plan(self, rank):
+        planner, own = self.cluster.planners[rank], self.inputs.of_rank(rank)
+        payload = len(own.x), address(own.x), address(own.scales)
         if self.like:
-            tokens = exchange.Tokens.routed_as(
-                geometry, address(self.like.routings[rank]), *payload
-            )
+            earlier = address(self.like.routings[rank])
+            tokens = exchange.Tokens.routed_as(planner.geometry, earlier, *payload)
         else:
-            ids = address(inputs.topk_idx), inputs.topk_idx.dtype == np.int64
-            tokens = exchange.Tokens(
-                *payload, *ids, address(inputs.topk_weights), address(inputs.num_tokens)
-            )
-        addresses = {name: address(array) for name, array in outputs.items()}
-        self.launches.append(
-            (
-                planner.dispatch_send(form, tokens, address(routing)),
-                planner.dispatch_receive(form, addresses, address(routing)),
-            )
-        )
-        self.forms.append(form)
-        self.outputs.append(outputs)
-        self.routings.append(routing)
+            ids = address(own.topk_idx), own.topk_idx.dtype == np.int64
+            rest = address(own.topk_weights), address(own.num_tokens)
+            tokens = exchange.Tokens(*payload, *ids, *rest)
+        scratch_bytes = planner.scratch_bytes(tokens.rows)
+        scratch = garbage(scratch_bytes) if scratch_bytes else None
+        self.cluster.calls.append(scratch)
+
+        form, routing = self.forms[rank], address(self.routings[rank])
+        direct = self.direct and self.direct.plan
+        sends = planner.dispatch_sends(form, tokens, routing, address(scratch), direct)
+        addresses = {field: address(array) for field, array in self.outputs[rank].items()}
+        receive = planner.dispatch_receive(form, addresses, routing, direct)
+        return [*(launch for phase in sends for launch in phase), receive]
 
     def play(self, batch, ranks=None):
         """If only some `ranks` play, nothing is compared."""
@@ -139,12 +160,9 @@ class Dispatch:
                 if target is not None and source is not None:
                     machine.copy(rank, target, source.astype(target.dtype))
             for array in self.outputs[rank].values():
-                machine.copy(rank, array, garbage(array.shape, array.dtype))
-            for launch in self.launches[rank]:
-                machine.launch(rank, launch)
-            got = {
-                name: machine.snapshot(rank, array) for name, array in self.outputs[rank].items()
-            }
+                self.cluster.spoil(rank, array)
+            machine.launch(rank, *self.launches[rank])
+            got = {name: machine.snapshot(rank, a) for name, a in self.outputs[rank].items()}
             if self.forms[rank].scale_column_stride:
                 got["scales"] = got["scales"][..., : got["source"].shape[-1]].swapaxes(-1, -2)
             results.append(got)
@@ -154,27 +172,22 @@ class Dispatch:
 
 
 class Combine:
-    """Of whatever `dispatch` played last."""
+    """Of whatever `dispatch` played last. If that is direct, its own y is used."""
 
     def __init__(self, dispatch, *, biases=0, new_weights=False):
         self.dispatch, self.cluster = dispatch, dispatch.cluster
         self.cluster.calls.append(self)
-        config = self.cluster.config
+        config, direct = self.cluster.config, dispatch.direct and dispatch.direct.plan
         self.arrays, self.launches = [], []
         for rank, planner in enumerate(self.cluster.planners):
             rows, count = dispatch.forms[rank].rows, len(dispatch.inputs.x[rank])
-            y = garbage((*rows.shape, config.hidden), config.dtype)
+            y = dispatch.new_array(rank, "y", (*rows.shape, config.hidden), config.dtype)
             out, *bias = (garbage((count, config.hidden), config.dtype) for _ in range(1 + biases))
             weights = garbage((count, config.top_k), "float32") if new_weights else None
+            sums = exchange.Sums(count, address(out), [*map(address, bias)], address(weights))
             routing = address(dispatch.routings[rank])
-            where = address(out), [address(one) for one in bias], address(weights), routing
             self.arrays.append((y, out, bias, weights))
-            self.launches.append(
-                (
-                    planner.combine_send(rows, address(y), routing),
-                    planner.combine_receive(rows, count, *where),
-                )
-            )
+            self.launches.append(planner.combine(rows, address(y), sums, routing, direct))
 
     def play(self, rng, ranks=None):
         machine, config = self.cluster.machine, self.cluster.config
@@ -190,11 +203,10 @@ class Combine:
         for rank in self.cluster.ranks if ranks is None else ranks:
             y, out, bias, new_weights = self.arrays[rank]
             machine.copy(rank, y, ys[rank])
-            machine.copy(rank, out, garbage(out.shape, out.dtype))
+            self.cluster.spoil(rank, out)
             biases.append(tuple(fill(rank, one) for one in bias))
             weights += [] if new_weights is None else [fill(rank, new_weights)]
-            for launch in self.launches[rank]:
-                machine.launch(rank, launch)
+            machine.launch(rank, *self.launches[rank])
             results.append(machine.snapshot(rank, out))
         if ranks is None:
             handles = [got.handle for got in self.dispatch.expected]
@@ -202,4 +214,32 @@ class Combine:
                 config, ys, handles, topk_weights=weights or None, bias=biases
             )
             self.cluster.checks.append(lambda: compare.combines(results, expected))
+        return self
+
+
+class CombineWeights:
+    """Of whatever `dispatch` played last."""
+
+    def __init__(self, dispatch):
+        self.dispatch, self.cluster = dispatch, dispatch.cluster
+        self.cluster.calls.append(self)
+        self.arrays, self.launches = [], []
+        for rank, planner in enumerate(self.cluster.planners):
+            values = garbage(dispatch.outputs[rank]["topk_weights"].shape, "float32")
+            out = garbage(dispatch.inputs.topk_idx[rank].shape, "float32")
+            where = address(values), len(out), address(out), address(dispatch.routings[rank])
+            self.arrays.append((values, out))
+            self.launches.append(planner.combine_weights(dispatch.forms[rank].rows, *where))
+
+    def play(self, rng):
+        machine, numbers, results = self.cluster.machine, [], []
+        for rank, (values, out) in enumerate(self.arrays):
+            numbers.append(samples.values(rng, values.shape, "float32"))
+            machine.copy(rank, values, numbers[-1])
+            self.cluster.spoil(rank, out)
+            machine.launch(rank, *self.launches[rank])
+            results.append(machine.snapshot(rank, out))
+        handles = [got.handle for got in self.dispatch.expected]
+        expected = np.concatenate(reference.combine_weights(self.cluster.config, numbers, handles))
+        self.cluster.checks.append(lambda: compare.same_bits(np.concatenate(results), expected))
         return self

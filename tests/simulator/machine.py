@@ -15,7 +15,9 @@ class SimulationError(AssertionError):
 
 class _Operation(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int) for name in ("rank", "blocks", "threads", "shared_bytes")),
+        *((name, ctypes.c_int) for name in ("rank", "blocks", "threads")),
+        ("shared_bytes", ctypes.c_int),
+        ("dynamic_shared_bytes", ctypes.c_int),
         ("shared", ctypes.c_void_p),
         ("entry", ctypes.c_void_p),
         ("name", ctypes.c_char_p),
@@ -42,8 +44,8 @@ class Machine:
         self._edits = tuple(edits)
         self._launches = []  # Each as (rank, Launch), or as (rank, (target, source)) for a copy.
 
-    def launch(self, rank, launch):
-        self._launches.append((rank, launch))
+    def launch(self, rank, *launches):
+        self._launches += [(rank, launch) for launch in launches]
 
     def copy(self, rank, target, source):
         """In the rank's stream, as a kernel of the application would."""
@@ -94,6 +96,7 @@ def _operation(rank, entry, libraries):
         entry.blocks,
         entry.kernel.threads,
         library.shared_bytes(),
+        entry.kernel.shared_bytes,
         library.shared_start(),
         ctypes.cast(library.kernel_entry, ctypes.c_void_p),
         entry.kernel.name.encode(),

@@ -14,7 +14,8 @@ struct Params {
 extern "C" __global__ void ring(const Params p) {
   const int next = (p.rank + 1) % kRanks;
   for (int round = 0; round < kRounds; ++round) {
-    for (int i = lane_id(); i < kWords; i += kLanes) p.outbox[i] = (p.rank * kRounds + round) * kWords + i;
+    for (int i = lane_id(); i < kWords; i += kLanes)
+      p.outbox[i] = (p.rank * kRounds + round) * kWords + i;
     nvshmemx_putmem_nbi_warp(p.inbox + round * kWords, p.outbox, kWords * sizeof(int), next);
     if (lane_id() == 0) {
       nvshmem_fence();

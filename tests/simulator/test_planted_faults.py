@@ -9,7 +9,7 @@ import pytest
 from cupy_ep import Config
 from tests import samples
 
-from .cluster import Cluster, Combine, Dispatch
+from .cluster import BULK, Cluster, Combine, Dispatch
 from .machine import SimulationError
 from .toolchain import Edit, needs_compiler, scheduler
 
@@ -23,11 +23,9 @@ HOST_PARITY = Edit("exchange.cuh", "return call & 1;", "return self.timeout_ns &
 SKIPPED_SIGNAL = Edit(
     "dispatch_send.cu",
     "  send.publish();",
-    "  if (num_tokens > 0) return send.publish();\n  if (threadIdx.x == 0) p.self.state->call++;",
+    "  if (p.ids.rows > 0) return send.publish();\n  if (threadIdx.x == 0) p.self.state->call++;",
 )
-SLOT_OFF_BY_ONE = Edit(
-    "dispatch_send.cu", "offset_of_slot(slot_index)", "offset_of_slot(slot_index + 1)"
-)
+SLOT_OFF_BY_ONE = Edit("route.cuh", "offset_of_slot(slot_index)", "offset_of_slot(slot_index + 1)")
 
 FAULTS = {
     "parity from the host": HOST_PARITY,
@@ -41,7 +39,7 @@ FAULTS = {
         "tally.cuh", "slide() {\n    __syncthreads();", "slide() {"
     ),
     "flag before the data": Edit(
-        "combine_send.cu",
+        "combine_sum.cu",
         "  send.publish();",
         "  if (blockIdx.x == 0 && threadIdx.x < kRanks) ptx::store_release_system(send.flag_in("
         "p.self.state->buffer_of[threadIdx.x], p.self.rank), send.flag_value());\n"
@@ -54,13 +52,19 @@ FAULTS = {
         "if (*reinterpret_cast<int*>(mailbox_in(buffer, self.rank))) ptx::store_release_system",
     ),
     "slot off by one": SLOT_OFF_BY_ONE,
+    "no fence after bulk stores": Edit(
+        "row_copy.cuh",
+        "await_bulk_stores();\n    ptx::fence_bulk_copies();",
+        "await_bulk_stores();",
+    ),
+    "a stage reused while stores read it": Edit("row_copy.cuh", "ptx::await_bulk_reads();", ""),
 }
 
 
 def run_program(seed, *edits):
     """A graph with an odd number of calls, replayed between eager calls, and an idle rank."""
     rng = np.random.default_rng(seed)
-    cluster = Cluster(CONFIG, 3, sms=2, edits=edits)
+    cluster = Cluster(CONFIG, 3, sms=2, tuning=BULK._replace(count_above=1000), edits=edits)
 
     def planned(call, number):
         for launches in call.launches:
@@ -89,7 +93,7 @@ def first_failure(fault, seeds):
         try:
             run_program(seed, FAULTS[fault])
         except SimulationError as error:
-            return seed, str(error)
+            return seed, str(error).partition("\nassert")[0]  # The rest has addresses.
     return None
 
 

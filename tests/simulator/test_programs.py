@@ -9,31 +9,28 @@ from cupy_ep import Config
 from cupy_ep.plan.constants import Tuning
 from tests import samples
 
-from .cluster import Cluster, Combine, Dispatch
+from .cluster import BULK, VECTORS, Cluster, Combine, CombineWeights, Dispatch
 from .toolchain import needs_compiler
 
 pytestmark = needs_compiler
 
 PLAIN, FP8 = ({}, None), ({"quantize": "fp8"}, None)
 
-# Ranks, config, and payloads as (options, given). Each payload is a build, so they are listed.
+POWER_OF_TWO, UE8M0 = (
+    ({"quantize": "fp8", "scale_format": name}, None) for name in ("power_of_two", "ue8m0")
+)
+
+# Ranks, config, payloads as (options, given), and tuning. Each payload is a build.
 SHAPES = {
-    "small": (2, Config(8, 2, 256, 12), [PLAIN, FP8, ({}, "fp8")]),
-    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [PLAIN, FP8]),
-    "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))]),
-    "exact": (3, Config(7, 5, 24, 6, reduction="exact"), [PLAIN]),
-    "long rows": (
-        2,
-        Config(4, 1, 1168, 4),
-        [PLAIN, ({"quantize": "fp8", "scale_format": "ue8m0"}, None)],
-    ),
-    "many windows": (2, Config(6, 2, 8, 300), [PLAIN]),
-    "top 32": (
-        5,
-        Config(2100, 32, 16, 35),
-        [({"quantize": "fp8", "scale_format": "power_of_two"}, None)],
-    ),
+    "small": (2, Config(8, 2, 384, 12), [PLAIN, ({}, "fp8")], BULK),
+    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [FP8], BULK),
+    "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))], BULK),
+    "exact": (3, Config(7, 5, 24, 10, reduction="exact"), [PLAIN], BULK),
+    "long rows": (2, Config(4, 1, 2320, 4), [PLAIN, UE8M0], VECTORS),
+    "many windows": (2, Config(6, 2, 8, 300), [PLAIN], BULK._replace(count_above=200)),
+    "top 32": (5, Config(2100, 32, 16, 35), [POWER_OF_TWO], VECTORS),
 }
+ACTIONS = ["combine", "replay", "dispatch", "combine weights", "combine"]
 seeds = st.integers(0, 2**32)
 
 
@@ -69,29 +66,41 @@ def plan_dispatch(draw, cluster, payloads, earlier):
         return samples.batch(rng, config, tokens, kind, **traits)
 
     shapes = make_batch(np.random.default_rng(0))
-    return Dispatch(cluster, shapes, like=like, scale_order=order, **options, **rows), make_batch
+    how = {"like": like, "direct": draw(st.booleans()), "scale_order": order}
+    return Dispatch(cluster, shapes, **how, **options, **rows), make_batch
 
 
-def run_program(draw, num_ranks, config, payloads, most_calls=6, **cluster_options):
+def rewrites_y_too_early(latest, call):
+    """Peers may read a direct y until the buffer's next call."""
+    both_combine = isinstance(latest, Combine) and isinstance(call, Combine)
+    return both_combine and call.dispatch is latest.dispatch and call.dispatch.direct
+
+
+def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
     seed = draw(seeds)
     rng = np.random.default_rng(seed)
     first_call = draw(st.sampled_from([0, 1, 2**32 - 3]))
     sms = draw(st.integers(1, 4))
-    cluster = Cluster(config, num_ranks, sms=sms, first_call=first_call, **cluster_options)
-    dispatches, replays = [], []
+    cluster = Cluster(config, num_ranks, sms=sms, first_call=first_call, tuning=tuning)
+    dispatches, calls, latest = [], {}, None
     for _ in range(draw(st.integers(2, most_calls))):
-        action = draw(st.sampled_from(["combine", "replay", "dispatch"])) if replays else "dispatch"
+        action = draw(st.sampled_from(ACTIONS)) if calls else "dispatch"
         if action == "dispatch":
-            dispatch, make_batch = plan_dispatch(draw, cluster, payloads, dispatches)
-            dispatches.append(dispatch)
-            replays.append(lambda call=dispatch, make=make_batch: call.play(make(rng)))
+            call, make_batch = plan_dispatch(draw, cluster, payloads, dispatches)
+            dispatches.append(call)
+            calls[call] = make_batch
         elif action == "combine":
             dispatch = draw(st.sampled_from(dispatches))
             may_reweigh = cluster.planners[0].replies_per_expert(dispatch.forms[0].rows)
             new_weights = may_reweigh and draw(st.booleans())
-            combine = Combine(dispatch, biases=draw(st.integers(0, 2)), new_weights=new_weights)
-            replays.append(lambda call=combine: call.play(rng))
-        (draw(st.sampled_from(replays)) if action == "replay" else replays[-1])()
+            call = Combine(dispatch, biases=draw(st.integers(0, 2)), new_weights=new_weights)
+        elif action == "combine weights":
+            call = CombineWeights(draw(st.sampled_from(dispatches)))
+        else:
+            call = draw(st.sampled_from([*calls]))
+        if not rewrites_y_too_early(latest, call):
+            calls.setdefault(call, lambda rng: rng)
+            latest = call.play(calls[call](rng))
     cluster.run(seed)
 
 
@@ -115,7 +124,8 @@ def test_any_shape(data):
         dtype=draw(st.sampled_from(["bfloat16", "float16", "float32"])),
         reduction=draw(st.sampled_from(["partial", "exact"])),
     )
-    run_program(draw, num_ranks, config, [draw(st.sampled_from([PLAIN, FP8]))])
+    payload = draw(st.sampled_from([PLAIN, FP8]))
+    run_program(draw, num_ranks, config, [payload], draw(st.sampled_from([BULK, VECTORS])))
 
 
 @pytest.mark.parametrize("seed, layout", list(enumerate(samples.LAYOUTS)))
@@ -123,7 +133,7 @@ def test_64_ranks(seed, layout):
     config, rng = Config(100, 6, 16, 3), np.random.default_rng(seed)
     cluster = Cluster(config, 64, sms=2)
     tokens = rng.integers(0, 4, 64)
-    dispatch = Dispatch(cluster, samples.batch(rng, config, tokens), layout=layout)
+    dispatch = Dispatch(cluster, samples.batch(rng, config, tokens), layout=layout, direct=seed > 0)
     combine = Combine(dispatch)
     for kind in ("uniform", "ragged"):
         dispatch.play(samples.batch(rng, config, tokens, kind))
@@ -134,4 +144,4 @@ def test_64_ranks(seed, layout):
 @settings(max_examples=max(2, settings().max_examples // 5))
 @given(data=st.data())
 def test_blocks_as_tuned_for_the_gpu(data):
-    run_program(data.draw, 3, Config(32, 8, 2880, 5), [FP8], most_calls=3, tuning=Tuning())
+    run_program(data.draw, 3, Config(32, 8, 2880, 5), [FP8], Tuning(), most_calls=3)

@@ -60,7 +60,8 @@ template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
   unsigned long long bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
-  __builtin_memcpy(&value, &sim::meet(mask, sim::Collective::kShuffle, bits)[lane & 31], sizeof value);
+  __builtin_memcpy(&value, &sim::meet(mask, sim::Collective::kShuffle, bits)[lane & 31],
+                   sizeof value);
   return value;
 }
 

@@ -6,79 +6,13 @@
 #include "machine.h"
 
 #include <csignal>
-#include <deque>
-#include <list>
-#include <map>
 #include <memory>
 #include <numeric>
-#include <string>
 
-#include "fiber.h"
 #include "network.h"
+#include "threads.h"
 
 namespace {
-
-using u64 = unsigned long long;
-
-// One entry of a stream, as machine.py fills it in. With no `entry` it is a copy.
-struct Operation {
-  int rank;
-  int blocks, threads;
-  int shared_bytes;
-  char* shared;
-  void (*entry)(const void*);
-  const char* name;
-  const void* from;  // A kernel's parameters.
-  void* to;
-  size_t bytes;
-};
-
-struct Heap {
-  char* start;
-  size_t bytes;
-};
-
-enum class Waiting { kNot, kForWarp, kForBlock, kForFlag, kForQuiet, kDone };
-
-struct Warp;
-void run_threads();
-
-struct Thread {
-  Fiber fiber{run_threads};
-  Warp* warp;
-  unsigned index;
-  Waiting waiting;
-  const u64* flag;
-  u64 flag_value;
-  long quiet_point;
-};
-
-struct Block;
-
-struct Warp {
-  Block* block;
-  double priority;
-  std::vector<Thread*> threads, ready;
-  int live = 32, met = 0;
-  sim::Collective kind;
-  u64 brought[32] = {}, shared[32];
-};
-
-struct Block {
-  const Operation* kernel;
-  unsigned index;
-  std::vector<Warp> warps;
-  std::vector<char> shared;
-  int live, met = 0;
-};
-
-struct Rank {
-  std::deque<const Operation*> stream;
-  std::vector<unsigned> unstarted;
-  std::list<Block> blocks;
-  size_t room;  // For blocks of the running kernel.
-  double priority;
-};
 
 // Fibers are slow to make, so finished ones serve later runs.
 std::vector<std::unique_ptr<Thread>> spare_threads;
@@ -86,7 +20,11 @@ std::vector<std::unique_ptr<Thread>> spare_threads;
 class Machine {
  public:
   Machine(u64 seed, const Heap* heaps, int ranks, bool clock_runs)
-      : random_(seed), network_(ranks, random_), heaps_(heaps), ranks_(ranks), clock_runs_(clock_runs) {
+      : random_(seed),
+        network_(ranks, random_),
+        heaps_(heaps),
+        ranks_(ranks),
+        clock_runs_(clock_runs) {
     calm_ = 2 << (3 * (random_() % 4));
     rank_weight_ = random_() % 2 * 4;
     network_priority_ = draw_with_rank();
@@ -104,7 +42,7 @@ class Machine {
       } else if (warp) {
         run_warp(*warp);
       } else if (!wake_anyone()) {
-        return describe_waits();
+        return describe_waits(ranks_);
       }
     }
     return failure_;
@@ -184,6 +122,9 @@ class Machine {
     leave(Waiting::kNot);
   }
 
+  Thread& thread() const { return *thread_; }
+  bool coin() { return random_() % 2; }
+
   static inline Machine* current;
 
  private:
@@ -192,6 +133,8 @@ class Machine {
   void run_kernel() {
     Block& block = *thread_->warp->block;
     block.kernel->entry(block.kernel->from);
+    if (thread_->stores.are_running()) fail("the thread ended before its bulk stores");
+    thread_->stores.show_completed();
     --thread_->warp->live;
     --block.live;
     leave(Waiting::kDone);
@@ -227,7 +170,8 @@ class Machine {
     for (Rank& rank : ranks_) {
       for (Block& block : rank.blocks) {
         for (Warp& warp : block.warps) {
-          if (!warp.ready.empty() && (!best || priority_of(warp) > priority_of(*best))) best = &warp;
+          if (!warp.ready.empty() && (!best || priority_of(warp) > priority_of(*best)))
+            best = &warp;
         }
       }
     }
@@ -300,7 +244,8 @@ class Machine {
   void advance_network() {
     if (const u64* flag = network_.advance()) wake_sleepers_on(flag);
     std::erase_if(quieting_, [&](Thread* thread) {
-      if (!network_.has_delivered(thread->warp->block->kernel->rank, thread->quiet_point)) return false;
+      if (!network_.has_delivered(thread->warp->block->kernel->rank, thread->quiet_point))
+        return false;
       wake(thread);
       return true;
     });
@@ -331,7 +276,8 @@ class Machine {
     block.index = index;
     block.live = kernel.threads;
     // Shared memory starts with whatever was there.
-    block.shared.assign(kernel.shared_bytes, random_() % 2 ? 0 : 1);
+    block.shared.assign(kernel.shared_bytes, coin());
+    block.dynamic_shared.assign(kernel.dynamic_shared_bytes, coin());
     block.warps.resize(kernel.threads / 32);
     for (int i = 0; i < kernel.threads; ++i) {
       if (spare_threads.empty()) spare_threads.push_back(std::make_unique<Thread>());
@@ -359,34 +305,6 @@ class Machine {
     start_blocks(rank);
   }
 
-  static std::string where(const Thread& thread) {
-    const Block& block = *thread.warp->block;
-    return "rank " + std::to_string(block.kernel->rank) + ", " + block.kernel->name + ", block " +
-           std::to_string(block.index) + ", thread " + std::to_string(thread.index);
-  }
-
-  // A line for each wait on a flag; else one for each block that is stuck on a barrier.
-  std::string describe_waits() const {
-    std::string text;
-    for (const Rank& rank : ranks_) {
-      for (const Block& block : rank.blocks) {
-        std::string flags, barrier;
-        for (const Warp& warp : block.warps) {
-          for (const Thread* thread : warp.threads) {
-            if (thread->waiting == Waiting::kForFlag) {
-              flags += where(*thread) + " waits for the flag at " + std::to_string(u64(thread->flag)) + "\n";
-            } else if (thread->waiting != Waiting::kDone && barrier.empty()) {
-              const bool for_warp = thread->waiting == Waiting::kForWarp;
-              barrier = where(*thread) + " waits for its " + (for_warp ? "warp\n" : "block\n");
-            }
-          }
-        }
-        text += flags.empty() ? barrier : flags;
-      }
-    }
-    return text.empty() ? text : "deadlock:\n" + text;
-  }
-
   std::mt19937_64 random_;
   Network network_;
   const Heap* heaps_;
@@ -405,15 +323,17 @@ class Machine {
   std::string failure_;
 };
 
-void run_threads() { Machine::current->run_thread(); }
-
 }  // namespace
+
+static void run_threads() { Machine::current->run_thread(); }
 
 namespace sim {
 
 Place place;
 
-const u64* meet_warp(Collective kind, u64 value) { return Machine::current->meet_warp(kind, value); }
+const u64* meet_warp(Collective kind, u64 value) {
+  return Machine::current->meet_warp(kind, value);
+}
 void meet_block() { Machine::current->meet_block(); }
 void step() { Machine::current->step(); }
 u64 poll(const u64* flag) { return Machine::current->poll(flag); }
@@ -429,6 +349,48 @@ void put(void* to, const void* from, unsigned long bytes, int peer) {
 void put_signal(u64* flag, u64 value, bool add, int peer) {
   Machine::current->put_signal(flag, value, add, peer);
 }
+
+char* dynamic_shared() { return Machine::current->thread().warp->block->dynamic_shared.data(); }
+void init_bulk_barrier(u64* barrier) {
+  *barrier = 0;
+  Machine::current->thread().warp->block->loads[barrier] = {};
+}
+
+static BulkLoad& load_of(const u64* barrier) {
+  auto& loads = Machine::current->thread().warp->block->loads;
+  if (!loads.contains(barrier) || *barrier) Machine::current->fail("a bulk barrier is not set up");
+  return loads[barrier];
+}
+
+static void require_vectors(const char* to, const char* from, unsigned bytes) {
+  if ((u64(to) | u64(from) | bytes) % 16) Machine::current->fail("a bulk copy is misaligned");
+}
+
+void start_bulk_load(char* to, const char* from, unsigned bytes, u64* barrier) {
+  step();
+  require_vectors(to, from, bytes);
+  if (load_of(barrier).is_running) Machine::current->fail("two bulk loads share a barrier");
+  load_of(barrier).start(to, from, bytes, Machine::current->coin());
+}
+
+void await_bulk_load(u64* barrier, unsigned parity) {
+  meet_warp(Collective::kBulkLoad, 0);
+  BulkLoad& load = load_of(barrier);
+  if (load.completed % 2 != parity) return;
+  if (!load.is_running) Machine::current->fail("a wait for a bulk load that nobody started");
+  load.complete();
+}
+
+void start_bulk_store(char* to, const char* from, unsigned bytes) {
+  step();
+  require_vectors(to, from, bytes);
+  if (Machine::current->coin()) return Machine::current->thread().stores.start(to, from, bytes);
+  std::memcpy(to, from, bytes);
+}
+
+void await_bulk_reads() { Machine::current->thread().stores.read_sources(); }
+void await_bulk_stores() { Machine::current->thread().stores.complete(); }
+void fence_bulk_copies() { Machine::current->thread().stores.show_completed(); }
 
 }  // namespace sim
 

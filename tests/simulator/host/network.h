@@ -21,7 +21,8 @@ class Network {
     }
   }
 
-  void put_signal(int rank, int peer, unsigned long long* flag, unsigned long long value, bool add) {
+  void put_signal(int rank, int peer, unsigned long long* flag, unsigned long long value,
+                  bool add) {
     Packet packet{rank, peer, fences_[rank], issued_++, reinterpret_cast<char*>(flag)};
     packet.signal = value;
     packet.adds = add;

@@ -15,7 +15,8 @@ inline void nvshmemx_putmem_nbi_warp(void* to, const void* from, unsigned long b
   __syncwarp();
 }
 
-inline void nvshmemx_signal_op(unsigned long long* flag, unsigned long long value, int op, int peer) {
+inline void nvshmemx_signal_op(unsigned long long* flag, unsigned long long value, int op,
+                               int peer) {
   sim::put_signal(flag, value, op == NVSHMEM_SIGNAL_ADD, peer);
 }
 

@@ -1,4 +1,4 @@
-// The host twin of kernels_cu/ptx.cuh, without the tensor cores. It acts as an sm_80 would.
+// The host twin of kernels_cu/ptx.cuh, without the tensor cores.
 #pragma once
 
 #include "basics.cuh"
@@ -34,6 +34,14 @@ inline void store(Vector* address, const Vector& value) {
 
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
+inline void prefetch_bulk(const void* address, u32 bytes) {
+  prefetch(address);
+  prefetch(static_cast<const char*>(address) + bytes - 1);
+}
+
+using sim::await_bulk_load, sim::await_bulk_reads, sim::await_bulk_stores, sim::dynamic_shared,
+    sim::fence_bulk_copies, sim::init_bulk_barrier, sim::start_bulk_load, sim::start_bulk_store;
+
 inline u32 to_bfloat16(float value) {
   const u32 bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -44,9 +52,12 @@ inline u32 to_bfloat16_pair(float low, float high) {
 }
 
 inline u32 to_float16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
-inline u32 to_float16_pair(float low, float high) { return to_float16(low) | to_float16(high) << 16; }
+inline u32 to_float16_pair(float low, float high) {
+  return to_float16(low) | to_float16(high) << 16;
+}
 inline float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
+// As on sm_80, so that the cast in software is tested.
 constexpr bool kConvertsToE4m3 = false;
 u16 to_e4m3_pair(float low, float high);
 
