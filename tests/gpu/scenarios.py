@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import cupy_ep as ep
+from cupy_ep import reference
 from cupy_ep.runtime.libraries import cupy
-from tests import samples
+from tests import compare, samples
 
-from .support import RoundTrip, fetch, occupy, small_config, to_gpu
+from .support import RoundTrip, fetch, handles, occupy, small_config, to_gpu
 
 # By the number of ranks that they need.
 SCENARIOS = {1: [], 2: [], 3: [], 4: [], 8: []}
@@ -103,7 +104,7 @@ def a_late_rank_is_waited_for(connect):
             trip.verify()
 
 
-def replay_and_check_on_the_gpu(ranks, ids, replays):
+def replay_and_check_on_the_gpu(ranks, ids, replays, direct=False):
     """Each replay scales the tokens anew. With experts that do nothing, the sums are exact."""
     config, rng = ranks.config, np.random.default_rng(1)
     ids = [ids[rank] for rank in ranks.here]
@@ -111,15 +112,27 @@ def replay_and_check_on_the_gpu(ranks, ids, replays):
     copies = [to_gpu((own >= 0).sum(axis=1, keepdims=True).astype("float32")) for own in ids]
     wrong = [cupy.zeros(own.shape, bool) for own in base]
     topk_idx, done = [to_gpu(own) for own in ids], cupy.zeros(1, "float32")
+    capacity = 2 * config.max_tokens * config.top_k
+    by_rank = ranks.empty_dispatched(layout="rank", direct=direct)
+    got = ranks.empty_dispatched(capacity=capacity, direct=direct)
     with ep.capture() as graph:
         done += 1
         values = [own * (done % 7 + 1) for own in base]
         x = [own.astype(config.dtype) for own in values]
-        ranks.dispatch(x, topk_idx, layout="rank")  # A third call, so that the halves swap.
-        got = ranks.dispatch(x, topk_idx, capacity=2 * config.max_tokens * config.top_k)
-        out = ranks.combine([own.x for own in got], [own.handle for own in got])
+        ranks.dispatch(x, topk_idx, out=by_rank)
+        ranks.dispatch(x, topk_idx, out=got)
+        # With this the number of calls is odd, so that the halves swap from replay to replay.
+        out = ranks.combine([own.x for own in got], handles(got))
         for rank, own in enumerate(out):
             wrong[rank] |= own.astype("float32") != values[rank] * copies[rank]
+        for _ in range(2 * direct):
+            ranks.dispatch(x, topk_idx, out=by_rank)
+            for own in by_rank:
+                experts = (own.topk_idx >= 0).sum(axis=1, keepdims=True, dtype="float32")
+                own.y[...] = own.x.astype("float32") * experts
+            out = ranks.combine([own.y for own in by_rank], handles(by_rank))
+            for rank, own in enumerate(out):
+                wrong[rank] |= own.astype("float32") != values[rank] * copies[rank]
     for _ in range(replays):
         graph.launch()
     ranks.check()
@@ -145,7 +158,8 @@ def the_call_number_wraps_around(connect):
 def long_messages_are_whole_when_their_flag_is(connect):
     with connect(small_config(num_experts=256, hidden=7168, max_tokens=1024)) as ranks:
         ids = [np.full((1024, 2), (0, 1) if rank == 0 else -1) for rank in range(4)]
-        replay_and_check_on_the_gpu(ranks, ids, 1000)
+        for direct in (False, True):
+            replay_and_check_on_the_gpu(ranks, ids, 1000, direct)
 
 
 @on_ranks(4)
@@ -269,3 +283,50 @@ def rows_past_the_capacity_are_dropped_and_reported(connect):
             with pytest.raises(ep.CapacityError, match=f"capacity={whole.num_rows[0]}$"):
                 ranks.check()
             ranks.check()
+
+
+@on_ranks(1, 3, 8)
+def direct_results_equal_staged_ones(connect):
+    with connect(small_config(num_experts=19, top_k=4, hidden=4112, max_tokens=300)) as ranks:
+        tokens = [300, 0, 17, 5, 40, 1, 9, 2][: ranks.size]
+        for options in (
+            {"layout": "rank", "traits": {"given": "fp8"}},
+            {"layout": "rank", "quantize": "fp8", "scale_format": "ue8m0"},
+            {"layout": "batched", "traits": {"given": "fp8"}},
+            {"layout": "expert", "expert_alignment": 8, "capacity": 1600},
+        ):
+            trips = [RoundTrip(ranks, tokens, direct=d, **options) for d in (False, True)]
+            for trip in trips:
+                graph = captured(trip.run)
+                trip.load("ragged")
+                graph.launch()
+                trip.verify()
+            for staged, direct in zip(*(trip.out for trip in trips), strict=True):
+                compare.same_bits(direct.get(), staged.get())
+        ranks.check()
+
+
+@on_ranks(2)
+def direct_and_staged_calls_mix_under_delays(connect):
+    with connect(small_config()) as ranks:
+        trips = [RoundTrip(ranks, [128, 9], layout="rank", direct=d) for d in (True, False, True)]
+        steps = [step for trip in trips for step in (trip.run, captured(trip.run).launch)]
+        order, delays = np.random.default_rng(0), np.random.default_rng(ranks.here[0])
+        for index in order.integers(0, len(steps), 40):
+            trip = trips[index // 2].load("ragged")
+            occupy(delays.random())
+            steps[index]()
+            trip.verify()
+        ranks.check()
+
+
+@on_ranks(3)
+def a_number_for_each_row_comes_home(connect):
+    with connect(small_config(top_k=5, max_tokens=300)) as ranks:
+        for layout in samples.LAYOUTS:
+            trip = RoundTrip(ranks, [300, 0, 31], layout=layout).load("ragged").dispatch()
+            values = [samples.values(trip.rng, e.topk_weights.shape, "f4") for e in trip.expected]
+            out = ranks.combine_weights([*map(to_gpu, trip.mine(values))], handles(trip.got))
+            expected = reference.combine_weights(ranks.config, values, handles(trip.expected))
+            for ours, theirs in zip(out, trip.mine(expected), strict=True):
+                compare.same_bits(ours.get(), theirs)

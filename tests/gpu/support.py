@@ -41,6 +41,10 @@ def poison(array):
         whole.data.memset_async(0xFB, whole.nbytes)
 
 
+def handles(results):
+    return [got.handle for got in results]
+
+
 def arrays_of(got):
     return {name: getattr(got, name) for name in FIELDS if getattr(got, name) is not None}
 
@@ -64,9 +68,10 @@ class ClusterRanks:
 
     def __init__(self, config, size, schedule="lockstep"):
         self.config, self.size, self.here = config, size, range(size)
-        self._cluster = cluster = ep.LocalCluster(config, size, schedule=schedule)
-        self.buffers = cluster.buffers
-        self.dispatch, self.combine, self.check = cluster.dispatch, cluster.combine, cluster.check
+        self._cluster = ep.LocalCluster(config, size, schedule=schedule)
+
+    def __getattr__(self, name):
+        return getattr(self._cluster, name)
 
     def __enter__(self):
         return self
@@ -83,16 +88,12 @@ class ProcessRanks:
         self.buffers = [ep.Buffer(group, config)]
         self.check = self.buffers[0].check
 
-    def dispatch(self, *lists, **options):
-        return self._call(self.buffers[0].dispatch, lists, options)
+    def __getattr__(self, name):
+        def call(*lists, **options):
+            options = {k: v[0] if isinstance(v, list) else v for k, v in options.items()}
+            return [getattr(self.buffers[0], name)(*(v and v[0] for v in lists), **options)]
 
-    def combine(self, *lists, **options):
-        return self._call(self.buffers[0].combine, lists, options)
-
-    @staticmethod
-    def _call(method, lists, options):
-        options = {k: v[0] if isinstance(v, list) else v for k, v in options.items()}
-        return [method(*(values and values[0] for values in lists), **options)]
+        return call
 
     def __enter__(self):
         return self
@@ -108,20 +109,24 @@ class RoundTrip:
     Every process draws the same values from the same seed, and uses its own ranks' share.
     """
 
-    def __init__(self, ranks, tokens, seed=0, *, traits=None, scale_order="row", **options):
+    def __init__(
+        self, ranks, tokens, seed=0, *, traits=None, scale_order="row", direct=False, **options
+    ):
         self.ranks, self.tokens, self.options = ranks, tokens, options
         self._traits, self._order = traits or {}, scale_order
         self.rng = np.random.default_rng(seed)
         self.batch = samples.batch(self.rng, ranks.config, tokens, **self._traits)
         self.inputs = samples.Batch(*(a and self.mine(a) for a in self.batch)).map(to_gpu)
-        self.got = [
-            buffer.empty_dispatched(own.x, scales=own.scales, scale_order=scale_order, **options)
-            for buffer, own in zip(
-                ranks.buffers, map(self.inputs.of_rank, range(ranks.size)), strict=False
-            )
-        ]
+        self.got = ranks.empty_dispatched(
+            self.inputs.x,
+            scales=self.inputs.scales,
+            scale_order=scale_order,
+            direct=direct,
+            **options,
+        )
         hidden, dtype = ranks.config.hidden, ranks.config.dtype
         self.y = [cupy.empty((*got.source.shape, hidden), dtype) for got in self.got]
+        self._direct = direct
         self.out = [cupy.empty((len(x), hidden), dtype) for x in self.inputs.x]
 
     def mine(self, by_rank):
@@ -148,7 +153,13 @@ class RoundTrip:
         return self
 
     def combine(self):
-        self.ranks.combine(self.y, [got.handle for got in self.got], out=self.out)
+        y = self.y
+        if self._direct:
+            # As experts would, after the dispatch: until then peers may be reading the last y.
+            y = [got.y for got in self.got]
+            for target, source in zip(y, self.y, strict=True):
+                target[...] = source
+        self.ranks.combine(y, [got.handle for got in self.got], out=self.out)
         return self
 
     def run(self):

@@ -10,7 +10,7 @@ from cupy_ep import reference
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
 
-from .support import ClusterRanks, RoundTrip, fetch, small_config, to_gpu
+from .support import ClusterRanks, RoundTrip, fetch, handles, small_config, to_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -18,10 +18,6 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-def handles(results):
-    return [got.handle for got in results]
 
 
 @pytest.mark.parametrize("layout", samples.LAYOUTS)

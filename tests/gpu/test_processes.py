@@ -59,6 +59,20 @@ def test_closed_buffers_are_reused():
     assert ep.spawn(make_and_close_buffers, 2) == [1, 1]
 
 
+def keep_a_direct_result(group):
+    with ep.Buffer(group, small_config()) as buffer:
+        with pytest.raises(ep.ConfigMismatchError, match="direct results differ"):
+            buffer.empty_dispatched(capacity=8 + group.rank, direct=True)
+        got = buffer.empty_dispatched(direct=True)
+    group.close()
+    got.y[...] = 3
+    return float(got.y[-1, -1].get())
+
+
+def test_a_direct_results_memory_outlives_its_group():
+    assert ep.spawn(keep_a_direct_result, 2) == [3, 3]
+
+
 def start_late(group):
     with ProcessRanks(ep.Config(8, 2, 256, 128), group) as ranks:
         trip = RoundTrip(ranks, [8, 8]).load()

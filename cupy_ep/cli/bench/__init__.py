@@ -10,11 +10,12 @@ from typing import Any
 
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
-from . import exchange, experts
-from .cases import CASES, Exchange
+from . import exchange, experts, layout
+from .cases import CASES, Exchange, Experts, Layout
 from .tools import Figure
 
-_COLUMNS = "{:<16}{:<10}{:>10}{:>10}{:>12}{:>10}"
+_MODULES: dict[type, Any] = {Exchange: exchange, Experts: experts, Layout: layout}
+_COLUMNS = "{:<18}{:<10}{:>10}{:>10}{:>12}{:>10}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
 def _measure(name: str) -> list[Figure]:
     case = CASES[name]
     with cupy.cuda.Stream(non_blocking=True):
-        figures = exchange.measure(case) if isinstance(case, Exchange) else experts.measure(case)
+        figures = _MODULES[type(case)].measure(case)
     gc.collect()
     current_gpu().synchronize("the benchmark")
     cupy.get_default_memory_pool().free_all_blocks()

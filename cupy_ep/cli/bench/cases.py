@@ -21,13 +21,21 @@ class Exchange:
     hidden: int = 7168
     experts: int = 256
     top_k: int = 8
+    direct: bool = False
+    num_sms: int | None = None
+    skew: str | None = None  # A few "hot experts", or every token to "one rank".
 
     @property
     def config(self) -> Config:
-        return Config(self.experts, self.top_k, self.hidden, self.max_tokens)
+        return Config(self.experts, self.top_k, self.hidden, self.max_tokens, num_sms=self.num_sms)
 
     def routing(self, rank: int) -> Any:
         scores = np.random.default_rng(rank).random((self.tokens, self.experts))
+        if self.skew == "hot experts":
+            # Expert e is drawn with a weight of 1 / (e + 1).
+            scores = -np.log(scores) * np.arange(1, self.experts + 1)
+        elif self.skew == "one rank":
+            scores[:, self.experts // self.ranks :] = np.inf
         return np.ascontiguousarray(np.argsort(scores, axis=1)[:, : self.top_k])
 
 
@@ -39,19 +47,39 @@ class Experts:
     intermediate: int
 
 
+@dataclass(frozen=True)
+class Layout:
+    """One rank's `get_dispatch_layout` of the ids of `exchange`."""
+
+    exchange: Exchange
+
+
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
+# Narrower, so that eight ranks of ten times the tokens fit on one GPU.
+_LONG = replace(_PREFILL, hidden=2048)
 
-CASES: dict[str, Exchange | Experts] = {
+CASES: dict[str, Exchange | Experts | Layout] = {
     "decode": _DECODE,
     "decode-32": replace(_DECODE, tokens=32),
     "decode-1": replace(_DECODE, tokens=1),
     "decode-expert": replace(_DECODE, schedule="concurrent", payload="given", layout="expert"),
+    "decode-direct": replace(_PREFILL, tokens=128, max_tokens=128, direct=True),
     "decode-bf16": replace(_DECODE, payload="bfloat16"),
     "decode-h4096": replace(_DECODE, hidden=4096, experts=128),
     "decode-h2048": replace(_DECODE, hidden=2048, experts=512, top_k=10),
     "prefill": _PREFILL,
     "prefill-expert": replace(_PREFILL, layout="expert"),
+    "prefill-direct": replace(_PREFILL, direct=True),
+    "prefill-4sm": replace(_PREFILL, direct=True, num_sms=4),
+    "prefill-skewed": replace(_PREFILL, schedule="lockstep", skew="hot experts"),
+    "prefill-one-rank": replace(_PREFILL, schedule="lockstep", skew="one rank"),
+    "length-4096": _LONG,
+    "length-16384": replace(_LONG, tokens=16384, max_tokens=16384),
+    "length-40960": replace(_LONG, tokens=40960, max_tokens=40960),
+    "layout": Layout(_PREFILL),
+    "layout-32768": Layout(replace(_PREFILL, tokens=32768)),
+    "layout-64-ranks": Layout(replace(_PREFILL, ranks=64)),
     "experts": Experts(_DECODE, 2048),
     "experts-h2048": Experts(replace(_DECODE, hidden=2048, experts=128), 768),
 }

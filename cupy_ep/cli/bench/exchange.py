@@ -14,7 +14,7 @@ from ...runtime.dlpack import Fp8Array
 from ...runtime.libraries import cupy
 from ..timing import median_microseconds
 from .cases import Exchange
-from .tools import ROUNDS, Figure, copy_floors, random_bfloat16, require
+from .tools import ROUNDS, Figure, copy_floors, fill_randomly, random_bfloat16, require
 
 _BASELINE_ROUNDS = 5
 
@@ -61,8 +61,14 @@ class Workload:
         self.options["scales"] = cupy.split(scales, case.ranks)
         return [fp8, scales]
 
-    def dispatch(self, cluster: LocalCluster) -> list[Dispatched]:
-        return cluster.dispatch(self.x, self.topk_idx, self.topk_weights, **self.options)
+    def dispatch(self, cluster: LocalCluster, out: Any = None) -> list[Dispatched]:
+        return cluster.dispatch(self.x, self.topk_idx, self.topk_weights, out=out, **self.options)
+
+    def expert_outputs(self, got: list[Dispatched]) -> list[Any]:
+        y = [own.y for own in got]
+        if not self.case.direct:
+            y = [cupy.empty((*own.source.shape, self.case.hidden), "bfloat16") for own in got]
+        return [fill_randomly(own, 3 + rank) for rank, own in enumerate(y)]
 
     def rows_of(self, rank: int) -> tuple[Any, Any]:
         """The rows that hold a token, and those tokens' numbers among all ranks'."""
@@ -143,9 +149,10 @@ def _count_bytes(work: Workload) -> tuple[list[int], list[int]]:
 def measure(case: Exchange) -> list[Figure]:
     work = Workload(case)
     with LocalCluster(case.config, case.ranks, schedule=case.schedule) as cluster:
+        got = cluster.empty_dispatched(work.x, direct=case.direct, **work.options)
+        y = work.expert_outputs(got)
         with capture() as dispatch:
-            got = work.dispatch(cluster)
-        y = [random_bfloat16((*own.source.shape, case.hidden), 3 + r) for r, own in enumerate(got)]
+            work.dispatch(cluster, got)
         with capture() as combine:
             out = cluster.combine(y, [own.handle for own in got])
         dispatch.launch()

@@ -33,9 +33,14 @@ def _uniform_bfloat16() -> Any:
     return cupy.ElementwiseKernel("uint64 seed, float32 limit", "uint16 bits", code, "uniform")
 
 
+def fill_randomly(array: Any, seed: int, limit: float = 1.0) -> Any:
+    """With bfloat16, uniform within ±limit. cupy.random would need cuRAND installed."""
+    _uniform_bfloat16()(seed, limit, array.view("uint16"))
+    return array
+
+
 def random_bfloat16(shape: tuple[int, ...], seed: int, limit: float = 1.0) -> Any:
-    """Uniform within ±limit. cupy.random would need cuRAND installed."""
-    return _uniform_bfloat16()(seed, limit, cupy.empty(shape, "uint16")).view("bfloat16")
+    return fill_randomly(cupy.empty(shape, "bfloat16"), seed, limit)
 
 
 def copy_floors(memory_bytes: Sequence[int]) -> list[float]:
