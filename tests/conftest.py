@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +11,10 @@ settings.register_profile("long", max_examples=1000, print_blob=True, **_quiet)
 settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.compare")
+
+needs_nvrtc = pytest.mark.skipif(
+    find_spec("cupy") is None, reason="needs the [cu13] or [cu12] extra, which brings NVRTC"
+)
 
 
 def pytest_collection_modifyitems(items):

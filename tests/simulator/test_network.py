@@ -1,15 +1,10 @@
 """The NVSHMEM stand-in allows a correct exchange, and punishes each broken rule."""
 
-from functools import cached_property
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from cupy_ep.plan.kernels import Kernel, read_sources
-
 from .machine import Machine, SimulationError, address, garbage
-from .toolchain import Edit, needs_compiler
+from .toolchain import Edit, KernelOfTests, needs_compiler
 
 pytestmark = needs_compiler
 
@@ -17,17 +12,7 @@ RANKS, ROUNDS, WORDS = 3, 4, 100
 SEEDS = range(50)
 
 
-class RingKernel(Kernel):
-    @cached_property
-    def files(self):
-        return {
-            "ring.cu": (Path(__file__).parent / "ring.cu").read_text(),
-            "basics.cuh": read_sources()["basics.cuh"],
-            "constants.h": self.constants_header,
-        }
-
-
-RING = RingKernel("ring", {"kThreads": 32, "kRanks": RANKS, "kRounds": ROUNDS, "kWords": WORDS})
+RING = KernelOfTests("ring", {"kThreads": 32, "kRanks": RANKS, "kRounds": ROUNDS, "kWords": WORDS})
 
 
 def wrong_words(seed, *edits):

@@ -8,11 +8,13 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+
+from cupy_ep.plan.kernels import Kernel, read_sources
 
 HOST = Path(__file__).parent / "host"
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
@@ -39,6 +41,16 @@ class Edit(NamedTuple):
     file: str
     old: str
     new: str
+
+
+class KernelOfTests(Kernel):
+    """One whose file is in this folder. It may include any of the product's headers."""
+
+    @cached_property
+    def files(self):
+        own = {f"{self.name}.cu": (HOST.parent / f"{self.name}.cu").read_text()}
+        headers = {name: text for name, text in read_sources().items() if name.endswith(".cuh")}
+        return own | headers | {"constants.h": self.constants_header}
 
 
 @cache

@@ -1,0 +1,134 @@
+"""NVRTC builds, which need no GPU, and the cache that keeps them."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.cli.bench.cases import CASES, Exchange, Experts
+from cupy_ep.plan import constants, experts, kernels
+from cupy_ep.plan.constants import Path, Tuning
+from cupy_ep.plan.formats import ArraySpec, Payload
+from cupy_ep.plan.layout import LayoutShape, layout_kernels
+from cupy_ep.plan.sizes import FP8, Geometry
+from cupy_ep.runtime import compiler
+from tests.conftest import needs_nvrtc
+
+pytestmark = needs_nvrtc
+
+PLAIN_KERNELS = "count_runs dispatch_announce combine_offer weights_send weights_receive"
+# What a block may have, in KiB.
+SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def kernels_of(case, architecture):
+    if isinstance(case, Experts):
+        sizes = case.exchange.hidden, case.intermediate
+        return [
+            experts.dequantize_kernel("bfloat16", sizes[0]),
+            experts.matmul_kernel("bfloat16", *sizes, True),
+            experts.matmul_kernel("bfloat16", *sizes[::-1], False),
+        ]
+    if not isinstance(case, Exchange):
+        case = case.exchange
+        return [*layout_kernels(LayoutShape(case.ranks, case.experts, case.top_k, case.ranks))]
+
+    geometry, tuning = Geometry.of(case.config, case.ranks), Tuning.for_architecture(architecture)
+    given = ArraySpec((1, case.hidden), FP8), ArraySpec((1, geometry.scales_per_row), "float32")
+    arrays = given if case.payload == "given" else (None, None)
+    payload = Payload.choose(
+        geometry, *arrays, "fp8" if case.payload == "cast" else None, "float32"
+    )
+    path = Path(case.direct, case.direct)
+    return [
+        constants.dispatch_send(geometry, tuning, payload, path),
+        constants.dispatch_receive(geometry, tuning, payload, path),
+        constants.combine_sum(geometry, tuning),
+        constants.combine_copy(geometry, tuning, False),
+        constants.combine_receive(geometry, tuning, False, case.direct),
+        *(constants.plain_kernel(name, geometry, tuning) for name in PLAIN_KERNELS.split()),
+    ]
+
+
+def build_all(cases, architecture):
+    """Each kernel of the cases, with the compiler's report."""
+    every = [kernel for case in cases for kernel in kernels_of(case, architecture)]
+    distinct = {compiler.cache_key(kernel, architecture): kernel for kernel in every}.values()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda k: (k, compiler.build(k, architecture).log), distinct))
+
+
+def assert_shared_memory_fits(built, architecture):
+    for kernel, log in built:
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+        assert static + kernel.shared_bytes <= SHARED_MEMORY[architecture] * 1024, kernel.name
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_every_kernel_builds_without_a_warning(architecture):
+    cases = [CASES[name] for name in ("decode", "decode-direct", "layout", "experts")]
+    built = build_all(cases, architecture)
+    files = {name for name in kernels.read_sources() if name.endswith(".cu")}
+    assert {f"{kernel.name}.cu" for kernel, _ in built} == files
+    assert [log for _, log in built if "warning" in log] == []
+    assert_shared_memory_fits(built, architecture)
+
+
+def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
+    cases = [case for name, case in CASES.items() if not name.startswith("length")]
+    for kernel, log in build_all(cases, 90):
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log, f"{kernel.name}: {log}"
+
+
+def test_the_largest_config_fits_in_shared_memory():
+    limits = {"max_tokens": 65536, "hidden": 32768, "experts": 4096, "top_k": 32, "ranks": 256}
+    assert_shared_memory_fits(build_all([Exchange(payload="given", direct=True, **limits)], 90), 90)
+
+
+def small_kernel(threads=32):
+    return kernels.Kernel("layout_clear", {"kThreads": threads})
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_EP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def edit_source(monkeypatch, name, addition):
+    sources = dict(kernels.read_sources())
+    sources[name] += addition
+    monkeypatch.setattr(kernels, "read_sources", lambda: sources)
+
+
+def test_the_key_changes_with_a_header_a_constant_and_the_architecture(monkeypatch):
+    key = compiler.cache_key
+    keys = [key(small_kernel(), 90), key(small_kernel(64), 90), key(small_kernel(), 80)]
+    assert key(small_kernel(), 90) == keys[0]
+    edit_source(monkeypatch, "basics.cuh", "\n")  # Which the kernel includes through another.
+    assert len({*keys, key(small_kernel(), 90)}) == 4
+
+
+def test_eight_builds_at_once_leave_one_entry_that_is_used(cache, monkeypatch):
+    with ThreadPoolExecutor(8) as pool:
+        (cubin,) = set(pool.map(compiler.cached_cubin, [small_kernel()] * 8, [90] * 8))
+    assert len(list(cache.iterdir())) == 1
+    monkeypatch.delattr(compiler, "build")
+    assert compiler.cached_cubin(small_kernel(), 90) == cubin
+
+
+def test_a_damaged_or_unwritable_cache_costs_a_compile(cache, monkeypatch):
+    cubin = compiler.cached_cubin(small_kernel(), 90)
+    (entry,) = cache.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compiler.cached_cubin(small_kernel(), 90) == cubin
+    monkeypatch.setenv("CUPY_EP_CACHE_DIR", str(entry / "under a file"))
+    assert compiler.cached_cubin(small_kernel(), 90) == cubin
+
+
+def test_a_failed_build_shows_the_compilers_words(monkeypatch):
+    edit_source(monkeypatch, "ptx.cuh", "#error on purpose\n")
+    with pytest.raises(ep.Error, match=r"(?s)cannot compile layout_clear for sm_90.*on purpose"):
+        compiler.build(small_kernel(), 90)

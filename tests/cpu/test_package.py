@@ -1,0 +1,54 @@
+"""The package as a user gets it, in a new process that sees no GPU."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import hatchling.builders.wheel
+
+from tests.conftest import needs_nvrtc
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cwd=ROOT):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, check=False
+    )
+
+
+def test_the_import_loads_no_framework_and_no_cuda_library():
+    loaded = python("-c", "import sys, cupy_ep; print(*sys.modules)").stdout.split()
+    assert "cupy_ep" in loaded
+    assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py"} & set(loaded)
+
+
+@needs_nvrtc
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    builder = hatchling.builders.wheel.WheelBuilder(str(ROOT))
+    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    where = "from cupy_ep.plan.kernels import SOURCE_DIRECTORY; print(SOURCE_DIRECTORY)"
+    assert python("-c", where, cwd=tmp_path).stdout.strip() == str(tmp_path / "cupy_ep/kernels_cu")
+
+    result = python("-m", "cupy_ep", "demo", "-n", "3", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    for words in ("No GPU here", "NVRTC compiled dispatch_send", "The NumPy reference matches"):
+        assert words in result.stdout
+
+
+@needs_nvrtc
+def test_a_command_that_cannot_run_says_why_in_one_line():
+    for arguments, words in (
+        (["bench"], "no usable NVIDIA GPU"),
+        (["bench", "fast"], "there is no case fast; the cases are decode,"),
+        (["demo", "-n", "0"], "-n must be from 1 to 256"),
+    ):
+        result = python("-m", "cupy_ep", *arguments)
+        assert result.returncode == 1
+        assert result.stderr.startswith(f"cupy-ep: {words}")
+        assert result.stderr.count("\n") == 1

@@ -1,0 +1,65 @@
+"""The processes behind `spawn`, without the GPU."""
+
+import multiprocessing
+import os
+import time
+
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.runtime.communicators import as_communicator, gather
+from cupy_ep.runtime.processes import run_ranks
+
+
+def exchange_settings(link):
+    return gather(link, "greeting", f"{os.environ['CUPY_EP_TEST_GREETING']} {link.rank}")
+
+
+def raise_while_a_peer_sleeps(link):
+    if link.rank == 1:
+        raise KeyError("rank 1 gives up")
+    time.sleep(300)
+
+
+def die(link):
+    if link.rank == 1:
+        os._exit(3)
+    gather(link, "waiting")
+
+
+def return_early(link):
+    return link.rank == 0 or gather(link, "waiting")
+
+
+def take_different_steps(link):
+    gather(link, ["starting", "closing"][link.rank])
+
+
+def test_ranks_gather_and_see_their_environment():
+    results = run_ranks(exchange_settings, 2, {"CUPY_EP_TEST_GREETING": "hello"})
+    assert results == [["hello 0", "hello 1"]] * 2
+    assert "CUPY_EP_TEST_GREETING" not in os.environ
+
+
+@pytest.mark.parametrize(
+    "main, error, message",
+    [
+        (raise_while_a_peer_sleeps, KeyError, "rank 1 gives up"),
+        (die, ep.Error, "rank 1 ended with exit code 3"),
+        (return_early, ep.Error, "rank 0 has returned"),
+        (take_different_steps, ep.Error, r"rank \d is \w+, but rank \d is \w+"),
+    ],
+)
+def test_one_ranks_failure_ends_all_promptly(main, error, message):
+    start = time.monotonic()
+    with pytest.raises(error, match=message):
+        run_ranks(main, 2, {})
+    assert time.monotonic() - start < 9  # Less than the grace before a rank is killed.
+    assert multiprocessing.active_children() == []
+
+
+def test_torchrun_without_a_process_group_says_what_to_call(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ep.Error, match="init_process_group"):
+        as_communicator(None)

@@ -1,0 +1,78 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cupy_ep import Config
+from cupy_ep.plan import exchange
+from cupy_ep.plan.formats import Payload, Rows
+from cupy_ep.plan.sizes import Geometry
+
+MIB = 2**20
+
+
+@st.composite
+def geometries(draw):
+    num_ranks = draw(st.integers(1, 256))
+    num_experts = draw(st.integers(num_ranks, 4096))
+    config = Config(
+        num_experts,
+        draw(st.integers(1, min(32, num_experts))),
+        8 * draw(st.integers(1, 4096)),
+        draw(st.integers(1, 65536)),
+        dtype=draw(st.sampled_from(["bfloat16", "float32"])),
+        reduction=draw(st.sampled_from(["partial", "exact"])),
+    )
+    return Geometry.of(config, num_ranks)
+
+
+@pytest.mark.parametrize(
+    "config, num_ranks, limit",
+    [
+        (Config(256, 8, 7168, 128), 8, 32 * MIB),
+        (Config(256, 8, 7168, 4096), 8, 1024 * MIB),
+        (Config(448, 8, 5120, 2048), 16, 2048 * MIB),
+    ],
+)
+def test_a_buffer_is_within_its_bar(config, num_ranks, limit):
+    assert config.buffer_bytes(num_ranks) <= limit
+
+
+def test_a_buffer_hardly_grows_with_the_experts():
+    few, many = (Config(experts, 8, 7168, 128).buffer_bytes(8) for experts in (8, 4096))
+    assert many < 1.01 * few
+
+
+@given(geometries())
+def test_experts_lie_in_blocks_with_the_larger_first(geometry):
+    blocks = [geometry.local_experts(rank) for rank in range(geometry.num_ranks)]
+    assert [expert for block in blocks for expert in block] == list(range(geometry.num_experts))
+    sizes = [len(block) for block in blocks]
+    assert sizes == sorted(sizes, reverse=True)
+    assert geometry.most_local_experts == sizes[0] <= sizes[-1] + 1
+
+
+@given(geometries(), st.sampled_from([None, "fp8"]))
+def test_every_message_fits_its_mailbox(geometry, quantize):
+    slot = Payload.choose(geometry, None, None, quantize, "float32").slot(geometry)
+    assert geometry.header_bytes + geometry.max_tokens * slot.nbytes <= geometry.mailbox_bytes
+    assert geometry.max_tokens * geometry.row_bytes <= geometry.mailbox_bytes
+    assert geometry.inbox_offset % 128 == geometry.mailbox_bytes % 128 == 0
+    assert len(bytes(exchange.host_structs(geometry)[0]())) <= geometry.flags_offset
+
+
+@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 8), st.randoms())
+def test_the_default_capacity_holds_any_routing(max_tokens, top_k, alignment, random):
+    geometry = Geometry.of(Config(8, top_k, 8, max_tokens), 2)
+    counts = [0] * 4
+    for _ in range(geometry.most_arrivals):
+        for expert in random.sample(range(4), top_k):
+            counts[expert] += 1
+    needed = sum(count + -count % alignment for count in counts)
+    assert needed <= Rows.choose(geometry, 0, "expert", alignment, None).capacity
+
+
+@given(st.integers(1, 128), st.none() | st.integers(1, 200))
+def test_ranks_that_share_a_gpu_fit_side_by_side(ranks, limit):
+    budget = exchange.sm_budget(132, ranks, limit)
+    assert 1 <= budget <= (limit or 132)
+    assert budget * ranks <= 132 - exchange.SPARE_SMS
