@@ -43,6 +43,7 @@ class Groups(NamedTuple):
 def matmul_kernel(dtype: str, inputs: int, outputs: int, gated: bool) -> Kernel:
     constants = {
         "kThreads": _TILE_WEIGHTS,
+        "kBlocksPerSm": _MATMUL_BLOCKS_PER_SM,
         "kInputs": inputs,
         "kOutputs": outputs,
         "kGated": gated,
