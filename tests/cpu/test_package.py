@@ -22,9 +22,11 @@ def python(*arguments, cwd=ROOT):
 
 
 def test_the_import_loads_no_framework_and_no_cuda_library():
-    loaded = python("-c", "import sys, cupy_ep; print(*sys.modules)").stdout.split()
+    # Some CUDA wheels import their namespace when Python starts.
+    program = "import sys; before = {*sys.modules}; import cupy_ep; print(*{*sys.modules} - before)"
+    loaded = {name.partition(".")[0] for name in python("-c", program).stdout.split()}
     assert "cupy_ep" in loaded
-    assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py"} & set(loaded)
+    assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py"} & loaded
 
 
 @needs_nvrtc
