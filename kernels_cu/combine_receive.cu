@@ -36,7 +36,7 @@ struct Reply {
   }
 
   __device__ const char* row(const Params& p, const Receive& receive,
-                             const bool (&arrived)[kRanks]) const {
+                             const Arrived& arrived) const {
     if (!in_range(index, kReplies)) return nullptr;
     const int rank = kReplyPerExpert ? rank_of(expert) : index / kMaxTokens;
     if (!in_range(rank, kRanks) || !arrived[rank]) return nullptr;
@@ -51,7 +51,7 @@ constexpr int kSpans = ceil_div(WeightedSum::kPerRow, kSpanPieces);
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_receive(const __grid_constant__ Params p) {
-  __shared__ bool arrived[kRanks];
+  __shared__ Arrived arrived;
   ptx::await_previous_kernel();
 
   const RoutingSummary summary = p.routing.summary();
@@ -78,4 +78,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       sum.store(p.out + offset);
     }
   }
+  if constexpr (kDirect) receive.confirm_reads(arrived, kCombine);
 }

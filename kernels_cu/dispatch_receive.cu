@@ -1,6 +1,6 @@
 // Dispatch's receive: waits for every source, then labels each token's rows in the result and
-// copies the token there: from its slot, or in a direct dispatch from the one row that the sender
-// filled.
+// copies the token there: from its slot, from a sender that kept it, or in a direct dispatch from
+// the one row that the sender filled.
 
 #include "exchange.cuh"
 #include "result.cuh"
@@ -19,19 +19,30 @@ using Copy = RowCopy<kPayloadBytes>;
 
 // A token in a mailbox.
 struct Delivery {
+  int turn;
   int arrival;
   int source;
   int slot_index;
   const char* slot;
 
-  __device__ Delivery(const Receive& receive, const RowMap& map, int arrival)
-      : arrival(arrival),
+  __device__ Delivery(const Receive& receive, const RowMap& map, int turn)
+      : turn(turn),
+        arrival(map.arrival_in_turn(turn)),
         source(map.source_of(arrival)),
         slot_index(arrival - map.first_arrival[source]),
         slot(receive.mailbox(source) + offset_of_slot(slot_index)) {}
 
   __device__ const Ticket& ticket() const {
     return *reinterpret_cast<const Ticket*>(slot + kTicketOffset);
+  }
+
+  __device__ int token() const { return clamp(ticket().token, 0, kMaxTokens - 1); }
+
+  // The slot that holds the row and its scales.
+  __device__ const char* contents(const Receive& receive, const RowMap& map,
+                                  const Arrived& arrived) const {
+    if (kDirect || !map.keeps_rows[source]) return slot;
+    return receive.mailbox_in(arrived[source], source) + offset_of_slot(token());
   }
 
   // The row for choice k: kNone if it has none here, kDropped if that does not fit.
@@ -43,13 +54,13 @@ struct Delivery {
 };
 
 // Lane k fills the row of the token's choice number k.
-__device__ void place(const Result& out, const RowMap& map, const Delivery& token, Copy& copy,
-                      int chunk) {
-  if constexpr (!kDirect) copy.start(token.slot, chunk);
+__device__ void place(const Result& out, const RowMap& map, const Delivery& token,
+                      const char* contents, Copy& copy, int chunk) {
+  if constexpr (!kDirect) copy.start(contents, chunk);
   const int k = lane_id();
   const Choice choice = k < kTopK ? token.ticket().choices[k] : Choice{kNone, 0, 0.0f};
   int row = max(token.row(map, out.layout, k, choice), kNone);
-  if (kScalesInSlot && chunk == 0) copy_scales(out, token.slot + kScalesOffset, row);
+  if (kScalesInSlot && chunk == 0) copy_scales(out, contents + kScalesOffset, row);
 
   if constexpr (kDirect) {
     const u32 rows = lanes_where(row != kNone);
@@ -66,20 +77,19 @@ __device__ void place(const Result& out, const RowMap& map, const Delivery& toke
 __device__ void label(const Params& p, const RowMap& map, const Delivery& token, int k) {
   const Result& out = p.out;
   const Choice choice = token.ticket().choices[k];
-  const int index = clamp(token.ticket().token, 0, kMaxTokens - 1);
+  const int index = token.token();
   const int row = token.row(map, out.layout, k, choice);
-  const int entry = token.arrival * kTopK + k;
   const bool by_rank = out.layout.is_by_rank();
 
   if (row >= 0) out.source[row] = token.source * kMaxTokens + index;
   if (row >= 0 && !by_rank) out.topk_weights[row] = choice.weight;
   if (by_rank && token.arrival < out.layout.capacity) {
+    const int entry = token.arrival * kTopK + k;
     out.topk_idx[entry] = map.row_of(token.source, choice) == kNone ? kNone : choice.local_expert;
     out.topk_weights[entry] = choice.weight;
   }
-  p.routing.terms()[entry] = {row, choice.weight};
-  if (k == 0)
-    p.routing.arrivals()[token.arrival] = {token.source, u16(index), u16(token.slot_index)};
+  p.routing.terms()[token.turn * kTopK + k] = {row, choice.weight};
+  if (k == 0) p.routing.arrivals()[token.turn] = {token.source, u16(index), u16(token.slot_index)};
 }
 
 // One warp records the totals.
@@ -101,7 +111,7 @@ __device__ void summarize(const Params& p, const RowMap& map, int local_experts)
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     dispatch_receive(const __grid_constant__ Params p) {
-  __shared__ bool arrived[kRanks];
+  __shared__ Arrived arrived;
   __shared__ RowMap map;
   Copy copy;
   ptx::await_previous_kernel();
@@ -120,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const i64 chunks = all_in_place ? 0 : i64(map.num_arrivals()) * Copy::kChunks;
 #pragma unroll 1
   for (u64 chunk = grid_warp_id(); chunk < chunks; chunk += grid_warps()) {
-    place(p.out, map, Delivery(receive, map, chunk / Copy::kChunks), copy, chunk % Copy::kChunks);
+    const Delivery token(receive, map, chunk / Copy::kChunks);
+    place(p.out, map, token, token.contents(receive, map, arrived), copy, chunk % Copy::kChunks);
   }
 #pragma unroll 1
   for (u32 entry = spare_thread_id(); entry < map.num_arrivals() * kTopK; entry += grid_threads()) {
@@ -128,5 +139,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   label_unused_rows(p.out, map);
   zero_padding(p.out, map, local_experts);
+  if (!kDirect && map.any_keeps_rows()) receive.confirm_reads(arrived, kDispatch);
   copy.precede_exit();
 }

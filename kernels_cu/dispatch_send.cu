@@ -17,6 +17,7 @@ struct Params {
   RunCounts counted;
   Targets targets;
   Routing routing;
+  int keep_rows;  // See message.cuh.
   int reply_per_expert;
   u32 signature;
 };
@@ -72,7 +73,8 @@ __device__ void send_part(const Params& p, const Send& send, const Tally& tally,
     if (kHasGivenScales) scales.load(given_scales, 0);
   }
 
-  const Route route(send, p.targets, tally, in_window);
+  Route route(send, p.targets, tally, in_window);
+  if (!kDirect && p.keep_rows) route.keep_row(send, token);
   if (part == kTicketPart) {
     send_ticket(p, token, weight, route);
     for (int index = 0; kHasGivenScales && index < scales.kPerRow; ++index) {
@@ -87,15 +89,19 @@ __device__ void send_part(const Params& p, const Send& send, const Tally& tally,
   }
 }
 
-__device__ void send_headers(const Send& send, const Tally& tally) {
+__device__ void send_headers(const Params& p, const Send& send, const Tally& tally) {
   // From the far end of the block, where warps have the least to do.
 #pragma unroll 1
   for (int bin = kThreads - 1 - threadIdx.x; bin < kBins; bin += kThreads) {
     const int rank = bin < kExperts ? rank_of(bin) : bin - kExperts;
     auto* header = reinterpret_cast<Header*>(send.mailbox_at(rank, send.self.rank));
     if (!header) continue;
-    (bin < kExperts ? header->tokens_per_expert[bin - first_expert_of(rank)] : header->num_slots) =
-        tally.total(bin);
+    if (bin < kExperts) {
+      header->tokens_per_expert[bin - first_expert_of(rank)] = tally.total(bin);
+    } else {
+      header->num_slots = tally.total(bin);
+      header->keeps_rows = p.keep_rows;
+    }
   }
 }
 
@@ -108,20 +114,20 @@ __device__ void prefetch_rows(const void* rows, int row_bytes, Run run) {
 }
 
 // Returns the signature for the rows' own exchange.
-__device__ u32 await_announcements(const Params& p, bool (&arrived)[kRanks]) {
+__device__ u32 await_announcements(const Params& p, Arrived& arrived) {
   const Receive announced(p.self, p.signature);
   announced.await_peers(arrived, kDispatch);
   find_first_rows(announced, p.targets.layout);
   // With counts missing, rows land in the wrong places, and no peer may take them for good.
   bool is_whole = true;
-  for (int peer = 0; peer < kRanks; ++peer) is_whole &= arrived[peer];
+  for (int peer = 0; peer < kRanks; ++peer) is_whole &= arrived[peer] != nullptr;
   return is_whole ? p.signature : ~p.signature;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     dispatch_send(const __grid_constant__ Params p) {
   __shared__ Tally tally;
-  __shared__ bool arrived[kRanks];
+  __shared__ Arrived arrived;
   Copy copy;
   tally.clear();
   ptx::await_previous_kernel();
@@ -149,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   // The last block has counted every token.
   if (blockIdx.x == gridDim.x - 1) {
-    send_headers(send, tally);
+    send_headers(p, send, tally);
     if (threadIdx.x == kThreads - 1) {
       const int asked = p.ids.asked_count();
       if (asked != run.end) report_bad_input(p.self, kBadTokenCount, asked);

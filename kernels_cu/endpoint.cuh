@@ -3,7 +3,7 @@
 
 #include "basics.cuh"
 
-// The start of a rank's buffer. Only that rank's kernels touch it.
+// The start of a rank's buffer. Only that rank's kernels write to it.
 struct State {
   u32 call;                 // The number of the latest send. It wraps around.
   u32 finished_blocks;      // Of the send that is running.
@@ -19,7 +19,7 @@ struct Status {
   int any_lost;     // Set after an entry of `lost`.
   u32 lost_in_call;
   int lost_in_phase;  // kDispatch or kCombine.
-  int lost[kRanks];   // 0, kTimedOut or kOtherCall.
+  int lost[kRanks];   // 0, kTimedOut, kOtherCall or kGaveUp.
 };
 
 // The first field of every exchange kernel's parameters.

@@ -25,6 +25,8 @@ struct Exchange {
   __device__ char* mailbox_in(char* buffer, int mailbox) const {
     return buffer + kInboxOffset + (half() * kMailboxes + mailbox) * i64(kMailboxBytes);
   }
+
+  __device__ char* own_buffer() const { return reinterpret_cast<char*>(self.state); }
 };
 
 struct Send : Exchange {
@@ -71,6 +73,9 @@ struct Send : Exchange {
   }
 };
 
+// The buffer of each peer whose flag has come, else null. Lives in shared memory.
+using Arrived = char* [kRanks];
+
 // A receive changes nothing unless a peer is lost, so it may run more than once.
 struct Receive : Exchange {
   __device__ Receive(const Endpoint& self, u32 signature)
@@ -78,16 +83,17 @@ struct Receive : Exchange {
 
   __device__ const char* mailbox(int index) const { return mailbox_in(own_buffer(), index); }
 
-  // Every thread calls this before it reads a mailbox. `arrived` is in shared memory.
-  __device__ void await_peers(bool (&arrived)[kRanks], int phase) const {
+  // Every thread calls this before it reads a mailbox.
+  __device__ void await_peers(Arrived& arrived, int phase) const {
     // A thread for each half, so that the first look at the flags need not wait for `call` to load.
 #pragma unroll 1
     for (int index = threadIdx.x; index < 2 * kRanks; index += kThreads) {
       const int peer = index % kRanks;
-      const bool is_known = self.state->buffer_of[peer];
+      char* buffer = self.state->buffer_of[peer];
       const u64* flag = flags_in(own_buffer()) + index;
       const u64 seen = look_at(flag);
-      if (index / kRanks == half()) arrived[peer] = is_known && await_flag(flag, seen, peer, phase);
+      if (index / kRanks != half()) continue;
+      arrived[peer] = buffer && await_flag(flag, seen, peer, phase) ? buffer : nullptr;
     }
     // Passes what those threads acquired on to the block.
     __syncthreads();
@@ -95,12 +101,23 @@ struct Receive : Exchange {
     ptx::admit_next_kernel();
   }
 
+  // Every thread calls this after its last read of a peer's memory. Peers leave that alone while
+  // they wait for this rank's next flag, but one that has given up waiting goes on.
+  __device__ void confirm_reads(const Arrived& arrived, int phase) const {
+    __syncthreads();
+#pragma unroll 1
+    for (int peer = threadIdx.x; peer < kRanks; peer += kThreads) {
+      // Pairs with the fence in `lose`: if the block read anything newer, this sees the null.
+      __threadfence_system();
+      const auto* theirs = reinterpret_cast<const volatile State*>(arrived[peer]);
+      if (theirs && !theirs->buffer_of[self.rank]) lose(peer, kGaveUp, phase);
+    }
+  }
+
  private:
   // A wait longer than this is no longer about latency, and can afford to ask the host.
   static constexpr u64 kPatienceNs = 2'000'000;
   static constexpr u32 kNapNs = 20'000;
-
-  __device__ char* own_buffer() const { return reinterpret_cast<char*>(self.state); }
 
   // Pairs with the release in Send::publish.
   __device__ static u64 look_at(const u64* flag) { return ptx::load_acquire_system(flag); }
@@ -124,11 +141,11 @@ struct Receive : Exchange {
 
   // Later calls neither wait for this peer nor write to it.
   __device__ bool lose(int peer, int reason, int phase) const {
-    self.state->buffer_of[peer] = nullptr;
+    static_cast<volatile State*>(self.state)->buffer_of[peer] = nullptr;
     status().lost[peer] = reason;
     status().lost_in_call = call;
     status().lost_in_phase = phase;
-    // The host polls `any_lost` and then reads the rest.
+    // The host polls `any_lost` and then reads the rest. See also `confirm_reads`.
     __threadfence_system();
     status().any_lost = 1;
     return false;

@@ -1,10 +1,13 @@
-// A dispatch message: a header, then one slot for each token, in token order.
+// A dispatch message: a header, then one slot for each token, in token order. A sender may keep the
+// rows and scales for the receivers to fetch: those of token t are then in slot t of its own
+// mailbox.
 #pragma once
 
 #include "basics.cuh"
 
 struct Header {
   int num_slots;
+  int keeps_rows;
   int tokens_per_expert[kMostLocalExperts];
 };
 

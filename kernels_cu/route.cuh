@@ -81,6 +81,14 @@ struct Route {
     }
   }
 
+  // The row goes to this rank's own mailbox instead, once for all ranks.
+  __device__ void keep_row(const Send& send, int token) {
+    char* kept = send.mailbox_in(send.own_buffer(), send.self.rank) + offset_of_slot(token);
+    const bool writes = first_lane(lanes_where(leads)) == lane_id();
+    payload = writes ? kept : nullptr;
+    scales = writes ? kept + kScalesOffset : nullptr;
+  }
+
  private:
   // At the first of the token's rows that fits. The receiver copies it from there to the others.
   __device__ void aim_at_result(const Targets& targets, u32 same_rank) {

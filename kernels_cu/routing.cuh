@@ -43,8 +43,10 @@ struct Routing {
   __device__ float* weights() const { return at<float>(kRoutingWeightsOffset); }
   __device__ int* replies() const { return at<int>(kRoutingRepliesOffset); }
 
-  // The tokens that came here, by source and then by token, with kTopK terms each.
-  __device__ int* first_arrivals() const { return at<int>(kRoutingSourcesOffset); }  // [kRanks]
+  // For each source, how many tokens came from those before it.
+  __device__ int* first_arrivals() const { return at<int>(kRoutingSourcesOffset); }
+
+  // The tokens that came here, ordered by RowMap::arrival_in_turn, with kTopK terms each.
   __device__ Arrival* arrivals() const { return at<Arrival>(kRoutingArrivalsOffset); }
   __device__ Term* terms() const { return at<Term>(kRoutingTermsOffset); }
 

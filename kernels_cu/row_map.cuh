@@ -11,6 +11,7 @@ struct RowMap {
   // Arrivals are numbered by source, then by slot. In the rank layout that number is the row.
   int first_arrival[kRanks + 1];
   int end_row;  // After the last expert and its padding.
+  bool keeps_rows[kRanks];
 
   // header_of(source) is null for a source that sent nothing.
   template <class HeaderOf>
@@ -26,6 +27,7 @@ struct RowMap {
       if (header && (expert < local_experts || expert == kMostLocalExperts)) {
         count = *(expert < local_experts ? &header->tokens_per_expert[expert] : &header->num_slots);
       }
+      if (expert == kMostLocalExperts) keeps_rows[source] = header && header->keeps_rows;
       int& entry = expert < kMostLocalExperts ? first_row[source][expert] : first_arrival[source];
       entry = clamp(count, 0, kMaxTokens);
     }
@@ -36,7 +38,21 @@ struct RowMap {
   }
 
   __device__ int num_arrivals() const { return first_arrival[kRanks]; }
+
+  // The arrivals in an order that takes turns among the sources. In their own order, all ranks
+  // would use one rank's link at the same time.
+  __device__ int arrival_in_turn(u32 turn) const {
+    const u32 stretch = u32(num_arrivals()) / kRanks;
+    return turn < stretch * kRanks ? turn % kRanks * stretch + turn / kRanks : turn;
+  }
+
   __device__ int source_of(int arrival) const { return segment_of<kRanks>(first_arrival, arrival); }
+
+  __device__ bool any_keeps_rows() const {
+    bool any = false;
+    for (int source = lane_id(); source < kRanks; source += kLanes) any |= keeps_rows[source];
+    return lanes_where(any);
+  }
 
   __device__ int begin_of(int expert) const { return first_row[0][expert]; }
   __device__ int end_of(int expert) const { return first_row[kRanks][expert]; }

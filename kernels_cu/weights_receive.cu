@@ -13,7 +13,7 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     weights_receive(const __grid_constant__ Params p) {
-  __shared__ bool arrived[kRanks];
+  __shared__ Arrived arrived;
   ptx::await_previous_kernel();
 
   const RoutingSummary summary = p.routing.summary();

@@ -24,11 +24,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Send send(p.self, p.signature + summary.call);
   for (int entry = spare_thread_id(); entry < summary.arrivals() * kTopK; entry += grid_threads()) {
     const Arrival arrival = p.routing.arrivals()[entry / kTopK];
-    const int row = p.by_rank ? entry / kTopK : p.routing.terms()[entry].row;
+    const int k = entry % kTopK;
+    // In the rank layout a token's only row is its first term.
+    const int row = p.routing.terms()[p.by_rank ? entry - k : entry].row;
     if (!arrival.is_valid() || row == kNone) continue;
-    const float value = in_range(row, p.capacity) ? p.values[p.by_rank ? entry : row] : 0.0f;
+    const float value =
+        in_range(row, p.capacity) ? p.values[p.by_rank ? i64(row) * kTopK + k : row] : 0.0f;
     auto* home = reinterpret_cast<float*>(send.mailbox_at(arrival.source, p.self.rank));
-    if (home) home[arrival.token * kTopK + entry % kTopK] = value;
+    if (home) home[arrival.token * kTopK + k] = value;
   }
   send.publish();
 }

@@ -18,7 +18,7 @@ from .sizes import (
 
 # The codes in a Status.
 BAD_EXPERT, BAD_TOKEN_COUNT = 1, 2
-TIMED_OUT, OTHER_CALL = 1, 2
+TIMED_OUT, OTHER_CALL, GAVE_UP = 1, 2, 3
 PHASES = ("dispatch", "combine")
 
 
@@ -42,7 +42,10 @@ class Tuning(NamedTuple):
     stage_bytes: int = 3584
     # With more tokens than this, a dispatch counts them in a kernel of its own.
     count_above: int = 256
-    send_sum: SumTuning = SumTuning(1024, 2, 2, 4)
+    # With more tokens than this, a send keeps its rows and the receivers fetch them. That saves a
+    # copy through memory, and costs a round trip over the link.
+    keep_above: int = 256
+    send_sum: SumTuning = SumTuning(1024, 2, 2, 1)
     receive_sum: SumTuning = SumTuning(1024, 1, 6, 1)
 
     @classmethod
@@ -81,6 +84,7 @@ def _exchange_kernel(name: str, geometry: Geometry, threads: int, **own: int) ->
         "kBadTokenCount": BAD_TOKEN_COUNT,
         "kTimedOut": TIMED_OUT,
         "kOtherCall": OTHER_CALL,
+        "kGaveUp": GAVE_UP,
         **routing_constants(geometry.num_ranks, geometry.num_experts, geometry.top_k),
         **element_constants(geometry.dtype),
         **{f"k{phase.title()}": code for code, phase in enumerate(PHASES)},

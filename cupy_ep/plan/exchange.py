@@ -143,6 +143,7 @@ class Planner:
                 "layout": _row_layout(form.rows, direct.layout.capacity if direct else 0),
             },
             routing={"base": routing},
+            keep_rows=not direct and tokens.rows > self._tuning.keep_above,
             reply_per_expert=self.replies_per_expert(form.rows),
             signature=signature,
         )

@@ -123,7 +123,7 @@ class Geometry:
 
     @cached_property
     def header_bytes(self) -> int:
-        return round_up(4 * (1 + self.most_local_experts), CACHE_LINE_BYTES)
+        return round_up(4 * (2 + self.most_local_experts), CACHE_LINE_BYTES)
 
     @cached_property
     def largest_slot_bytes(self) -> int:

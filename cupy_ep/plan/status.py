@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
-from .constants import BAD_EXPERT, OTHER_CALL, PHASES, TIMED_OUT
+from .constants import BAD_EXPERT, GAVE_UP, OTHER_CALL, PHASES, TIMED_OUT
 from .sizes import Geometry
 
 
@@ -19,11 +19,13 @@ def lost_peer_error(status: Any, rank: int, timeout: float) -> Error | None:
             "the same dispatches and combines, with the same quantization and the same handles; "
             "this buffer cannot be used again"
         )
-    late = [peer for peer, reason in enumerate(reasons) if reason == TIMED_OUT]
+    if peers := [peer for peer, reason in enumerate(reasons) if reason == TIMED_OUT]:
+        problem = f"did not reach {call} within {timeout:g} s"
+    else:
+        peers = [peer for peer, reason in enumerate(reasons) if reason == GAVE_UP]
+        problem = f"gave up waiting for this rank, so the result of {call} may be wrong"
     return PeerTimeoutError(
-        f"rank {rank}: {_ranks(late)} did not reach {call} within {timeout:g} s; "
-        "this buffer cannot be used again",
-        late,
+        f"rank {rank}: {_ranks(peers)} {problem}; this buffer cannot be used again", peers
     )
 
 

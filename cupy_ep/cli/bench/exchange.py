@@ -138,7 +138,7 @@ def _count_bytes(work: Workload) -> tuple[list[int], list[int]]:
     read = geometry.row_bytes if case.payload == "cast" else sent
     all_tokens, pairs = case.ranks * case.tokens, case.ranks * (case.ranks - 1)
     memory = [all_tokens * read + rows * sent, (rows + all_tokens) * geometry.row_bytes]
-    ticket, header, flag = 8 * case.top_k + 4, 4 * (1 + geometry.most_local_experts), 8
+    ticket, header, flag = 8 * case.top_k + 4, 4 * (2 + geometry.most_local_experts), 8
     link = [
         crossings * (sent + ticket) + pairs * (header + flag),
         crossings * geometry.row_bytes + pairs * flag,
