@@ -13,6 +13,7 @@ from .calls.result import Options, empty_result
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
+from .plan.constants import JUNCTION
 from .plan.exchange import Phase
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
@@ -191,11 +192,14 @@ class LocalCluster:
     def _run(self, work: Submission, calls: Sequence[Call]) -> list[Any]:
         if len({len(call.sends) for call in calls}) > 1:
             raise ValueError("out must be direct on all ranks or on none, got a mix")
+        ends = [JUNCTION.launch(1, unused=0)] if self._side_streams and work.is_captured else []
+        work.launch(*ends)
         # Phase by phase, since CUDA may run a graph's branches one after another, and a receive
         # that came before another rank's send would then wait in vain.
         for phase in zip(*(call.sends for call in calls), strict=True):
             self._launch(work, phase)
         self._launch(work, [[call.receive(work)] for call in calls])
+        work.launch(*ends)
         return [call.result for call in calls]
 
     def _launch(self, work: Submission, by_rank: Sequence[Phase]) -> None:

@@ -12,11 +12,14 @@ struct alignas(kBytes) Unit {
 template <int kBytes>
 using UnitOfRow = typename Select<kBytes % 16 == 0, Vector, Unit<kBytes & -kBytes>>::Type;
 
-template <class T>
+template <bool kEvictFirst, class T>
 __device__ inline T load_unit(const T* address) {
   return *address;
 }
-__device__ inline Vector load_unit(const Vector* address) { return ptx::load_once(address); }
+template <bool kEvictFirst>
+__device__ inline Vector load_unit(const Vector* address) {
+  return ptx::load<kEvictFirst>(address);
+}
 
 template <class T>
 __device__ inline void store_unit(T* address, const T& value) {
@@ -27,7 +30,7 @@ __device__ inline void store_unit(Vector* address, const Vector& value) {
 }
 
 // Piece number `index` of a row of kBytes, kUnits to a lane.
-template <int kBytes, int kUnits>
+template <int kBytes, int kUnits, bool kEvictFirst = false>
 struct Piece {
   using Type = UnitOfRow<kBytes>;
   static constexpr int kRowUnits = kBytes / sizeof(Type);
@@ -44,11 +47,11 @@ struct Piece {
   }
 
   __device__ void load(const char* row, int index) {
+    const auto* units_of_row = reinterpret_cast<const Type*>(row);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const int place = place_of(index, unit);
-      units[unit] =
-          is_in_row(place) ? load_unit(reinterpret_cast<const Type*>(row) + place) : Type{};
+      units[unit] = is_in_row(place) ? load_unit<kEvictFirst>(units_of_row + place) : Type{};
     }
   }
 

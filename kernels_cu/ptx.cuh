@@ -55,13 +55,21 @@ __device__ inline void sleep(u32 duration_ns) {
 
 // ---- Moving rows
 
-// For data that is read once: it is the first to leave the cache.
-__device__ inline Vector load_once(const Vector* address) {
+// With kEvictFirst, the data is the first to leave the cache again.
+template <bool kEvictFirst>
+__device__ inline Vector load(const Vector* address) {
   Vector v;
-  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(address)
-               : "memory");
+#define LOAD(hint)                                                                  \
+  asm volatile("ld.global" hint ".v4.u32 {%0, %1, %2, %3}, [%4];"                   \
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) \
+               : "l"(address)                                                       \
+               : "memory")
+  if constexpr (kEvictFirst) {
+    LOAD(".cs");
+  } else {
+    LOAD("");
+  }
+#undef LOAD
   return v;
 }
 
@@ -104,11 +112,9 @@ __device__ inline void init_bulk_barrier(u64* barrier) {
 
 __device__ inline void start_bulk_load(char* to, const char* from, u32 bytes, u64* barrier) {
   asm volatile(
-      "{ .reg .b64 once;\n"
-      "createpolicy.fractional.L2::evict_first.b64 once;\n"
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], once; }" ::"r"(shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier))
       : "memory");
 }

@@ -6,7 +6,7 @@
 
 // A lane holds kSumUnits vectors of the sum, and has kSumRows rows in flight.
 struct WeightedSum {
-  using RowPiece = Piece<kRowBytes, kSumUnits>;
+  using RowPiece = Piece<kRowBytes, kSumUnits, kEvictFirst>;
   static constexpr int kPerRow = RowPiece::kPerRow;
 
   int index;

@@ -21,13 +21,15 @@ BAD_EXPERT, BAD_TOKEN_COUNT = 1, 2
 TIMED_OUT, OTHER_CALL, GAVE_UP = 1, 2, 3
 PHASES = ("dispatch", "combine")
 
+JUNCTION = Kernel("junction", {"kThreads": 32})
+
 
 class SumTuning(NamedTuple):
     threads: int
     units: int  # Vectors of the sum that a lane holds.
     rows: int  # Rows that a lane has in flight.
     span: int  # Pieces that a warp sums for each look at the routing.
-    prefetch: bool = True
+    evict_first: bool = False  # Rows that were read make way for those still in the cache.
 
 
 class Tuning(NamedTuple):
@@ -36,22 +38,21 @@ class Tuning(NamedTuple):
     A kernel has at most one block for each SM that it may use.
     """
 
-    threads: int = 1024
-    cast_threads: int = 512
+    threads: int = 512
     # Each warp's shared memory for bulk copies, at most. With 0, rows go through registers.
-    stage_bytes: int = 3584
+    stage_bytes: int = 7168
     # With more tokens than this, a dispatch counts them in a kernel of its own.
     count_above: int = 256
     # With more tokens than this, a send keeps its rows and the receivers fetch them. That saves a
     # copy through memory, and costs a round trip over the link.
     keep_above: int = 256
     send_sum: SumTuning = SumTuning(1024, 2, 2, 1)
-    receive_sum: SumTuning = SumTuning(1024, 1, 6, 1)
+    receive_sum: SumTuning = SumTuning(1024, 1, 6, 1, evict_first=True)
 
     @classmethod
     def for_architecture(cls, architecture: int) -> "Tuning":
         # Older GPUs have no copy engine, and sm_120 has too little shared memory for the stages.
-        return cls() if 90 <= architecture < 120 else cls(stage_bytes=0)
+        return cls() if 90 <= architecture < 120 else cls(threads=1024, stage_bytes=0)
 
 
 class Path(NamedTuple):
@@ -134,7 +135,7 @@ def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Pa
     return _exchange_kernel(
         "dispatch_send",
         geometry,
-        tuning.cast_threads if payload.cast else tuning.threads,
+        tuning.threads,
         **_message(geometry, payload, path),
         **_stages(0 if payload.cast else payload.row_bytes, tuning, first_rows_bytes),
         kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
@@ -160,7 +161,7 @@ def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path:
 
 def _sum_kernel(name: str, geometry: Geometry, tuning: SumTuning, **own: int) -> Kernel:
     own |= {"kSumUnits": tuning.units, "kSumRows": tuning.rows, "kSpanPieces": tuning.span}
-    return _exchange_kernel(name, geometry, tuning.threads, **own, kPrefetch=tuning.prefetch)
+    return _exchange_kernel(name, geometry, tuning.threads, **own, kEvictFirst=tuning.evict_first)
 
 
 @cache

@@ -48,6 +48,7 @@ def kernels_of(case, architecture):
         constants.combine_sum(geometry, tuning),
         constants.combine_copy(geometry, tuning, False),
         constants.combine_receive(geometry, tuning, False, case.direct),
+        constants.JUNCTION,
         *(constants.plain_kernel(name, geometry, tuning) for name in PLAIN_KERNELS.split()),
     ]
 

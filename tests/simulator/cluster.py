@@ -21,7 +21,6 @@ from .machine import Machine, SimulationError, address, garbage
 # Few threads and short chunks, so that small shapes go round every loop.
 BULK = Tuning(
     threads=64,
-    cast_threads=64,
     stage_bytes=256,
     count_above=8,
     keep_above=5,

@@ -10,18 +10,26 @@ from ..timing import median_microseconds
 from .cases import Layout
 from .tools import ROUNDS, Figure, copy_floors, require
 
+# A graph's own launch takes longer than this work, so it is also timed as one step of many.
+_CALLS_IN_A_ROW = 20
+
 
 def measure(case: Layout) -> list[Figure]:
     exchange = case.exchange
     ids = exchange.routing(0)
     on_gpu = cupy.asarray(ids)
-    with capture() as graph:
-        got = get_dispatch_layout(on_gpu, exchange.experts, exchange.ranks)
-    graph.launch()
     expected = reference.get_dispatch_layout(ids, exchange.experts, exchange.ranks)
-    for field, wanted in vars(expected).items():
-        require(np.array_equal(getattr(got, field).get(), wanted), field)
-
-    (time,) = median_microseconds([graph.launch], ROUNDS)
     nbytes = ids.nbytes + sum(array.nbytes for array in vars(expected).values())
-    return [Figure("layout", time, copy_floors([nbytes])[0], nbytes)]
+
+    figures = []
+    for step, calls in (("alone", 1), ("in a row", _CALLS_IN_A_ROW)):
+        with capture() as graph:
+            for _ in range(calls):
+                got = get_dispatch_layout(on_gpu, exchange.experts, exchange.ranks)
+        graph.launch()
+        for field, wanted in vars(expected).items():
+            require(np.array_equal(getattr(got, field).get(), wanted), field)
+        (time,) = median_microseconds([graph.launch], ROUNDS)
+        (floor,) = copy_floors([nbytes], calls)
+        figures.append(Figure(step, time / calls, floor / calls, nbytes))
+    return figures

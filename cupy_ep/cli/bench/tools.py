@@ -43,14 +43,15 @@ def random_bfloat16(shape: tuple[int, ...], seed: int, limit: float = 1.0) -> An
     return fill_randomly(cupy.empty(shape, "bfloat16"), seed, limit)
 
 
-def copy_floors(memory_bytes: Sequence[int]) -> list[float]:
+def copy_floors(memory_bytes: Sequence[int], repeats: int = 1) -> list[float]:
     """The times of plain copies that read and write so many bytes, measured as the steps are."""
     graphs, arrays = [], []
     for nbytes in memory_bytes:
         arrays.append([random_bfloat16((nbytes // 4,), seed) for seed in (0, 1)])
         source, target = arrays[-1]
         with capture() as graph:
-            target.data.copy_from_device_async(source.data, source.nbytes)
+            for _ in range(repeats):
+                target.data.copy_from_device_async(source.data, source.nbytes)
         graphs.append(graph)
     return median_microseconds([graph.launch for graph in graphs], ROUNDS)
 

@@ -22,7 +22,8 @@ inline void admit_next_kernel() {}
 inline u64 nanoseconds() { return sim::clock_after_poll(); }
 inline void sleep(u32) {}
 
-inline Vector load_once(const Vector* address) {
+template <bool kEvictFirst>
+inline Vector load(const Vector* address) {
   sim::step();
   return *address;
 }
