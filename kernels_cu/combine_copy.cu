@@ -1,6 +1,7 @@
 // Combine's send for rows that go home as they are: the rank layout's one row for each arrival, or
 // in an exact reduction one for each expert. It never waits. A warp takes one chunk at a time.
 
+#include "dealer.cuh"
 #include "replies.cuh"
 #include "routing.cuh"
 #include "row_copy.cuh"
@@ -50,8 +51,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Send send(p.self, p.signature + summary.call);
   const u64 chunks = u64(summary.arrivals()) * Copy::kChunks;
 #pragma unroll 1
-  for (u64 chunk = grid_warp_id(); chunk < chunks; chunk += grid_warps()) {
-    send_chunk(p, send, copy, chunk / Copy::kChunks, chunk % Copy::kChunks);
+  for (Dealer<1> dealt; dealt.job < chunks; dealt.advance(p.self)) {
+    send_chunk(p, send, copy, dealt.job / Copy::kChunks, dealt.job % Copy::kChunks);
   }
   copy.precede_release();
   send.publish();

@@ -1,6 +1,7 @@
 // Combine's send for a partial reduction: sums each arrival's rows with their weights, and sends
 // the one row home. It never waits. A warp takes a span of one arrival's pieces at a time.
 
+#include "dealer.cuh"
 #include "replies.cuh"
 #include "routing.cuh"
 #include "weighted_sum.cuh"
@@ -55,12 +56,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const RoutingSummary summary = p.routing.summary();
   const Send send(p.self, p.signature + summary.call);
-  u64 span = grid_warp_id();
+  // Jobs are small, and one counter could not deal them fast enough one by one.
+  Dealer<2> dealt;
 #pragma unroll 1
-  for (Job next(p.routing, span); span < u64(summary.arrivals()) * kSpans; span += grid_warps()) {
+  for (Job next(p.routing, dealt.job); dealt.job < u64(summary.arrivals()) * kSpans;) {
     const Job job = next;
-    next = Job(p.routing, span + grid_warps());
-    send_span(p, send, job, span % kSpans);
+    const int span = dealt.job % kSpans;
+    dealt.advance(p.self);
+    next = Job(p.routing, dealt.job);
+    send_span(p, send, job, span);
   }
   send.publish();
 }

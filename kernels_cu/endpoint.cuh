@@ -7,6 +7,7 @@
 struct State {
   u32 call;                 // The number of the latest send. It wraps around.
   u32 finished_blocks;      // Of the send that is running.
+  u32 hands_dealt;          // In that send, by a Dealer.
   char* buffer_of[kRanks];  // Each peer's buffer as mapped here; null once the peer is lost.
 };
 

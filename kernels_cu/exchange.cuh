@@ -68,8 +68,10 @@ struct Send : Exchange {
     for (char* buffer : buffers) {
       if (buffer) ptx::store_release_system(flag_in(buffer, self.rank), flag_value());
     }
-    // Every block read the old number before it counted itself.
-    if (lane_id() == 0) self.state->call = call;
+    // Every block was done with these before it counted itself.
+    if (lane_id() != 0) return;
+    self.state->call = call;
+    self.state->hands_dealt = 0;
   }
 };
 

@@ -46,8 +46,10 @@ class Tuning(NamedTuple):
     # With more tokens than this, a send keeps its rows and the receivers fetch them. That saves a
     # copy through memory, and costs a round trip over the link.
     keep_above: int = 256
-    send_sum: SumTuning = SumTuning(1024, 2, 2, 1)
-    receive_sum: SumTuning = SumTuning(1024, 1, 6, 1, evict_first=True)
+    # The jobs that each warp of a combine's send takes before it has to ask for more.
+    fixed_rounds: int = 4
+    send_sum: SumTuning = SumTuning(512, 4, 2, 1)
+    receive_sum: SumTuning = SumTuning(512, 2, 8, 1, evict_first=True)
 
     @classmethod
     def for_architecture(cls, architecture: int) -> "Tuning":
@@ -166,15 +168,15 @@ def _sum_kernel(name: str, geometry: Geometry, tuning: SumTuning, **own: int) ->
 
 @cache
 def combine_sum(geometry: Geometry, tuning: Tuning) -> Kernel:
-    return _sum_kernel("combine_sum", geometry, tuning.send_sum, kWeighted=True)
+    own = {"kWeighted": True, "kFixedRounds": tuning.fixed_rounds}
+    return _sum_kernel("combine_sum", geometry, tuning.send_sum, **own)
 
 
 @cache
 def combine_copy(geometry: Geometry, tuning: Tuning, per_expert: bool) -> Kernel:
+    own = {"kReplyPerExpert": per_expert, "kFixedRounds": tuning.fixed_rounds}
     stages = _stages(geometry.row_bytes, tuning)
-    return _exchange_kernel(
-        "combine_copy", geometry, tuning.threads, **stages, kReplyPerExpert=per_expert
-    )
+    return _exchange_kernel("combine_copy", geometry, tuning.threads, **own, **stages)
 
 
 @cache

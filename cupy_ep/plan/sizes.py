@@ -143,7 +143,7 @@ class Geometry:
 
     @cached_property
     def flags_offset(self) -> int:
-        return round_up(8 * (1 + self.num_ranks), CACHE_LINE_BYTES)
+        return round_up(8 * (2 + self.num_ranks), CACHE_LINE_BYTES)
 
     @cached_property
     def inbox_offset(self) -> int:

@@ -24,6 +24,7 @@ BULK = Tuning(
     stage_bytes=256,
     count_above=8,
     keep_above=5,
+    fixed_rounds=2,
     send_sum=SumTuning(64, 1, 2, 2),
     receive_sum=SumTuning(64, 1, 3, 2),
 )

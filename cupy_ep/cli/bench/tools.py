@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from ...errors import Error
 from ...graph import capture
+from ...plan.sizes import VECTOR_BYTES, ceil_div
 from ...runtime.libraries import cupy
 from ..timing import median_microseconds
 
 ROUNDS = 50
+_COPY_THREADS = 512
 
 
 class Figure(NamedTuple):
@@ -43,15 +45,27 @@ def random_bfloat16(shape: tuple[int, ...], seed: int, limit: float = 1.0) -> An
     return fill_randomly(cupy.empty(shape, "bfloat16"), seed, limit)
 
 
+@cache
+def _copy() -> Any:
+    # CUDA's own copy is as fast for round sizes only.
+    code = """extern "C" __global__ void copy(const uint4* from, uint4* to, long long size) {
+        const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < size) to[i] = from[i];
+    }"""
+    return cupy.RawKernel(code, "copy")
+
+
 def copy_floors(memory_bytes: Sequence[int], repeats: int = 1) -> list[float]:
     """The times of plain copies that read and write so many bytes, measured as the steps are."""
     graphs, arrays = [], []
+    _copy().compile()
     for nbytes in memory_bytes:
-        arrays.append([random_bfloat16((nbytes // 4,), seed) for seed in (0, 1)])
-        source, target = arrays[-1]
+        vectors = nbytes // (2 * VECTOR_BYTES)
+        arrays.append([random_bfloat16((vectors, VECTOR_BYTES // 2), seed) for seed in (0, 1)])
+        grid = (ceil_div(vectors, _COPY_THREADS),), (_COPY_THREADS,)
         with capture() as graph:
             for _ in range(repeats):
-                target.data.copy_from_device_async(source.data, source.nbytes)
+                _copy()(*grid, (*arrays[-1], cupy.int64(vectors)))
         graphs.append(graph)
     return median_microseconds([graph.launch for graph in graphs], ROUNDS)
 

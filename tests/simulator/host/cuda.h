@@ -36,7 +36,8 @@ inline unsigned atomicOr(unsigned* address, unsigned bits) {
   sim::step();
   return __atomic_fetch_or(address, bits, __ATOMIC_RELAXED);
 }
-inline int atomicAdd(int* address, int value) {
+template <class T>
+inline T atomicAdd(T* address, T value) {
   sim::step();
   return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
 }
