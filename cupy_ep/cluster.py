@@ -208,11 +208,13 @@ class LocalCluster:
                 work.launch(*launches)
             return
         fork = new_event(work.stream)
-        work.launch(*by_rank[0])
-        for stream, launches in zip(self._side_streams, by_rank[1:], strict=True):
+        for stream in self._side_streams:
             stream.wait_event(fork)
-            for launch in launches:
-                self._gpu.launch(launch, stream)
+        for stream, launches in zip([work.stream, *self._side_streams], by_rank, strict=True):
+            for number, launch in enumerate(launches):
+                # Launched early, the ranks' blocks would crowd onto the first SMs to come free.
+                self._gpu.launch(launch, stream, early=number > 0)
+        for stream in self._side_streams:
             work.stream.wait_event(new_event(stream))
 
 

@@ -69,14 +69,16 @@ class Gpu:
                 self._functions[kernel] = function, driver.CUfunction(function.kernel.ptr)
         return self._functions[kernel][1]
 
-    def launch(self, launch: Launch, stream: Any) -> None:
+    def launch(self, launch: Launch, stream: Any, *, early: bool = True) -> None:
+        """An `early` kernel takes its SMs while the one before it still runs."""
         # Through the driver, because RawKernel cannot pass launch attributes.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
         config.sharedMemBytes = launch.kernel.shared_bytes
         config.hStream = stream.ptr
-        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        if early:
+            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         arguments = ctypes.c_void_p(ctypes.addressof(launch.params))
         function = self.load(launch.kernel)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
