@@ -35,7 +35,7 @@ class Pending(Generic[Result]):
                     raise Error("a call's start and its wait() must both be captured, or neither")
                 self._endpoint.enter(work)
                 self._endpoint.unreceived = self._send = None
-                work.launch(self._call.receive(work))
+                _receive(work, self._call)
         return self._call.result
 
 
@@ -60,6 +60,7 @@ class Buffer:
 
     @property
     def config(self) -> Config:
+        """With `ranks_per_node` filled in, if several nodes were detected."""
         return self._endpoint.config
 
     @property
@@ -240,11 +241,17 @@ class Buffer:
 
 
 def _send(work: Submission, call: Call) -> None:
-    for phase in call.sends:
+    for phase in call.steps.sends:
         work.launch(*phase)
+
+
+def _receive(work: Submission, call: Call) -> None:
+    for phase in call.steps.awaits:
+        work.launch(*phase)
+    work.launch(call.receive(work))
 
 
 def _run(work: Submission, call: Call) -> Any:
     _send(work, call)
-    work.launch(call.receive(work))
+    _receive(work, call)
     return call.result

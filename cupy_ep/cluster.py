@@ -14,7 +14,7 @@ from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
 from .plan.constants import JUNCTION
-from .plan.exchange import Phase
+from .plan.kernels import Phase
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
@@ -23,7 +23,7 @@ from .runtime.submission import Submission
 
 
 class LocalCluster:
-    """The same kernels as `Buffer` runs, with no launcher and no NVSHMEM.
+    """The same kernels as `Buffer` runs, with no launcher and no NVSHMEM: a put is a copy.
 
     Methods take and return a list, with an entry for each rank, wherever `Buffer` has an array or
     a handle. Every send of a call finishes before any of its receives starts.
@@ -50,7 +50,8 @@ class LocalCluster:
         addresses = [buffer.data.ptr for buffer in memory]
         sharers = num_ranks if schedule == "concurrent" else 1
         self._endpoints = [
-            Endpoint(config, gpu, rank, addresses, memory, sharers) for rank in range(num_ranks)
+            Endpoint(config, gpu, rank, addresses, memory, sharers, nvshmem=False)
+            for rank in range(num_ranks)
         ]
         self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(sharers - 1)]
         self.buffers = [Buffer._around(endpoint) for endpoint in self._endpoints]
@@ -190,13 +191,13 @@ class LocalCluster:
         return list(zip(self._endpoints, *columns, strict=True))
 
     def _run(self, work: Submission, calls: Sequence[Call]) -> list[Any]:
-        if len({len(call.sends) for call in calls}) > 1:
+        if len({len(call.steps.sends) for call in calls}) > 1:
             raise ValueError("out must be direct on all ranks or on none, got a mix")
         ends = [JUNCTION.launch(1, unused=0)] if self._side_streams and work.is_captured else []
         work.launch(*ends)
         # Phase by phase, since CUDA may run a graph's branches one after another, and a receive
         # that came before another rank's send would then wait in vain.
-        for phase in zip(*(call.sends for call in calls), strict=True):
+        for phase in zip(*(call.steps.sends + call.steps.awaits for call in calls), strict=True):
             self._launch(work, phase)
         self._launch(work, [[call.receive(work)] for call in calls])
         work.launch(*ends)

@@ -24,8 +24,10 @@ class Config:
             expert's row home, so that a token's bits do not depend on the number of ranks.
         num_sms: The most SMs that a kernel may occupy.
         timeout: Seconds that a kernel waits for a peer.
-        ranks_per_node: Ranks that can map each other's memory. Detected when None.
-        forward: Whether a token crosses the network once per node. No effect within a node.
+        ranks_per_node: Ranks in different runs of this many are reached by puts. Detected when
+            None.
+        forward: Whether a token crosses the network once for each node, and is handed on there.
+            By default it does if `max_tokens` is above 256.
     """
 
     num_experts: int
@@ -70,7 +72,8 @@ class Config:
         object.__setattr__(self, name, check_integer(name, getattr(self, name), 1, limit))
 
     def buffer_bytes(self, num_ranks: int) -> int:
-        """The GPU memory that each rank's buffer takes. Needs no GPU."""
+        """The GPU memory that each rank's buffer takes; on one node, unless `ranks_per_node` is
+        set. Needs no GPU."""
         return sizes.Geometry.of(self, num_ranks).buffer_bytes
 
 

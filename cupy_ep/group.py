@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import socket
 from typing import Any
 
 from .calls.endpoint import Endpoint
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
-from .runtime.communicators import Communicator, as_communicator, gather
+from .plan.kernels import Kernel
+from .plan.nodes import first_unmapped_pair, largest_node_size
+from .runtime.communicators import Communicator, as_communicator, gather, local_rank
 from .runtime.devices import choose_gpu, count_gpus
 from .runtime.symmetric import Heap
 
@@ -18,7 +21,7 @@ _FIELDS_THAT_MAY_DIFFER = ("num_sms", "timeout")
 def init(comm: Any = None) -> Group:
     """Starts NVSHMEM, or joins it if it is running. Collective.
 
-    A process that already uses a GPU keeps it. The others take their host's GPUs in rank order.
+    A process that already uses a GPU keeps it. The others take the GPU of their local rank.
 
     Args:
         comm: An mpi4py communicator, a torch.distributed group, or any object with `rank`, `size`
@@ -45,10 +48,10 @@ class Group:
 
         host = socket.gethostname()
         hosts = gather(comm, "starting", host)
-        self._gpu = choose_gpu(local_rank=hosts[: self.rank].count(host))
+        self._gpu = choose_gpu(local_rank(comm, hosts))
         place = [host, self._gpu.pci_address]
         self._sharers = gather(comm, "choosing a GPU", place).count(place)
-        self._heap: Heap | None = Heap(comm, one_host=len(set(hosts)) == 1)
+        self._heap: Heap | None = Heap(comm, self._gpu, one_host=len(set(hosts)) == 1)
 
     def close(self) -> None:
         """Closes the group's buffers and, if `init` started it, NVSHMEM. Collective.
@@ -85,28 +88,35 @@ class Group:
         self._gpu.synchronize("making a Buffer")
         fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
         _require_same("configs", self._comm, fields)
-        nbytes = config.buffer_bytes(self.size)
 
         with self._gpu.current():
-            region = heap.allocate(nbytes, self._sharers)
+            config = _with_nodes(config, heap.mapped)
+            region = heap.allocate(config.buffer_bytes(self.size), self._sharers)
             if region is None:
                 raise out_of_memory(config, self.size, self._sharers)
             endpoint = Endpoint(
-                config, self._gpu, self.rank, region.addresses, region, self._sharers
+                config, self._gpu, self.rank, region.addresses, region, self._sharers, nvshmem=True
             )
+            self._admit(heap, endpoint.planner.network.kernels)
         # No rank may send until every rank's flags are zero.
         self._gpu.synchronize("making a Buffer")
-        unmapped = [peer for peer, address in enumerate(region.addresses) if not address]
-        for rank, peers in enumerate(gather(self._comm, "mapping peers", unmapped)):
-            if peers:
-                raise Error(
-                    f"rank {rank} cannot map the memory of ranks {peers}: all ranks must be on one "
-                    "node, with peer access between their GPUs"
-                )
+        gather(self._comm, "finishing a buffer")
         self._endpoints = [e for e in self._endpoints if not e.is_closed or e.has_lost_peer]
         self._endpoints.append(endpoint)
         self._buffers_made = endpoint.number = self._buffers_made + 1
         return endpoint
+
+    def _admit(self, heap: Heap, kernels: list[Kernel]) -> None:
+        """Collective. Not left to the first call, which may be captured: NVSHMEM synchronizes."""
+        modules, problem = [], None
+        try:
+            modules = [self._gpu.module_of(kernel) for kernel in kernels]
+        except Error as error:
+            problem = f"rank {self.rank}: {error}"
+        if problem := next(filter(None, gather(self._comm, "linking", problem)), None):
+            raise Error(problem)
+        for module in modules:
+            heap.admit(module)
 
     def _share(self, description: str, nbytes: int) -> tuple[list[int], Any]:
         """Collective: the memory of a direct result."""
@@ -121,6 +131,20 @@ class Group:
         if self._heap is None:
             raise Error("this group is closed")
         return self._heap
+
+
+def _with_nodes(config: Config, mapped: list[list[bool]]) -> Config:
+    """Checks `ranks_per_node`, or fills it in if the ranks are on several nodes."""
+    largest = largest_node_size(mapped)
+    if config.ranks_per_node is None:
+        is_one_node = largest == len(mapped)
+        return config if is_one_node else dataclasses.replace(config, ranks_per_node=largest)
+    if pair := first_unmapped_pair(mapped, config.ranks_per_node):
+        raise ValueError(
+            f"ranks_per_node={config.ranks_per_node} puts ranks {pair[0]} and {pair[1]} on one "
+            f"node, but they cannot map each other's memory: pass {largest}, or None to detect it"
+        )
+    return config
 
 
 def _require_same(what: str, comm: Communicator, fields: dict[str, Any]) -> None:

@@ -28,6 +28,8 @@ __all__ = [
 ]
 
 _Array = np.ndarray[Any, Any]
+# Part of a sum: for each token and choice a row or -1, the rows' values, and the choices' weights.
+_Term = tuple[_Array, _Array, _Array]
 _LARGEST_E4M3 = np.float32(448)
 
 
@@ -200,7 +202,6 @@ def combine(
     """Sums in float32, in the kernels' order. `handle` holds those of this module's `dispatch`."""
     choices: _Choices = handle[0].choices
     outputs = [rows.reshape(-1, config.hidden) for rows in y]
-    total = np.zeros((len(choices.experts), config.hidden), np.float32)
     if config.reduction == "exact" and not handle[0].by_rank:
         weights = choices.weights if topk_weights is None else np.concatenate(topk_weights)
         rows = [np.take_along_axis(h.rows, choices.first_mention, axis=1) for h in handle]
@@ -209,9 +210,13 @@ def combine(
         raise ValueError("topk_weights needs reduction='exact' and the expert or batched layout")
     else:
         terms = [_partial_sums(config, h, out) for h, out in zip(handle, outputs, strict=True)]
-    for k in range(config.top_k):
-        for rows_here, values, weights in terms:
-            _add(total, values, rows_here[:, k], weights[:, k])
+        if (geometry := Geometry.of(config, len(y))).relays_sum:
+            terms = [
+                term
+                for node in geometry.nodes.spans
+                for term in _relayed(config, handle, terms, node)
+            ]
+    total = _sum(config, terms)
 
     results = [total[h.home] for h in handle]
     for result, biases in zip(results, bias or (), strict=False):
@@ -220,7 +225,7 @@ def combine(
     return [result.astype(config.dtype) for result in results]
 
 
-def _partial_sums(config: Config, handle: _Handle, y: _Array) -> tuple[_Array, _Array, _Array]:
+def _partial_sums(config: Config, handle: _Handle, y: _Array) -> _Term:
     """A rank's rounded sum for each token, as a term at the token's first choice on that rank."""
     is_local = handle.choices.local_ids(handle.local) >= 0
     (arrivals,) = np.nonzero(is_local.any(axis=1))
@@ -232,6 +237,27 @@ def _partial_sums(config: Config, handle: _Handle, y: _Array) -> tuple[_Array, _
     rows = np.full(is_local.shape, -1)
     rows[arrivals, is_local[arrivals].argmax(axis=1)] = np.arange(len(arrivals))
     return rows, sums.astype(config.dtype), ones
+
+
+def _relayed(config: Config, handle: Sequence[Any], terms: list[_Term], node: range) -> list[_Term]:
+    """A node's terms as the homes get them: one rounded sum for a token from another node."""
+    ours = [terms[rank] for rank in node]
+    is_near = np.zeros((len(ours[0][0]), 1), bool)
+    is_near[handle[node[0]].home.start : handle[node[-1]].home.stop] = True
+    is_summed = np.any([rows >= 0 for rows, _, _ in ours], axis=0) & ~is_near
+    (tokens,) = np.nonzero(is_summed.any(axis=1))
+    rows = np.full(is_summed.shape, -1)
+    rows[tokens, is_summed[tokens].argmax(axis=1)] = tokens
+    relayed = rows, _sum(config, ours).astype(config.dtype), ours[0][2]
+    return [relayed, *((np.where(is_near, rows, -1), sums, ones) for rows, sums, ones in ours)]
+
+
+def _sum(config: Config, terms: list[_Term]) -> _Array:
+    total = np.zeros((len(terms[0][0]), config.hidden), np.float32)
+    for k in range(config.top_k):
+        for rows, values, weights in terms:
+            _add(total, values, rows[:, k], weights[:, k])
+    return total
 
 
 def _add(total: _Array, values: _Array, rows: _Array, weights: _Array) -> None:

@@ -20,13 +20,13 @@ using Copy = RowCopy<kRowBytes>;
 __device__ void send_chunk(const Params& p, const Send& send, Copy& copy, int index, int chunk) {
   const int k = lane_id();
   const Arrival arrival = p.routing.arrivals()[index];
-  const int row = k < kTopK ? p.routing.terms()[index * kTopK + k].row : kNone;
+  const Term term = k < kTopK ? p.routing.terms()[index * kTopK + k] : Term{kNone, {}};
+  const int row = term.row;
   if (!arrival.is_valid()) return;
   char* reply = nullptr;
   if (row != kNone) {
-    reply = reply_row(send, arrival.source,
-                      kReplyPerExpert ? reply_of_choice(arrival.token, k)
-                                      : reply_of_rank(p.self.rank, arrival.slot));
+    reply = kReplyPerExpert ? reply_of_expert(send, p.routing, arrival.source, term.reply)
+                            : reply_of_rank(send, arrival);
   }
 
   for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
@@ -54,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (Dealer<1> dealt; dealt.job < chunks; dealt.advance(p.self)) {
     send_chunk(p, send, copy, dealt.job / Copy::kChunks, dealt.job % Copy::kChunks);
   }
+  consign_replies(send, p.routing, kReplyPerExpert);
   copy.precede_release();
   send.publish();
 }

@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   const Send send(p.self, p.signature + p.routing.summary().call);
   for (int source = threadIdx.x; source < kRanks; source += kThreads) {
-    auto* first_row = reinterpret_cast<int*>(send.mailbox_at(source, p.self.rank));
-    if (first_row) *first_row = p.routing.first_arrivals()[source];
+    auto* first_row = reinterpret_cast<int*>(send.message_for(source));
+    if (first_row) *first_row = p.routing.spans()[source].first;
   }
   send.publish();
 }

@@ -32,17 +32,23 @@ struct Reply {
     if constexpr (kReplyPerExpert) {
       expert = p.routing.experts()[entry];
       weight = p.weights[entry];
+      index =
+          in_range(expert, kExperts) ? int(u32(index) + p.routing.first_replies()[expert]) : kNone;
     }
   }
 
   __device__ const char* row(const Params& p, const Receive& receive,
                              const Arrived& arrived) const {
-    if (!in_range(index, kReplies)) return nullptr;
-    const int rank = kReplyPerExpert ? rank_of(expert) : index / kMaxTokens;
-    if (!in_range(rank, kRanks) || !arrived[rank]) return nullptr;
-    if constexpr (!kDirect) return reply_row(receive, index);
-    const u32 row = *reinterpret_cast<const u32*>(receive.mailbox(rank)) + index % kMaxTokens;
-    const char* y = reinterpret_cast<const char*>(p.y_of[rank]);
+    if constexpr (kReplyPerExpert) {
+      if (!in_range(index, kMostExpertReplies) || !arrived[rank_of(expert)]) return nullptr;
+      return receive.mailbox(0) + i64(index) * kRowBytes;
+    }
+    const Place place{index};
+    if (!place.is_valid() || !arrived[place.rank()]) return nullptr;
+    const char* mailbox = receive.mailbox(place.rank());
+    if constexpr (!kDirect) return mailbox + i64(place.slot()) * kRowBytes;
+    const u32 row = *reinterpret_cast<const u32*>(mailbox) + place.slot();
+    const char* y = reinterpret_cast<const char*>(p.y_of[place.rank()]);
     return in_range(row, p.capacity) ? y + i64(row) * kRowBytes : nullptr;
   }
 };

@@ -20,7 +20,7 @@ constexpr int kSpanBytes = kSpanPieces * kSumUnits * kLanes * sizeof(Vector);
 // An arrival's entries in the handle. Lane k holds term number k.
 struct Job {
   Arrival arrival{kNone, 0, 0};
-  Term term{kNone, 0.0f};
+  Term term{kNone, {0.0f}};
 
   // Reads without knowing whether there is such an arrival, which saves a round trip.
   __device__ Job(const Routing& routing, u64 span) {
@@ -39,7 +39,7 @@ __device__ void send_span(const Params& p, const Send& send, const Job& job, int
   const int offset = span * kSpanBytes;
   if (row) ptx::prefetch_bulk(row + offset, min(kSpanBytes, kRowBytes - offset));
 
-  char* reply = reply_row(send, job.arrival.source, reply_of_rank(p.self.rank, job.arrival.slot));
+  char* reply = reply_of_rank(send, job.arrival);
   const int end = min((span + 1) * kSpanPieces, WeightedSum::kPerRow);
 #pragma unroll 1
   for (int piece = span * kSpanPieces; piece < end; ++piece) {
@@ -66,5 +66,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     next = Job(p.routing, dealt.job);
     send_span(p, send, job, span);
   }
+  consign_replies(send, p.routing, false);
   send.publish();
 }

@@ -1,4 +1,4 @@
-// Before a large dispatch: each block counts the run of tokens that it will send. Without this a
+// Before a large dispatch: each block counts the runs of tokens that it will send. Without this a
 // block of the send reads all ids up to its own, which is quicker only for a few hundred tokens.
 
 #include "ptx.cuh"
@@ -16,8 +16,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 
-  tally.count(p.ids, p.ids.run_of_block());
-  for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
-    p.counted.counts[blockIdx.x * kBins + bin] = tally.total(bin);
+  for (int run = blockIdx.x, wave = 0; run < p.counted.runs; run += gridDim.x, ++wave) {
+    if (wave > 0) tally.clear();
+    tally.count(p.ids, p.ids.all().part(wave, kWaveTokens).part_of_block());
+    for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
+      p.counted.counts[run * kBins + bin] = tally.total(bin);
+    }
   }
 }

@@ -24,10 +24,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (p.counted.counts) {
     tally.skip(p.counted, p.counted.runs);
   } else {
-    tally.count(p.ids, p.ids.run_of_block());
+    tally.count(p.ids, p.ids.all());
   }
   for (int peer = warp_id(); peer < kRanks; peer += kWarps) {
-    auto* counts = reinterpret_cast<int*>(send.mailbox_at(peer, p.self.rank));
+    auto* counts = reinterpret_cast<int*>(send.message_for(peer));
     if (!counts) continue;
     for (int bin = lane_id(); bin < kBins; bin += kLanes) counts[bin] = tally.total(bin);
   }

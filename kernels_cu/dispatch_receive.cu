@@ -17,6 +17,13 @@ struct Params {
 
 using Copy = RowCopy<kPayloadBytes>;
 
+// In the rank layout the caller sums a rank's experts, so an exact reduction has no such replies.
+__device__ bool replies_per_expert(const Params& p) { return kExact && !p.out.layout.is_by_rank(); }
+
+__device__ const Header& header_of(const Receive& receive, int source) {
+  return *reinterpret_cast<const Header*>(receive.mailbox(source));
+}
+
 // A token in a mailbox.
 struct Delivery {
   int turn;
@@ -58,7 +65,7 @@ __device__ void place(const Result& out, const RowMap& map, const Delivery& toke
                       const char* contents, Copy& copy, int chunk) {
   if constexpr (!kDirect) copy.start(contents, chunk);
   const int k = lane_id();
-  const Choice choice = k < kTopK ? token.ticket().choices[k] : Choice{kNone, 0, 0.0f};
+  const Choice choice = k < kTopK ? token.ticket().choices[k] : Choice{};
   int row = max(token.row(map, out.layout, k, choice), kNone);
   if (kScalesInSlot && chunk == 0) copy_scales(out, contents + kScalesOffset, row);
 
@@ -74,7 +81,8 @@ __device__ void place(const Result& out, const RowMap& map, const Delivery& toke
 }
 
 // One thread records one of a token's choices, in the result and in the handle.
-__device__ void label(const Params& p, const RowMap& map, const Delivery& token, int k) {
+__device__ void label(const Params& p, const Receive& receive, const RowMap& map,
+                      const Delivery& token, int k) {
   const Result& out = p.out;
   const Choice choice = token.ticket().choices[k];
   const int index = token.token();
@@ -88,12 +96,18 @@ __device__ void label(const Params& p, const RowMap& map, const Delivery& token,
     out.topk_idx[entry] = map.row_of(token.source, choice) == kNone ? kNone : choice.local_expert;
     out.topk_weights[entry] = choice.weight;
   }
-  p.routing.terms()[token.turn * kTopK + k] = {row, choice.weight};
+  Term term{row, {choice.weight}};
+  if (replies_per_expert(p) && row != kNone) {
+    const int* first_reply = header_of(receive, token.source).first_reply;
+    term.reply = u32(first_reply[choice.local_expert]) - first_reply[0] + choice.position;
+  }
+  p.routing.terms()[token.turn * kTopK + k] = term;
   if (k == 0) p.routing.arrivals()[token.turn] = {token.source, u16(index), u16(token.slot_index)};
 }
 
 // One warp records the totals.
-__device__ void summarize(const Params& p, const RowMap& map, int local_experts) {
+__device__ void summarize(const Params& p, const Receive& receive, const RowMap& map,
+                          int local_experts) {
   const int needed = p.out.layout.is_by_rank() ? map.num_arrivals() : map.end_row;
   if (lane_id() == 0) {
     p.routing.summary().rows_needed = needed;
@@ -104,7 +118,12 @@ __device__ void summarize(const Params& p, const RowMap& map, int local_experts)
     p.self.status->rows_needed = max(p.self.status->rows_needed, needed);
   }
   for (int source = lane_id(); source < kRanks; source += kLanes) {
-    p.routing.first_arrivals()[source] = map.first_arrival[source];
+    const int first = map.first_arrival[source];
+    Span span{first, map.first_arrival[source + 1] - first};
+    if (replies_per_expert(p) && span.count > 0) {
+      span = {header_of(receive, source).first_reply[0], map.rows_from(source)};
+    }
+    p.routing.spans()[source] = span;
   }
   write_counts(p.out, map, local_experts);
 }
@@ -120,10 +139,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   receive.await_peers(arrived, kDispatch);
   copy.follow_acquire();
   const int local_experts = experts_on(p.self.rank);
-  map.build(p.out.layout, local_experts, [&](int source) {
-    return arrived[source] ? reinterpret_cast<const Header*>(receive.mailbox(source)) : nullptr;
-  });
-  if (grid_warp_id() == grid_warps() / 2) summarize(p, map, local_experts);
+  map.build(p.out.layout, local_experts,
+            [&](int source) { return arrived[source] ? &header_of(receive, source) : nullptr; });
+  if (grid_warp_id() == grid_warps() / 2) summarize(p, receive, map, local_experts);
   if (p.count_only) return;
 
   const bool all_in_place = kDirect && !kScalesInSlot && p.out.layout.is_by_rank();
@@ -135,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
 #pragma unroll 1
   for (u32 entry = spare_thread_id(); entry < map.num_arrivals() * kTopK; entry += grid_threads()) {
-    label(p, map, Delivery(receive, map, entry / kTopK), entry % kTopK);
+    label(p, receive, map, Delivery(receive, map, entry / kTopK), entry % kTopK);
   }
   label_unused_rows(p.out, map);
   zero_padding(p.out, map, local_experts);

@@ -1,9 +1,10 @@
 // Dispatch's send: writes each token once to every rank that holds one of its experts. A block
 // takes a run of tokens; a warp takes one chunk of one token at a time. Only a direct send waits:
-// for the announcements, from which it knows each token's final row.
+// for the announcements, from which it knows each token's final row. With a network, a long send
+// runs in waves, so that one is on the wire while the next is packed.
 
+#include "headers.cuh"
 #include "quantize.cuh"
-#include "replies.cuh"
 #include "route.cuh"
 #include "routing.cuh"
 #include "row_copy.cuh"
@@ -17,6 +18,7 @@ struct Params {
   RunCounts counted;
   Targets targets;
   Routing routing;
+  int wave;
   int keep_rows;  // See message.cuh.
   int reply_per_expert;
   u32 signature;
@@ -44,16 +46,18 @@ __device__ void send_ticket(const Params& p, int token, float weight, const Rout
   }
 
   const Choice own{short(route.expert - first_expert_of(route.rank)), u16(route.position), summed};
-  for_each_address(route.leads ? route.slot : nullptr, [&](char* slot) {
-    Ticket& ticket = *reinterpret_cast<Ticket*>(slot + kTicketOffset);
-    const bool is_theirs = slot == route.slot && first_mention == k;
-    if (k < kTopK) ticket.choices[k] = is_theirs ? own : Choice{kNone, 0, 0.0f};
-    if (k == 0) ticket.token = token;
-  });
+  write_tickets(route.slot, route.leads, first_mention == k ? own : Choice{}, token);
+  if constexpr (kForward) {
+    const bool leads_parcel = route.leads && is_forwarded(p.self.rank, route.rank);
+    for_each_address(leads_parcel ? route.slot : nullptr, [&](char* slot) {
+      auto& ticket = *reinterpret_cast<ForwardedTicket*>(slot + kTicketOffset);
+      const Place place = slot == route.slot ? Place::of(route.rank, route.slot_index) : Place{};
+      if (k < kTopK) ticket.places[k] = place;
+    });
+  }
 
+  const int reply = kExact && p.reply_per_expert ? route.position : route.reply().number;
   if (k >= kTopK) return;
-  int reply = route.leads ? reply_of_rank(route.rank, route.slot_index) : kNone;
-  if (p.reply_per_expert && route.expert != kNone) reply = reply_of_choice(token, first_mention);
   const int entry = token * kTopK + k;
   p.routing.experts()[entry] = route.expert;
   p.routing.weights()[entry] = weight;
@@ -89,20 +93,15 @@ __device__ void send_part(const Params& p, const Send& send, const Tally& tally,
   }
 }
 
-__device__ void send_headers(const Params& p, const Send& send, const Tally& tally) {
-  // From the far end of the block, where warps have the least to do.
-#pragma unroll 1
-  for (int bin = kThreads - 1 - threadIdx.x; bin < kBins; bin += kThreads) {
-    const int rank = bin < kExperts ? rank_of(bin) : bin - kExperts;
-    auto* header = reinterpret_cast<Header*>(send.mailbox_at(rank, send.self.rank));
-    if (!header) continue;
-    if (bin < kExperts) {
-      header->tokens_per_expert[bin - first_expert_of(rank)] = tally.total(bin);
-    } else {
-      header->num_slots = tally.total(bin);
-      header->keeps_rows = p.keep_rows;
-    }
-  }
+__device__ void summarize(const Params& p, const Send& send, const Tally& tally) {
+  send_headers(send, tally, p.keep_rows);
+  if (kExact && p.reply_per_expert) number_replies(send, tally, p.routing);
+  if (threadIdx.x != kThreads - 1) return;
+  const int asked = p.ids.asked_count();
+  const int count = p.ids.count();
+  if (asked != count) report_bad_input(p.self, kBadTokenCount, asked);
+  p.routing.summary().num_tokens = count;
+  p.routing.summary().call = send.call;
 }
 
 // The start of the run's rows travels to the cache while their routes are worked out.
@@ -133,11 +132,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::await_previous_kernel();
   if constexpr (!kDirect) ptx::admit_next_kernel();
 
-  const Run run = p.ids.run_of_block();
+  const int wave = kHasNetwork ? p.wave : 0;
+  const bool is_last_wave = !kHasNetwork || (wave + 1) * gridDim.x == p.counted.runs;
+  const Run run = p.ids.all().part(wave, kWaveTokens).part_of_block();
   prefetch_rows(p.x, kInputBytes, run);
   prefetch_rows(p.weights, kTopK * sizeof(float), run);
   prefetch_rows(p.scales, kScaleBytes, run);
-  if (p.counted.counts) tally.skip(p.counted, blockIdx.x);
+  if (p.counted.counts) tally.skip(p.counted, wave * gridDim.x + blockIdx.x);
   const Send send(p.self, kDirect ? await_announcements(p, arrived) : p.signature);
 
   const auto send_window = [&](Run window) {
@@ -153,16 +154,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   };
   tally.sweep(p.ids, {p.counted.counts ? run.begin : 0, run.end}, send_window, reject);
 
-  // The last block has counted every token.
+  // The last block has counted every token so far.
   if (blockIdx.x == gridDim.x - 1) {
-    send_headers(p, send, tally);
-    if (threadIdx.x == kThreads - 1) {
-      const int asked = p.ids.asked_count();
-      if (asked != run.end) report_bad_input(p.self, kBadTokenCount, asked);
-      p.routing.summary().num_tokens = run.end;
-      p.routing.summary().call = send.call;
+    if constexpr (kHasNetwork) consign_messages(send, tally);
+    if (wave == 0) {
+      if (!is_last_wave) tally.skip_to_end(p.counted);
+      summarize(p, send, tally);
     }
   }
   copy.precede_release();
-  send.publish();
+  if (is_last_wave) send.publish();
 }

@@ -3,12 +3,29 @@
 
 #include "basics.cuh"
 
+// This call's message to a far peer.
+struct Cargo {
+  const char* from;
+  char* to;
+  i64 packed;   // Bytes.
+  i64 shipped;  // In earlier waves.
+};
+
+// All that the rank has sent over the network.
+struct Traffic {
+  u64 puts;
+  u64 bytes;
+  u64 signals;
+};
+
 // The start of a rank's buffer. Only that rank's kernels write to it.
 struct State {
   u32 call;                 // The number of the latest send. It wraps around.
   u32 finished_blocks;      // Of the send that is running.
   u32 hands_dealt;          // In that send, by a Dealer.
   char* buffer_of[kRanks];  // Each peer's buffer as mapped here; null once the peer is lost.
+  Traffic traffic;
+  Cargo cargo[kRanks];
 };
 
 // In host memory, so that the host can read it while kernels run.
@@ -20,7 +37,7 @@ struct Status {
   int any_lost;     // Set after an entry of `lost`.
   u32 lost_in_call;
   int lost_in_phase;  // kDispatch or kCombine.
-  int lost[kRanks];   // 0, kTimedOut, kOtherCall or kGaveUp.
+  int lost[kRanks];   // 0, kTimedOut, kOtherCall, kGaveUp or kCutOff.
 };
 
 // The first field of every exchange kernel's parameters.

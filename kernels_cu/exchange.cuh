@@ -1,17 +1,11 @@
-// The exchange between ranks: every flag, and its fences. docs/protocol.md has the argument.
+// The exchange between ranks: the mailboxes, every flag, and its fences. network.cuh has the puts
+// and signals, and docs/protocol.md the argument.
 #pragma once
 
-#include "endpoint.cuh"
-#include "ptx.cuh"
+#include "call.cuh"
+#include "nodes.cuh"
 
-// One call, as one of its kernels sees it. The call's number comes from device memory and never
-// from the host: that is why a graph can be replayed at any point in any sequence of calls.
-struct Exchange {
-  const Endpoint& self;
-  u32 call;
-  u32 signature;  // What kind of call this is. All ranks must agree.
-
-  __device__ int half() const { return call & 1; }
+struct Exchange : Call {
   __device__ u64 flag_value() const { return u64(call) << 32 | signature; }
 
   __device__ static u64* flags_in(char* buffer) {
@@ -26,12 +20,44 @@ struct Exchange {
     return buffer + kInboxOffset + (half() * kMailboxes + mailbox) * i64(kMailboxBytes);
   }
 
-  __device__ char* own_buffer() const { return reinterpret_cast<char*>(self.state); }
+  // Where this rank, or a neighbour, packs its message for a far peer. A quiet frees an outbox for
+  // the next call; one that a relay reads needs two halves, like a mailbox.
+  __device__ char* outbox_in(char* buffer, int peer) const {
+    const int outbox = (kRelaysSum ? half() * kOutboxes : 0) + far_index(self.rank, peer);
+    return buffer + kOutboxOffset + outbox * i64(kOutboxBytes);
+  }
+
+  // Where a relay gets a source's tokens in a dispatch, and packs their sums in a combine.
+  __device__ char* relay_box_in(char* buffer, int relay, int source) const {
+    const int box = half() * kRelayBoxes + client_index(relay, source);
+    return buffer + kRelayOffset + box * i64(kMailboxBytes);
+  }
+
+  // Has the next `ship` put the first `bytes` at `from`, less those that it has put already.
+  __device__ void consign(int peer, const char* from, char* to, i64 bytes) const {
+    Cargo& cargo = self.state->cargo[peer];
+    cargo.from = from;
+    cargo.to = to;
+    cargo.packed = bytes;
+  }
+
+  // Warp 0 calls this after a barrier. True in the block that is the last of its grid to do so.
+  __device__ bool is_last_block() const {
+    // Releases this block's stores to the last block, and there acquires those of all others.
+    const u32 last = gridDim.x - 1;
+    u32 finished = 0;
+    if (last > 0 && lane_id() == 0) {
+      finished = ptx::count_acquire_release(&self.state->finished_blocks, last);
+    }
+    if (from_lane(finished, 0) != last) return false;
+    __syncwarp();
+    return true;
+  }
 };
 
 struct Send : Exchange {
   __device__ Send(const Endpoint& self, u32 signature)
-      : Exchange{self, self.state->call + 1, signature} {}
+      : Exchange{{self, self.state->call + 1, signature}} {}
 
   // Null for a lost peer: it may be any number of calls behind, and still reading this half.
   __device__ char* mailbox_at(int peer, int mailbox) const {
@@ -39,28 +65,28 @@ struct Send : Exchange {
     return buffer ? mailbox_in(buffer, mailbox) : nullptr;
   }
 
-  // Every thread calls this after its last store. The last block signals all peers, idle or not.
+  // Where to write for a peer: this rank's mailbox there, or an outbox here. Null if it is lost.
+  __device__ char* message_for(int peer) const {
+    char* mailbox = mailbox_at(peer, self.rank);
+    return mailbox && !are_neighbours(self.rank, peer) ? outbox_in(own_buffer(), peer) : mailbox;
+  }
+
+  // Every thread calls this after its last store. The last block flags all neighbours, idle or not.
   __device__ void publish() const {
     // Orders the block's stores before its count.
     __syncthreads();
     if (warp_id() != 0) return;
 
     // Loaded here, so that no load stands between the two fences.
-    char* buffers[ceil_div(kRanks, kLanes)];
+    const int node = node_of(self.rank);
+    char* buffers[ceil_div(kRanksPerNode, kLanes)];
 #pragma unroll
-    for (int base = 0; base < kRanks; base += kLanes) {
-      const int peer = base + lane_id();
-      buffers[base / kLanes] = peer < kRanks ? self.state->buffer_of[peer] : nullptr;
+    for (int base = 0; base < kRanksPerNode; base += kLanes) {
+      const int index = base + lane_id();
+      buffers[base / kLanes] =
+          index < ranks_in(node) ? self.state->buffer_of[first_rank_of(node) + index] : nullptr;
     }
-
-    // Releases this block's stores to the last block, and there acquires those of all others.
-    const u32 last = gridDim.x - 1;
-    u32 finished = 0;
-    if (last > 0 && lane_id() == 0) {
-      finished = ptx::count_acquire_release(&self.state->finished_blocks, last);
-    }
-    if (from_lane(finished, 0) != last) return;
-    __syncwarp();
+    if (!is_last_block()) return;
 
     // A release covers all that its thread has acquired, so this one covers the whole grid.
     // It pairs with the acquire in Receive::look_at.
@@ -75,13 +101,13 @@ struct Send : Exchange {
   }
 };
 
-// The buffer of each peer whose flag has come, else null. Lives in shared memory.
+// The buffer of each peer whose message has come, else null. Lives in shared memory.
 using Arrived = char* [kRanks];
 
 // A receive changes nothing unless a peer is lost, so it may run more than once.
 struct Receive : Exchange {
   __device__ Receive(const Endpoint& self, u32 signature)
-      : Exchange{self, self.state->call, signature} {}
+      : Exchange{{self, self.state->call, signature}} {}
 
   __device__ const char* mailbox(int index) const { return mailbox_in(own_buffer(), index); }
 
@@ -103,59 +129,56 @@ struct Receive : Exchange {
     ptx::admit_next_kernel();
   }
 
-  // Every thread calls this after its last read of a peer's memory. Peers leave that alone while
-  // they wait for this rank's next flag, but one that has given up waiting goes on.
+  // Every thread calls this after its last read of a neighbour's memory. Peers leave that alone
+  // while they wait for this rank's next flag, but one that has given up waiting goes on.
   __device__ void confirm_reads(const Arrived& arrived, int phase) const {
     __syncthreads();
 #pragma unroll 1
     for (int peer = threadIdx.x; peer < kRanks; peer += kThreads) {
+      if (!are_neighbours(self.rank, peer)) continue;
       // Pairs with the fence in `lose`: if the block read anything newer, this sees the null.
       __threadfence_system();
-      const auto* theirs = reinterpret_cast<const volatile State*>(arrived[peer]);
-      if (theirs && !theirs->buffer_of[self.rank]) lose(peer, kGaveUp, phase);
+      if (arrived[peer] && has_lost_in(arrived[peer], self.rank)) lose(peer, kGaveUp, phase);
+    }
+  }
+
+  __device__ static bool has_lost_in(const char* buffer, int peer) {
+    return !reinterpret_cast<const volatile State*>(buffer)->buffer_of[peer];
+  }
+
+  // Every thread of a relay calls this after its last store. The last block gives each neighbour
+  // each source's flag, with the reason mixed in if the source is lost.
+  __device__ void pass_flags_on() const {
+    __syncthreads();
+    if (warp_id() != 0 || !is_last_block()) return;
+    const int node = node_of(self.rank);
+    for (int pair = lane_id(); pair < kRanks * ranks_in(node); pair += kLanes) {
+      const int source = pair / ranks_in(node);
+      if (!relays_for(self.rank, source)) continue;
+      char* buffer = self.state->buffer_of[first_rank_of(node) + pair % ranks_in(node)];
+      const int reason = has_lost(source) ? status().lost[source] : kHasCome;
+      // As in Send::publish.
+      if (buffer) ptx::store_release_system(flag_in(buffer, source), flag_value() ^ reason);
     }
   }
 
  private:
-  // A wait longer than this is no longer about latency, and can afford to ask the host.
-  static constexpr u64 kPatienceNs = 2'000'000;
-  static constexpr u32 kNapNs = 20'000;
-
-  // Pairs with the release in Send::publish.
+  // Pairs with the releases in Send::publish and in pass_flags_on.
   __device__ static u64 look_at(const u64* flag) { return ptx::load_acquire_system(flag); }
 
   __device__ bool await_flag(const u64* flag, u64 seen, int peer, int phase) const {
-    for (u64 start = 0;; seen = look_at(flag)) {
-      if (seen == flag_value()) return true;
-      if (seen >> 32 == call) return lose(peer, kOtherCall, phase);
-
-      const u64 now = ptx::nanoseconds();
-      if (start == 0) start = now;
-      if (now - start > self.timeout_ns) return lose(peer, kTimedOut, phase);
-      if (now - start > kPatienceNs) {
-        if (status().cancelled) return lose(peer, kTimedOut, phase);
-        ptx::sleep(kNapNs);
-      }
-    }
-  }
-
-  __device__ volatile Status& status() const { return *self.status; }
-
-  // Later calls neither wait for this peer nor write to it.
-  __device__ bool lose(int peer, int reason, int phase) const {
-    static_cast<volatile State*>(self.state)->buffer_of[peer] = nullptr;
-    status().lost[peer] = reason;
-    status().lost_in_call = call;
-    status().lost_in_phase = phase;
-    // The host polls `any_lost` and then reads the rest. See also `confirm_reads`.
-    __threadfence_system();
-    status().any_lost = 1;
-    return false;
+    const bool is_far = !are_neighbours(self.rank, peer);
+    // Unless it was forwarded, a far message is here: `collect` has waited for it.
+    if (is_far && !(kForward && phase == kDispatch)) return true;
+    const auto judge = [&](u64 word) {
+      const u64 difference = word ^ flag_value();
+      if (difference == 0) return kHasCome;
+      if (is_far && difference <= kCutOff) return int(difference);
+      if (is_current(word)) return kOtherCall;
+      return is_far && has_lost(relay_for(peer, node_of(self.rank))) ? kCutOff : kNotYet;
+    };
+    // The relay may spend a whole timeout on another of its sources.
+    const u64 timeout_ns = is_far ? 2 * self.timeout_ns : self.timeout_ns;
+    return await(peer, phase, timeout_ns, seen, [&] { return look_at(flag); }, judge);
   }
 };
-
-// Records input that a kernel had to skip, for the next check().
-__device__ inline void report_bad_input(const Endpoint& self, int kind, i64 value) {
-  self.status->bad_value = value;
-  self.status->bad_input = kind;
-}

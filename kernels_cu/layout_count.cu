@@ -9,7 +9,6 @@ struct Params {
   u8* token_in_rank;  // [rows, kRanks]
 };
 
-constexpr int kNodes = ceil_div(kRanks, kRanksPerNode);
 static_assert(kNodes <= kThreads);
 
 __device__ int tokens_on_node(const Tally& tally, int node) {
@@ -41,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
     if (node < kNodes) node_tokens += tokens_on_node(tally, node);
   };
-  tally.sweep(p.ids, p.ids.run_of_block(), visit, [](int, i64) {});
+  tally.sweep(p.ids, p.ids.all().part_of_block(), visit, [](int, i64) {});
 
   // Integer sums, so their order does not matter.
   for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {

@@ -50,15 +50,17 @@ __device__ inline void find_first_rows(const Receive& announced, const RowLayout
   __syncthreads();
 }
 
-// Lane k holds the token's choice number k. Addresses are in the peer's memory.
+// Lane k holds the token's choice number k. Addresses are in a peer's memory or an outbox.
 struct Route {
   int expert = kNone;
   int rank = kNone;
   int slot_index = 0;
-  int position = 0;      // Among this rank's tokens for the expert.
-  bool leads = false;    // This is the token's first choice on that rank.
-  char* slot = nullptr;  // Null if the peer is lost.
-  // Set in one lane for each rank: a token crosses a link once, however many experts it meets.
+  int position = 0;  // Among this rank's tokens for the expert.
+  int hop = kNone;   // To whom the token is handed: that rank, or the relay for its node.
+  int hop_slot_index = 0;
+  bool leads = false;    // This is the token's first choice with that hop.
+  char* slot = nullptr;  // Null if the hop is lost.
+  // Set in one lane for each hop: a token crosses a link once, however many experts it meets.
   char* payload = nullptr;
   char* scales = nullptr;
 
@@ -66,19 +68,30 @@ struct Route {
     if (lane_id() < kTopK) expert = tally.experts[in_window * kTopK + lane_id()];
     if (expert != kNone) {
       rank = rank_of(expert);
-      char* mailbox = send.mailbox_at(rank, send.self.rank);
-      slot_index = tally.position(bin_of_rank(rank), in_window);
+      hop = next_hop(send.self.rank, rank);
+      char* message = send.message_for(hop);
+      hop_slot_index = slot_index = tally.position(bin_of_rank(rank), in_window);
+      if (is_forwarded(send.self.rank, rank)) {
+        hop_slot_index = tally.position(bin_of_node(node_of(rank)), in_window);
+      }
       position = tally.position(expert, in_window);
-      if (mailbox) slot = mailbox + offset_of_slot(slot_index);
+      if (message) slot = message + offset_of_slot(hop_slot_index);
     }
-    const u32 same_rank = lanes_sharing(rank);
-    leads = first_lane(same_rank) == lane_id() && rank != kNone;
+    const u32 same_hop = lanes_sharing(hop);
+    leads = first_lane(same_hop) == lane_id() && hop != kNone;
     if (leads && slot && kScalesInSlot) scales = slot + kScalesOffset;
     if constexpr (kDirect) {
-      aim_at_result(targets, same_rank);
+      aim_at_result(targets, same_hop);
     } else if (leads) {
       payload = slot;
     }
+  }
+
+  // Where a sum for the token will come back, in one lane for each sum. The whole warp calls this.
+  __device__ Place reply() const {
+    if constexpr (kRelaysSum || !kForward) return leads ? Place::of(hop, hop_slot_index) : Place{};
+    const bool is_first = first_lane(lanes_sharing(rank)) == lane_id() && rank != kNone;
+    return is_first ? Place::of(rank, slot_index) : Place{};
   }
 
   // The row goes to this rank's own mailbox instead, once for all ranks.

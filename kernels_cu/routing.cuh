@@ -1,6 +1,7 @@
 // A handle's data: all that dispatch leaves behind for combine.
 #pragma once
 
+#include "nodes.cuh"
 #include "placement.cuh"
 
 // The host knows where the first two fields are.
@@ -12,6 +13,16 @@ struct alignas(16) RoutingSummary {
              // differ.
 
   __device__ int arrivals() const { return clamp(num_arrivals, 0, kRanks * kMaxTokens); }
+};
+
+// A slot of the message that a source sends to a rank; by default none.
+struct Place {
+  int number = kNone;
+
+  __device__ static Place of(int rank, int slot) { return {rank * kMaxTokens + slot}; }
+  __device__ bool is_valid() const { return in_range(number, kRanks * kMaxTokens); }
+  __device__ int rank() const { return u32(number) / kMaxTokens; }
+  __device__ int slot() const { return u32(number) % kMaxTokens; }
 };
 
 // A token that came to this rank.
@@ -28,9 +39,23 @@ struct alignas(8) Arrival {
 // One row of the result, and its weight in an arrival's sum.
 struct alignas(8) Term {
   int row;  // Or kNone, or kDropped if the result had no room for it.
-  float weight;
+  union {
+    float weight;
+    int reply;  // With a reply per expert, where the home rank applies the weight.
+  };
 };
 constexpr int kDropped = -2;
+
+// What is here for one source: its arrivals, or with a reply per expert its replies.
+struct alignas(8) Span {
+  int first;
+  int count;
+
+  __device__ Span within(int end, int most) const {
+    const int from = clamp(first, 0, end);
+    return {from, clamp(count, 0, min(most, end - from))};
+  }
+};
 
 // A replay can meet a handle that no dispatch has filled, so combine range-checks what it reads.
 struct Routing {
@@ -41,14 +66,22 @@ struct Routing {
   // This rank's tokens, [kMaxTokens, kTopK].
   __device__ int* experts() const { return at<int>(kRoutingExpertsOffset); }
   __device__ float* weights() const { return at<float>(kRoutingWeightsOffset); }
+  // The number of a Place; or with a reply per expert, counted from that expert's first reply.
   __device__ int* replies() const { return at<int>(kRoutingRepliesOffset); }
+  __device__ int* first_replies() const { return at<int>(kRoutingFirstRepliesOffset); }
 
-  // For each source, how many tokens came from those before it.
-  __device__ int* first_arrivals() const { return at<int>(kRoutingSourcesOffset); }
+  __device__ Span* spans() const { return at<Span>(kRoutingSpansOffset); }
 
   // The tokens that came here, ordered by RowMap::arrival_in_turn, with kTopK terms each.
   __device__ Arrival* arrivals() const { return at<Arrival>(kRoutingArrivalsOffset); }
   __device__ Term* terms() const { return at<Term>(kRoutingTermsOffset); }
+
+  // At a relay: the slots of each source's parcel, and the kTopK places to which each one went.
+  __device__ int* parcel_slots() const { return at<int>(kRoutingParcelsOffset); }
+  __device__ Place* forwarded(int relay, int source, int slot) const {
+    const i64 number = client_index(relay, source) * kMaxTokens + slot;
+    return at<Place>(kRoutingForwardedOffset) + number * kTopK;
+  }
 
  private:
   template <class T>

@@ -54,6 +54,15 @@ struct RowMap {
     return lanes_where(any);
   }
 
+  __device__ int rows_from(int source) const {
+    int rows = 0;
+#pragma unroll 1
+    for (int expert = 0; expert < kMostLocalExperts; ++expert) {
+      rows += first_row[source + 1][expert] - first_row[source][expert];
+    }
+    return rows;
+  }
+
   __device__ int begin_of(int expert) const { return first_row[0][expert]; }
   __device__ int end_of(int expert) const { return first_row[kRanks][expert]; }
 

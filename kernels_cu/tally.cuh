@@ -1,12 +1,22 @@
 // Prefix sums over tokens, for every expert and every rank at once.
 #pragma once
 
+#include "nodes.cuh"
 #include "placement.cuh"
 
 // Tokens [begin, end).
 struct Run {
   int begin;
   int end;
+
+  // The parts follow one another, so the last one ends where this run does.
+  __device__ Run part(int index, int size) const {
+    return {min(begin + index * size, end), min(begin + (index + 1) * size, end)};
+  }
+
+  __device__ Run part_of_block() const {
+    return part(blockIdx.x, ceil_div(end - begin, gridDim.x));
+  }
 };
 
 // The top-k ids of a call.
@@ -18,26 +28,22 @@ struct Ids {
 
   __device__ int asked_count() const { return live_count ? *live_count : rows; }
   __device__ int count() const { return clamp(asked_count(), 0, rows); }
-
-  // The runs follow one another, so the last block's ends with the last token.
-  __device__ Run run_of_block() const {
-    const int each = ceil_div(count(), gridDim.x);
-    return {min(int(blockIdx.x) * each, count()), min(int(blockIdx.x + 1) * each, count())};
-  }
+  __device__ Run all() const { return {0, count()}; }
 
   __device__ i64 operator[](int entry) const {
     return are_wide ? static_cast<const i64*>(data)[entry] : static_cast<const int*>(data)[entry];
   }
 };
 
-// A bin is an expert or a rank.
-constexpr int kBins = kExperts + kRanks;
+// A bin is an expert, a rank or, if tokens are forwarded, a node.
+constexpr int kBins = kExperts + kRanks + (kForward ? kNodes : 0);
 __device__ inline int bin_of_rank(int rank) { return kExperts + rank; }
+__device__ inline int bin_of_node(int node) { return kExperts + kRanks + node; }
 
 // What count_runs found: for each run, the tokens in each bin. Null if it did not run.
 struct RunCounts {
   int* counts;  // [runs, kBins]
-  int runs;
+  int runs;     // One for each block and wave of the send.
 };
 
 // A block slides a window over the tokens, and sets a bit for each token in each bin that the token
@@ -51,7 +57,7 @@ struct Tally {
   u32 marks[kWords][kBins];
   short experts[kWindow * kTopK];  // The window's ids, with kNone for all that are invalid.
 
-  // The whole block calls this and the next three.
+  // The whole block calls this and the next four.
   __device__ void clear() {
 #pragma unroll 1
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads) restart(bin, 0);
@@ -68,6 +74,12 @@ struct Tally {
       before[bin] = count;
     }
     __syncthreads();
+  }
+
+  __device__ void skip_to_end(const RunCounts& counted) {
+    __syncthreads();
+    clear();
+    skip(counted, counted.runs);
   }
 
   // Calls visit(tokens) for each window of the run, with that window marked; and reject(token, id)
@@ -122,6 +134,9 @@ struct Tally {
       if (valid) {
         atomicOr(&marks[token / 32][id], 1u << token % 32);
         atomicOr(&marks[token / 32][bin_of_rank(rank_of(id))], 1u << token % 32);
+        if constexpr (kForward) {
+          atomicOr(&marks[token / 32][bin_of_node(node_of(rank_of(id)))], 1u << token % 32);
+        }
       } else if (id != kNone) {
         reject(window.begin + token, id);
       }

@@ -13,7 +13,8 @@ struct Params {
   u32 signature;
 };
 
-static_assert(kMaxTokens * kTopK * sizeof(float) <= kMailboxBytes);
+constexpr int kMessageBytes = kMaxTokens * kTopK * sizeof(float);
+static_assert(kMessageBytes <= kMailboxBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     weights_send(const __grid_constant__ Params p) {
@@ -30,8 +31,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (!arrival.is_valid() || row == kNone) continue;
     const float value =
         in_range(row, p.capacity) ? p.values[p.by_rank ? i64(row) * kTopK + k : row] : 0.0f;
-    auto* home = reinterpret_cast<float*>(send.mailbox_at(arrival.source, p.self.rank));
+    auto* home = reinterpret_cast<float*>(send.message_for(arrival.source));
     if (home) home[arrival.token * kTopK + k] = value;
+  }
+  for (int home = spare_thread_id(); kHasNetwork && home < kRanks; home += grid_threads()) {
+    char* to = send.mailbox_at(home, p.self.rank);
+    if (to && !are_neighbours(p.self.rank, home)) {
+      send.consign(home, send.message_for(home), to, kMessageBytes);
+    }
   }
   send.publish();
 }

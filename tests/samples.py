@@ -5,20 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupy_ep import reference
+from cupy_ep.cli.models import MODELS
 
 LAYOUTS = ("expert", "batched", "rank")
 
-# hidden, num_experts, top_k
-MODELS = {
-    "DeepSeek-V3": (7168, 256, 8),
-    "Kimi-K2": (7168, 384, 8),
-    "Qwen3-235B+GLM-4.5-Air": (4096, 128, 8),
-    "Qwen3-30B": (2048, 128, 8),
-    "Qwen3-Next": (2048, 512, 10),
-    "gpt-oss-120b": (2880, 128, 4),
-    "Mixtral-8x7B": (4096, 8, 2),
-    "Llama-4-Scout": (5120, 16, 1),
-}
+MODEL_SHAPES = list(dict.fromkeys(MODELS.values()))
 
 
 class Batch(NamedTuple):

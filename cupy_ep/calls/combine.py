@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..plan.checks import check_array
-from ..plan.exchange import Phase, Sums
+from ..plan.exchange import Steps, Sums
 from ..plan.formats import ArraySpec, result_arrays
 from ..plan.kernels import Launch
 from ..runtime.submission import Submission
@@ -13,7 +13,7 @@ from .endpoint import Endpoint
 class _HomewardCall:
     """Follows a handle's routing backwards."""
 
-    sends: list[Phase]
+    steps: Steps
     result: Any
 
     def __init__(self, endpoint: Endpoint, work: Submission, handle: Any) -> None:
@@ -23,12 +23,12 @@ class _HomewardCall:
         work.hold(handle)
         self._routing: int = handle._routing.data.ptr
 
-    def _plan(self, work: Submission, send: Launch, receive: Launch) -> None:
-        self.sends, self._receive = [[send]], receive
-        work.load([send, receive])
+    def _plan(self, work: Submission, steps: Steps) -> None:
+        self.steps = steps
+        work.load(steps.launches)
 
     def receive(self, work: Submission) -> Launch:
-        return self._receive
+        return self.steps.receive
 
 
 class CombineCall(_HomewardCall):
@@ -76,7 +76,7 @@ class CombineCall(_HomewardCall):
         share = handle._direct
         direct = share.plan if share and share.holds("y", y_view.address) else None
         sums = Sums(count, address, biases, weights)
-        self._plan(work, *planner.combine(rows, y_view.address, sums, self._routing, direct))
+        self._plan(work, planner.combine(rows, y_view.address, sums, self._routing, direct))
 
 
 class CombineWeightsCall(_HomewardCall):
@@ -92,4 +92,4 @@ class CombineWeightsCall(_HomewardCall):
         choices = ArraySpec((count, geometry.top_k), "float32")
         self.result, address = work.result(out, choices, {"values": view})
         plan = endpoint.planner.combine_weights
-        self._plan(work, *plan(form.rows, view.address, count, address, self._routing))
+        self._plan(work, plan(form.rows, view.address, count, address, self._routing))

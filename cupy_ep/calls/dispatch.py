@@ -74,18 +74,17 @@ class DispatchCall:
         direct = self._handle._direct.plan if self._handle._direct and may_wait else None
         scratch_bytes = planner.scratch_bytes(tokens.rows)
         scratch = work.own(cupy.empty(scratch_bytes, "uint8")) if scratch_bytes else 0
-        self.sends = planner.dispatch_sends(form, tokens, self._routing, scratch, direct)
-        self._receive = planner.dispatch_receive(form, self._addresses, self._routing, direct)
-        work.load(*self.sends, [self._receive])
+        self.steps = planner.dispatch(form, tokens, self._addresses, self._routing, scratch, direct)
+        work.load(self.steps.launches)
 
     def receive(self, work: Submission) -> Launch:
         handle = self._handle
         handle._num_tokens = self._count
         if not self._sync:
-            return self._receive
+            return self.steps.receive
 
         # With no arrays yet, the receive that was planned only counts.
-        work.launch(self._receive)
+        work.launch(self.steps.receive)
         needed = int(handle._routing[:1].get()[0])
         self._endpoint.require_peers()
         rows = handle._form.rows

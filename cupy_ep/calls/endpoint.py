@@ -15,6 +15,7 @@ from ..plan import exchange, status
 from ..plan.constants import Tuning
 from ..plan.kernels import Launch
 from ..plan.sizes import Geometry
+from ..plan.traffic import Traffic
 from ..results import Handle
 from ..runtime.devices import Gpu
 from ..runtime.libraries import cupy
@@ -28,7 +29,7 @@ captured_endpoints: ContextVar[set[Endpoint] | None] = ContextVar("endpoints", d
 class Call(Protocol):
     """A prepared dispatch or combine."""
 
-    sends: list[exchange.Phase]
+    steps: exchange.Steps
     result: Any  # Complete once `receive` has been asked for.
 
     def receive(self, work: Submission) -> Launch: ...
@@ -36,11 +37,20 @@ class Call(Protocol):
 
 class Endpoint:
     def __init__(
-        self, config: Config, gpu: Gpu, rank: int, buffers: Sequence[int], memory: Any, sharers: int
+        self,
+        config: Config,
+        gpu: Gpu,
+        rank: int,
+        buffers: Sequence[int],
+        memory: Any,
+        sharers: int,
+        *,
+        nvshmem: bool,
     ) -> None:
         """`buffers` has each rank's address as mapped here, and `memory` keeps them valid.
 
-        `sharers` is the number of ranks whose kernels run on this GPU at the same time.
+        `sharers` is the number of ranks whose kernels run on this GPU at the same time. With
+        `nvshmem`, far ranks need not be mapped.
         """
         self.config = config
         self.gpu = gpu
@@ -60,13 +70,16 @@ class Endpoint:
         self._status_memory = pinned
         self._memory: tuple[Any, ...] = memory, pinned
 
-        start = np.frombuffer(exchange.initial_bytes(self.geometry, buffers), np.uint8)
+        self._state_address = buffers[rank]
+        start = np.frombuffer(
+            exchange.initial_bytes(self.geometry, rank, buffers, nvshmem), np.uint8
+        )
         runtime = cupy.cuda.runtime
         runtime.memcpy(buffers[rank], start.ctypes.data, start.nbytes, runtime.memcpyHostToDevice)
         sms = exchange.sm_budget(gpu.sms, sharers, config.num_sms)
         tuning = Tuning.for_architecture(gpu.architecture)
         self.planner = exchange.Planner(
-            self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms, tuning
+            self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms, tuning, nvshmem
         )
 
     @property
@@ -116,6 +129,13 @@ class Endpoint:
         """What the kernels have recorded. The GPU must be idle."""
         skipped = status.take_input_error(self._status, self.rank, self.geometry)
         return status.lost_peer_error(self._status, self.rank, self.config.timeout) or skipped
+
+    def traffic(self) -> Traffic:
+        """What the kernels have counted so far. The GPU must be idle."""
+        state, runtime = exchange.host_structs(self.geometry)[0](), cupy.cuda.runtime
+        where = ctypes.addressof(state), self._state_address
+        runtime.memcpy(*where, ctypes.sizeof(state), runtime.memcpyDeviceToHost)
+        return Traffic.counted_in(state)
 
     def cancel_waits(self) -> None:
         """Every wait for a peer, now or later, ends within milliseconds."""

@@ -1,10 +1,12 @@
 """Each exchange kernel with the constants that it is compiled for. No token count is among them."""
 
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from .formats import LAYOUTS, Payload
 from .kernels import Kernel
+from .nodes import Nodes
 from .sizes import (
     CACHE_LINE_BYTES,
     ITEM_BYTES,
@@ -13,13 +15,18 @@ from .sizes import (
     Geometry,
     Slot,
     ceil_div,
+    control_offsets,
     round_up,
 )
 
 # The codes in a Status.
 BAD_EXPERT, BAD_TOKEN_COUNT = 1, 2
-TIMED_OUT, OTHER_CALL, GAVE_UP = 1, 2, 3
+TIMED_OUT, OTHER_CALL, GAVE_UP, CUT_OFF = 1, 2, 3, 4
 PHASES = ("dispatch", "combine")
+
+# How a call crosses the network.
+WAYS = ("to_peers", "to_relays", "from_relays")
+MOST_WAVES = 8
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
 
@@ -48,6 +55,8 @@ class Tuning(NamedTuple):
     keep_above: int = 256
     # The jobs that each warp of a combine's send takes before it has to ask for more.
     fixed_rounds: int = 4
+    # With a network, the tokens that are packed, put or forwarded at a time. Ranks must agree.
+    wave_tokens: int = 1024
     send_sum: SumTuning = SumTuning(512, 4, 2, 1)
     receive_sum: SumTuning = SumTuning(512, 2, 8, 1, evict_first=True)
 
@@ -55,6 +64,11 @@ class Tuning(NamedTuple):
     def for_architecture(cls, architecture: int) -> "Tuning":
         # Older GPUs have no copy engine, and sm_120 has too little shared memory for the stages.
         return cls() if 90 <= architecture < 120 else cls(threads=1024, stage_bytes=0)
+
+    def wave_tokens_of(self, geometry: Geometry) -> int:
+        if not geometry.nodes.has_network:
+            return geometry.max_tokens
+        return max(self.wave_tokens, ceil_div(geometry.max_tokens, MOST_WAVES))
 
 
 class Path(NamedTuple):
@@ -72,27 +86,65 @@ def routing_constants(num_ranks: int, num_experts: int, top_k: int) -> dict[str,
     return {"kRanks": num_ranks, "kExperts": num_experts, "kTopK": top_k}
 
 
-def _exchange_kernel(name: str, geometry: Geometry, threads: int, **own: int) -> Kernel:
-    constants = {
-        "kThreads": threads,
-        "kMostLocalExperts": geometry.most_local_experts,
-        "kHidden": geometry.hidden,
-        "kMaxTokens": geometry.max_tokens,
-        "kRowBytes": geometry.row_bytes,
-        "kFlagsOffset": geometry.flags_offset,
-        "kInboxOffset": geometry.inbox_offset,
-        "kMailboxes": geometry.mailboxes,
-        "kMailboxBytes": geometry.mailbox_bytes,
-        "kBadExpert": BAD_EXPERT,
-        "kBadTokenCount": BAD_TOKEN_COUNT,
+def _named(pattern: str, values: Mapping[str, int]) -> dict[str, int]:
+    return {pattern.format(name.title().replace("_", "")): at for name, at in values.items()}
+
+
+def _codes(pattern: str, names: Sequence[str]) -> dict[str, int]:
+    return _named(pattern, {name: code for code, name in enumerate(names)})
+
+
+def node_constants(nodes: Nodes, forwards: bool) -> dict[str, int]:
+    sizes = {"kRanks": nodes.num_ranks, "kRanksPerNode": nodes.size}
+    return sizes | {"kForward": forwards} | _codes("k{}", WAYS)
+
+
+def _call_constants(num_ranks: int) -> dict[str, int]:
+    offsets = control_offsets(num_ranks)
+    return {
+        "kFlagsOffset": offsets["flags"],
+        "kSignalsOffset": offsets["signals"],
         "kTimedOut": TIMED_OUT,
         "kOtherCall": OTHER_CALL,
         "kGaveUp": GAVE_UP,
+        "kCutOff": CUT_OFF,
+    }
+
+
+@cache
+def network_kernel(name: str, nodes: Nodes, nvshmem: bool) -> Kernel:
+    """These know no shape, so a link against NVSHMEM, which takes seconds, serves every config."""
+    own = {"kThreads": 256, "kMostWaves": MOST_WAVES}
+    common = _call_constants(nodes.num_ranks) | node_constants(nodes, forwards=False)
+    return Kernel(name, own | common, links_nvshmem=nvshmem)
+
+
+def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) -> Kernel:
+    constants = {
+        "kThreads": tuning.threads,
+        "kMostLocalExperts": geometry.most_local_experts,
+        "kHidden": geometry.hidden,
+        "kMaxTokens": geometry.max_tokens,
+        "kWaveTokens": tuning.wave_tokens_of(geometry),
+        "kRowBytes": geometry.row_bytes,
+        "kExact": geometry.exact,
+        "kMostRepliesToOne": geometry.most_replies_to_one,
+        "kMailboxes": geometry.mailboxes,
+        "kMailboxBytes": geometry.mailbox_bytes,
+        "kOutboxes": geometry.nodes.most_far_peers,
+        "kOutboxBytes": geometry.outbox_bytes,
+        "kRelayBoxes": geometry.nodes.most_clients,
+        "kRelaysSum": geometry.relays_sum,
+        "kBadExpert": BAD_EXPERT,
+        "kBadTokenCount": BAD_TOKEN_COUNT,
+        **_call_constants(geometry.num_ranks),
+        **node_constants(geometry.nodes, geometry.forwards),
         **routing_constants(geometry.num_ranks, geometry.num_experts, geometry.top_k),
         **element_constants(geometry.dtype),
-        **{f"k{phase.title()}": code for code, phase in enumerate(PHASES)},
-        **{f"k{layout.title()}Layout": code for code, layout in enumerate(LAYOUTS)},
-        **{f"kRouting{part.title()}Offset": at for part, at in geometry.routing_offsets.items()},
+        **_codes("k{}", PHASES),
+        **_codes("k{}Layout", LAYOUTS),
+        **_named("k{}Offset", geometry.buffer_offsets),
+        **_named("kRouting{}Offset", geometry.routing_offsets),
     }
     return Kernel(name, constants | own)
 
@@ -111,7 +163,7 @@ def _message(geometry: Geometry, payload: Payload, path: Path) -> dict[str, int]
     slot = Slot(
         0 if path.direct else whole.payload_bytes,
         0 if path.direct_scales else whole.scale_bytes,
-        geometry.top_k,
+        whole.ticket_bytes,
     )
     return {
         "kDirect": path.direct,
@@ -128,7 +180,7 @@ def _message(geometry: Geometry, payload: Payload, path: Path) -> dict[str, int]
 @cache
 def plain_kernel(name: str, geometry: Geometry, tuning: Tuning) -> Kernel:
     """One that moves no rows, and so depends on nothing else."""
-    return _exchange_kernel(name, geometry, tuning.threads)
+    return _exchange_kernel(name, geometry, tuning)
 
 
 @cache
@@ -137,7 +189,7 @@ def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Pa
     return _exchange_kernel(
         "dispatch_send",
         geometry,
-        tuning.threads,
+        tuning,
         **_message(geometry, payload, path),
         **_stages(0 if payload.cast else payload.row_bytes, tuning, first_rows_bytes),
         kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
@@ -153,7 +205,7 @@ def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path:
     return _exchange_kernel(
         "dispatch_receive",
         geometry,
-        tuning.threads,
+        tuning,
         **_message(geometry, payload, path),
         **_stages(payload.row_bytes, tuning),
         kResultScaleBytes=payload.scale_bytes,
@@ -161,25 +213,42 @@ def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path:
     )
 
 
-def _sum_kernel(name: str, geometry: Geometry, tuning: SumTuning, **own: int) -> Kernel:
-    own |= {"kSumUnits": tuning.units, "kSumRows": tuning.rows, "kSpanPieces": tuning.span}
-    return _exchange_kernel(name, geometry, tuning.threads, **own, kEvictFirst=tuning.evict_first)
+@cache
+def dispatch_relay(geometry: Geometry, tuning: Tuning, payload: Payload) -> Kernel:
+    message, stages = (
+        _message(geometry, payload, Path()),
+        _stages(payload.slot(geometry).ticket_offset, tuning),
+    )
+    return _exchange_kernel("dispatch_relay", geometry, tuning, **message, **stages)
+
+
+def _sum_kernel(
+    name: str, geometry: Geometry, tuning: Tuning, sums: SumTuning, **own: int
+) -> Kernel:
+    own |= {"kSumUnits": sums.units, "kSumRows": sums.rows, "kSpanPieces": sums.span}
+    own |= {"kThreads": sums.threads, "kEvictFirst": sums.evict_first}
+    return _exchange_kernel(name, geometry, tuning, **own)
 
 
 @cache
 def combine_sum(geometry: Geometry, tuning: Tuning) -> Kernel:
     own = {"kWeighted": True, "kFixedRounds": tuning.fixed_rounds}
-    return _sum_kernel("combine_sum", geometry, tuning.send_sum, **own)
+    return _sum_kernel("combine_sum", geometry, tuning, tuning.send_sum, **own)
+
+
+@cache
+def combine_relay(geometry: Geometry, tuning: Tuning) -> Kernel:
+    return _sum_kernel("combine_relay", geometry, tuning, tuning.receive_sum, kWeighted=False)
 
 
 @cache
 def combine_copy(geometry: Geometry, tuning: Tuning, per_expert: bool) -> Kernel:
     own = {"kReplyPerExpert": per_expert, "kFixedRounds": tuning.fixed_rounds}
     stages = _stages(geometry.row_bytes, tuning)
-    return _exchange_kernel("combine_copy", geometry, tuning.threads, **own, **stages)
+    return _exchange_kernel("combine_copy", geometry, tuning, **own, **stages)
 
 
 @cache
 def combine_receive(geometry: Geometry, tuning: Tuning, per_expert: bool, direct: bool) -> Kernel:
     flags = {"kReplyPerExpert": per_expert, "kWeighted": per_expert, "kDirect": direct}
-    return _sum_kernel("combine_receive", geometry, tuning.receive_sum, **flags)
+    return _sum_kernel("combine_receive", geometry, tuning, tuning.receive_sum, **flags)

@@ -2,22 +2,20 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from . import constants
 from .constants import Tuning
 from .direct import DirectMemory, path_of
 from .formats import LAYOUTS, ResultFormat, Rows
-from .kernels import Kernel, Launch
-from .sizes import Geometry, ceil_div
+from .kernels import Kernel, Launch, Phase
+from .network import Crossing, Network
+from .sizes import NUM_TOKENS_OFFSET, Geometry, ceil_div
 
 # A receive holds its SMs while it waits. These stay free for the work that a peer may be waiting
 # for in turn, such as another buffer's send.
 SPARE_SMS = 4
-
-# Launches of which only the first may wait for peers, and only for their earlier phases.
-Phase = list[Launch]
 
 _RESULT_FIELDS = (
     "x",
@@ -55,7 +53,8 @@ class Tokens(NamedTuple):
         """Tokens that take the ids, and by default the weights, which a handle has kept."""
         at = geometry.routing_offsets
         weights = weights or routing + at["weights"]
-        return cls(rows, x, scales, routing + at["experts"], False, weights, routing + 4)
+        live_count = routing + NUM_TOKENS_OFFSET
+        return cls(rows, x, scales, routing + at["experts"], False, weights, live_count)
 
 
 class Sums(NamedTuple):
@@ -65,6 +64,18 @@ class Sums(NamedTuple):
     out: int
     biases: Sequence[int]
     weights: int
+
+
+class Steps(NamedTuple):
+    """The launches of a call. A call that is split in two enqueues only its `sends` at first."""
+
+    sends: list[Phase]
+    awaits: list[Phase]
+    receive: Launch
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for phase in (*self.sends, *self.awaits, [self.receive]) for launch in phase]
 
 
 @cache
@@ -80,10 +91,14 @@ def host_structs(geometry: Geometry) -> tuple[Any, Any]:
     return kernel.struct("State"), kernel.struct("Status")
 
 
-def initial_bytes(geometry: Geometry, buffers: Sequence[int]) -> bytes:
+def initial_bytes(geometry: Geometry, rank: int, buffers: Sequence[int], nvshmem: bool) -> bytes:
     """The start of a new buffer, up to its inbox. `buffers` has each rank's, as mapped here."""
+    if nvshmem:
+        # A put names its target by the address of the same place in this rank's own buffer.
+        near = geometry.nodes.neighbours(rank)
+        buffers = [buffers[peer if peer in near else rank] for peer in range(len(buffers))]
     state = host_structs(geometry)[0](buffer_of=tuple(buffers))
-    return bytes(state).ljust(geometry.inbox_offset, b"\0")
+    return bytes(state).ljust(geometry.buffer_offsets["inbox"], b"\0")
 
 
 class Planner:
@@ -96,11 +111,13 @@ class Planner:
         timeout: float,
         sms: int,
         tuning: Tuning,
+        nvshmem: bool,
     ) -> None:
         self.geometry = geometry
         self._tuning, self._sms = tuning, sms
         timeout_ns = min(round(timeout * 1e9), 1 << 62)
         self._endpoint = {"state": buffer, "status": status, "timeout_ns": timeout_ns, "rank": rank}
+        self.network = Network(geometry, tuning, self._endpoint, sms, nvshmem)
 
     def replies_per_expert(self, rows: Rows) -> bool:
         # In the rank layout the caller has already summed a rank's experts.
@@ -108,29 +125,51 @@ class Planner:
 
     def scratch_bytes(self, rows: int) -> int:
         """What the sends of a dispatch of so many tokens need."""
-        is_counted = rows > self._tuning.count_above
-        return 4 * self.geometry.bins * self._blocks_for(rows) if is_counted else 0
+        waves = self.network.waves_for(rows)
+        is_counted = rows > self._tuning.count_above or waves > 1
+        return 4 * self.geometry.bins * self._blocks_for(rows) * waves if is_counted else 0
 
-    def dispatch_sends(
+    def dispatch(
         self,
         form: ResultFormat,
         tokens: Tokens,
+        arrays: Mapping[str, int],
         routing: int,
         scratch: int,
         direct: DirectMemory | None,
+    ) -> Steps:
+        # Far ranks cannot write to a direct result, so there it is filled like any other.
+        direct = None if self.geometry.nodes.has_network else direct
+        way = "to_relays" if self.geometry.forwards else "to_peers"
+        crossing = Crossing("dispatch", way, self._dispatch_signature(form, direct), routing)
+        return Steps(
+            self._dispatch_sends(form, tokens, crossing, scratch, direct),
+            self.network.await_tokens(crossing, form.payload),
+            self.dispatch_receive(form, arrays, routing, direct),
+        )
+
+    def _dispatch_sends(
+        self,
+        form: ResultFormat,
+        tokens: Tokens,
+        crossing: Crossing,
+        scratch: int,
+        direct: DirectMemory | None,
     ) -> list[Phase]:
-        blocks, signature = self._blocks_for(tokens.rows), self._dispatch_signature(form, direct)
+        blocks, waves = self._blocks_for(tokens.rows), self.network.waves_for(tokens.rows)
         ids = {
             "data": tokens.ids,
             "live_count": tokens.live_count,
             "rows": tokens.rows,
             "are_wide": tokens.ids_are_wide,
         }
-        counting = {"ids": ids, "counted": {"counts": scratch, "runs": blocks}}
+        counting = {"ids": ids, "counted": {"counts": scratch, "runs": blocks * waves}}
         kernel = constants.dispatch_send(
             self.geometry, self._tuning, form.payload, path_of(form, direct)
         )
-        send = kernel.launch(
+        is_mapped = not self.geometry.nodes.has_network
+        send = partial(
+            kernel.launch,
             blocks,
             self=self._endpoint,
             x=tokens.x,
@@ -142,17 +181,23 @@ class Planner:
                 "scales_offset": direct.layout.scales_offset if direct else 0,
                 "layout": _row_layout(form.rows, direct.layout.capacity if direct else 0),
             },
-            routing={"base": routing},
-            keep_rows=not direct and tokens.rows > self._tuning.keep_above,
+            routing={"base": crossing.routing},
+            keep_rows=is_mapped and not direct and tokens.rows > self._tuning.keep_above,
             reply_per_expert=self.replies_per_expert(form.rows),
-            signature=signature,
+            signature=crossing.signature,
         )
+        sends = []
+        for wave in range(waves):
+            sends.append(send(wave=wave))
+            sends += self.network.ship_tokens(crossing, form.payload, wave == waves - 1)
         first = [self._plain("count_runs").launch(blocks, **counting)] if scratch else []
         if direct is None:
-            return [[*first, send]]
+            return [first + sends]
         announce = self._plain("dispatch_announce")
-        first.append(announce.launch(1, self=self._endpoint, **counting, signature=signature))
-        return [first, [send]]
+        first.append(
+            announce.launch(1, self=self._endpoint, **counting, signature=crossing.signature)
+        )
+        return [first, sends]
 
     def dispatch_receive(
         self,
@@ -180,16 +225,13 @@ class Planner:
 
     def combine(
         self, rows: Rows, y: int, sums: Sums, routing: int, direct: DirectMemory | None
-    ) -> tuple[Launch, Launch]:
-        """The send and the receive. `direct` is the result whose y this is, if any."""
+    ) -> Steps:
+        """`direct` is the result whose y this is, if any."""
         geometry, tuning, per_expert = self.geometry, self._tuning, self.replies_per_expert(rows)
         # In other layouts a home rank would have to read a row for each expert over the link.
-        direct = direct if rows.layout == "rank" else None
-        common = {
-            "self": self._endpoint,
-            "routing": {"base": routing},
-            "signature": _signature("combine", per_expert, direct and direct.number),
-        }
+        direct = direct if rows.layout == "rank" and not geometry.nodes.has_network else None
+        signature = _signature("combine", per_expert, direct and direct.number)
+        common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
         if direct:
             send = self._plain("combine_offer").launch(1, **common)
         else:
@@ -212,19 +254,15 @@ class Planner:
             rows=sums.rows,
             **common,
         )
-        return send, receive
+        way = "from_relays" if geometry.relays_sum else "to_peers"
+        return self._homeward(send, Crossing("combine", way, signature, routing), receive)
 
-    def combine_weights(
-        self, rows: Rows, values: int, count: int, out: int, routing: int
-    ) -> tuple[Launch, Launch]:
-        common = {
-            "self": self._endpoint,
-            "routing": {"base": routing},
-            "signature": _signature("combine_weights"),
-        }
+    def combine_weights(self, rows: Rows, values: int, count: int, out: int, routing: int) -> Steps:
+        signature = _signature("combine_weights")
+        common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
         send, receive = self._plain("weights_send"), self._plain("weights_receive")
         tokens_a_block = ceil_div(send.threads, self.geometry.top_k)
-        return (
+        return self._homeward(
             send.launch(
                 self._blocks_for(self.geometry.most_arrivals // tokens_a_block),
                 values=values,
@@ -232,10 +270,15 @@ class Planner:
                 by_rank=rows.layout == "rank",
                 **common,
             ),
+            Crossing("combine", "to_peers", signature, routing),
             receive.launch(
                 self._blocks_for(count // tokens_a_block), out=out, rows=count, **common
             ),
         )
+
+    def _homeward(self, send: Launch, crossing: Crossing, receive: Launch) -> Steps:
+        sends = [send, *self.network.ship_replies(crossing)]
+        return Steps([sends], self.network.await_replies(crossing), receive)
 
     def _plain(self, name: str) -> Kernel:
         return constants.plain_kernel(name, self.geometry, self._tuning)

@@ -32,6 +32,7 @@ class Kernel:
 
     name: str
     constants: Mapping[str, int | bool]
+    links_nvshmem: bool = False
 
     @property
     def threads(self) -> int:
@@ -73,3 +74,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     params: ctypes.Structure
+
+
+# Launches that wait for nothing but the peers' earlier phases.
+Phase = list[Launch]

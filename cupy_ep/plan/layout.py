@@ -4,8 +4,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .checks import Shaped, check_array, check_integer
-from .constants import routing_constants
+from .constants import node_constants, routing_constants
 from .kernels import Kernel, Launch
+from .nodes import Nodes
 from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div
 
 _MAX_ROWS = 1 << 25  # So that every id's index fits in 31 bits.
@@ -49,7 +50,8 @@ class LayoutShape(NamedTuple):
 
 @cache
 def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
-    own = {"kThreads": _THREADS, "kRanksPerNode": shape.ranks_per_node}
+    nodes = Nodes(shape.num_ranks, shape.ranks_per_node)
+    own = {"kThreads": _THREADS, **node_constants(nodes, forwards=False)}
     count = Kernel("layout_count", routing_constants(*shape[:3]) | own)
     return Kernel("layout_clear", {"kThreads": 256}), count
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from .checks import check_integer
+from .nodes import Nodes
 
 if TYPE_CHECKING:
     from ..config import Config
@@ -16,6 +17,12 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 32  # A warp holds a token's choices, one to a lane.
 MAX_HIDDEN = 32768
 MAX_TOKENS = 65536  # A ticket holds a position in 16 bits.
+
+# By default, buffers for more tokens than this forward: they are bound by the network's bandwidth.
+FORWARD_ABOVE_TOKENS = 256
+
+# In a handle's data: see RoutingSummary.
+NUM_TOKENS_OFFSET, DISPATCH_NUMBER_OFFSET = 4, 12
 
 SCALE_CHANNELS = 128
 VECTOR_BYTES = 16
@@ -55,7 +62,7 @@ class Slot:
 
     payload_bytes: int
     scale_bytes: int
-    top_k: int
+    ticket_bytes: int
 
     @property
     def scales_offset(self) -> int:
@@ -67,12 +74,27 @@ class Slot:
 
     @property
     def nbytes(self) -> int:
-        return round_up(self.ticket_offset + 8 * (self.top_k + 1), CACHE_LINE_BYTES)
+        return round_up(self.ticket_offset + self.ticket_bytes, CACHE_LINE_BYTES)
+
+
+def _offsets(parts: dict[str, int]) -> dict[str, int]:
+    """Where each part starts if they follow one another, and where all `end`."""
+    offsets, end = {}, 0
+    for name, nbytes in parts.items():
+        offsets[name] = end
+        end = round_up(end + nbytes, CACHE_LINE_BYTES)
+    return offsets | {"end": end}
+
+
+def control_offsets(num_ranks: int) -> dict[str, int]:
+    """The start of a buffer, which depends on no shape. See endpoint.cuh for the state."""
+    words = 2 * 8 * num_ranks
+    return _offsets({"state": 40 * (1 + num_ranks), "flags": words, "signals": words})
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """A config on a number of ranks. A buffer is its state, its flags, then its inbox."""
+    """A config on a number of ranks."""
 
     num_ranks: int
     num_experts: int
@@ -81,6 +103,8 @@ class Geometry:
     max_tokens: int
     dtype: str
     exact: bool
+    nodes: Nodes
+    forwards: bool
 
     @classmethod
     def of(cls, config: Config, num_ranks: int) -> Geometry:
@@ -89,13 +113,12 @@ class Geometry:
             raise ValueError(
                 f"num_ranks must be at most num_experts ({config.num_experts}), got {num_ranks}"
             )
-        if config.ranks_per_node is not None and config.ranks_per_node < num_ranks:
-            raise ValueError(
-                f"ranks_per_node must be None or at least num_ranks ({num_ranks}), got "
-                f"{config.ranks_per_node}: all ranks must be on one node"
-            )
+        nodes = Nodes(num_ranks, min(config.ranks_per_node or num_ranks, num_ranks))
+        is_large = config.max_tokens > FORWARD_ABOVE_TOKENS
+        is_wanted = is_large if config.forward is None else config.forward
+        forwards = is_wanted and nodes.has_network and nodes.size > 1
         shape = config.num_experts, config.top_k, config.hidden, config.max_tokens
-        return cls(num_ranks, *shape, config.dtype, config.reduction == "exact")
+        return cls(num_ranks, *shape, config.dtype, config.reduction == "exact", nodes, forwards)
 
     def local_experts(self, rank: int) -> range:
         return experts_of(rank, self.num_ranks, self.num_experts)
@@ -106,8 +129,13 @@ class Geometry:
 
     @cached_property
     def bins(self) -> int:
-        """What tokens are counted by: experts and ranks."""
-        return self.num_experts + self.num_ranks
+        """What tokens are counted by: experts, ranks and, if they are forwarded, nodes."""
+        return self.num_experts + self.num_ranks + self.forwards * len(self.nodes.spans)
+
+    @cached_property
+    def relays_sum(self) -> bool:
+        """A sum at the relay is one more rounding, which an exact reduction cannot have."""
+        return self.forwards and not self.exact
 
     @cached_property
     def most_arrivals(self) -> int:
@@ -123,12 +151,19 @@ class Geometry:
 
     @cached_property
     def header_bytes(self) -> int:
-        return round_up(4 * (2 + self.most_local_experts), CACHE_LINE_BYTES)
+        """See message.cuh for this and the next."""
+        experts = self.most_local_experts
+        header = 4 * (2 + experts + (experts if self.exact else 1))
+        return round_up(4 + self.nodes.size * header if self.forwards else header, CACHE_LINE_BYTES)
+
+    @cached_property
+    def ticket_bytes(self) -> int:
+        return round_up(8 + (12 if self.forwards else 8) * self.top_k, 8)
 
     @cached_property
     def largest_slot_bytes(self) -> int:
-        plain = Slot(self.row_bytes, 0, self.top_k)
-        quantized = Slot(self.hidden, 4 * self.scales_per_row, self.top_k)
+        plain = Slot(self.row_bytes, 0, self.ticket_bytes)
+        quantized = Slot(self.hidden, 4 * self.scales_per_row, self.ticket_bytes)
         return max(plain.nbytes, quantized.nbytes)
 
     @cached_property
@@ -142,32 +177,47 @@ class Geometry:
         return max(self.num_ranks, self.top_k) if self.exact else self.num_ranks
 
     @cached_property
-    def flags_offset(self) -> int:
-        return round_up(8 * (2 + self.num_ranks), CACHE_LINE_BYTES)
+    def most_replies_to_one(self) -> int:
+        """Rows that a combine sends from one rank to another."""
+        return self.max_tokens * (min(self.top_k, self.most_local_experts) if self.exact else 1)
 
     @cached_property
-    def inbox_offset(self) -> int:
-        return round_up(self.flags_offset + 2 * 8 * self.num_ranks, CACHE_LINE_BYTES)
+    def outbox_bytes(self) -> int:
+        replies = round_up(self.most_replies_to_one * self.row_bytes, CACHE_LINE_BYTES)
+        return max(self.mailbox_bytes, replies)
 
     @cached_property
+    def buffer_offsets(self) -> dict[str, int]:
+        """Where each part of a buffer starts (see exchange.cuh), and where all `end`."""
+        outboxes = (1 + self.relays_sum) * self.nodes.most_far_peers
+        return _offsets(
+            {
+                "control": control_offsets(self.num_ranks)["end"],
+                "inbox": 2 * self.mailboxes * self.mailbox_bytes,
+                "outbox": outboxes * self.outbox_bytes,
+                "relay": 2 * self.forwards * self.nodes.most_clients * self.mailbox_bytes,
+            }
+        )
+
+    @property
     def buffer_bytes(self) -> int:
-        return self.inbox_offset + 2 * self.mailboxes * self.mailbox_bytes
+        return self.buffer_offsets["end"]
 
     @cached_property
     def routing_offsets(self) -> dict[str, int]:
         """Where each part of a handle's data starts (see routing.cuh), and where all `end`."""
         choices = self.max_tokens * self.top_k
-        parts = {
-            "summary": 16,
-            "experts": 4 * choices,
-            "weights": 4 * choices,
-            "replies": 4 * choices,
-            "sources": 4 * self.num_ranks,
-            "arrivals": 8 * self.most_arrivals,
-            "terms": 8 * self.most_arrivals * self.top_k,
-        }
-        offsets, end = {}, 0
-        for name, nbytes in parts.items():
-            offsets[name] = end
-            end = round_up(end + nbytes, CACHE_LINE_BYTES)
-        return offsets | {"end": end}
+        return _offsets(
+            {
+                "summary": 16,
+                "experts": 4 * choices,
+                "weights": 4 * choices,
+                "replies": 4 * choices,
+                "first_replies": 4 * self.exact * self.num_experts,
+                "spans": 8 * self.num_ranks,
+                "arrivals": 8 * self.most_arrivals,
+                "terms": 8 * self.most_arrivals * self.top_k,
+                "parcels": 4 * self.forwards * self.num_ranks,
+                "forwarded": 4 * self.relays_sum * self.nodes.most_clients * choices,
+            }
+        )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
-from .constants import BAD_EXPERT, GAVE_UP, OTHER_CALL, PHASES, TIMED_OUT
+from .constants import BAD_EXPERT, CUT_OFF, GAVE_UP, OTHER_CALL, PHASES, TIMED_OUT
 from .sizes import Geometry
 
 
@@ -21,9 +21,11 @@ def lost_peer_error(status: Any, rank: int, timeout: float) -> Error | None:
         )
     if peers := [peer for peer, reason in enumerate(reasons) if reason == TIMED_OUT]:
         problem = f"did not reach {call} within {timeout:g} s"
-    else:
-        peers = [peer for peer, reason in enumerate(reasons) if reason == GAVE_UP]
+    elif peers := [peer for peer, reason in enumerate(reasons) if reason == GAVE_UP]:
         problem = f"gave up waiting for this rank, so the result of {call} may be wrong"
+    else:
+        peers = [peer for peer, reason in enumerate(reasons) if reason == CUT_OFF]
+        problem = f"could not be reached in {call}, since a rank on the way there has lost a peer"
     return PeerTimeoutError(
         f"rank {rank}: {_ranks(peers)} {problem}; this buffer cannot be used again", peers
     )

@@ -8,6 +8,14 @@ from typing import Any, Protocol
 from ..errors import Error
 
 _MPI_WORLD_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# The innermost launcher first: torchrun and mpirun often run inside a Slurm job.
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "SLURM_LOCALID",
+)
 
 
 class Communicator(Protocol):
@@ -24,6 +32,16 @@ def gather(comm: Communicator, step: str, value: Any = None) -> list[Any]:
         if their_step != step:
             raise Error(f"rank {comm.rank} is {step}, but rank {rank} is {their_step}")
     return [their_value for _, their_value in replies]
+
+
+def local_rank(comm: Communicator, hosts: list[str]) -> int:
+    """Collective. The launcher's, since a subgroup's own ranks say nothing about the other GPUs."""
+    named = next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), "")
+    by_rank = gather(comm, "numbering a host's ranks", int(named) if named.isdecimal() else None)
+    here = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
+    numbers = {by_rank[rank] for rank in here} - {None}
+    # Processes that one launched task started have all inherited its number.
+    return by_rank[comm.rank] if len(numbers) == len(here) else here.index(comm.rank)
 
 
 class _Alone:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..errors import Error
 from ..plan.kernels import Kernel
+from . import linker
 from .libraries import checked, nvrtc
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -23,8 +24,9 @@ class Build(NamedTuple):
     log: str  # With ptxas's report of registers and spills.
 
 
-def _options(architecture: int) -> list[str]:
-    return [f"-arch=sm_{architecture}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
+def _options(kernel: Kernel, architecture: int) -> list[str]:
+    options = [f"-arch=sm_{architecture}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
+    return options + linker.compiler_options() if kernel.links_nvshmem else options
 
 
 def build(kernel: Kernel, architecture: int) -> Build:
@@ -32,7 +34,7 @@ def build(kernel: Kernel, architecture: int) -> Build:
     names, texts = map(list, zip(*headers, strict=True))
     program = checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), texts, names))
     try:
-        options = [option.encode() for option in _options(architecture)]
+        options = [option.encode() for option in _options(kernel, architecture)]
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
         checked(nvrtc.nvrtcGetProgramLog(program, log))
@@ -41,13 +43,16 @@ def build(kernel: Kernel, architecture: int) -> Build:
             raise Error(f"NVRTC cannot compile {kernel.name} for sm_{architecture}:\n{report}")
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        if kernel.links_nvshmem:
+            return Build(linker.link(kernel.name, bytes(cubin), architecture), report)
         return Build(bytes(cubin), report)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def cache_key(kernel: Kernel, architecture: int) -> str:
-    facts = kernel.files, _options(architecture), checked(nvrtc.nvrtcVersion())
+    tools = checked(nvrtc.nvrtcVersion()), kernel.links_nvshmem and linker.release()
+    facts = kernel.files, _options(kernel, architecture), tools
     return f"{kernel.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
 
 

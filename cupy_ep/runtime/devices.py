@@ -69,6 +69,10 @@ class Gpu:
                 self._functions[kernel] = function, driver.CUfunction(function.kernel.ptr)
         return self._functions[kernel][1]
 
+    def module_of(self, kernel: Kernel) -> int:
+        """The CUmodule, which stays loaded."""
+        return int(checked(driver.cuFuncGetModule(self.load(kernel))))
+
     def launch(self, launch: Launch, stream: Any, *, early: bool = True) -> None:
         """An `early` kernel takes its SMs while the one before it still runs."""
         # Through the driver, because RawKernel cannot pass launch attributes.
@@ -91,6 +95,11 @@ class Gpu:
     def current(self) -> Any:
         """A context in which this is the current GPU."""
         return cupy.cuda.Device(self.index)
+
+    def enter(self) -> None:
+        """Makes this the calling thread's GPU, with the context that NVSHMEM expects to find."""
+        cupy.cuda.runtime.setDevice(self.index)
+        cupy.cuda.runtime.free(0)
 
     def synchronize(self, action: str) -> None:
         """`action` names what needs the host to wait."""
@@ -115,7 +124,7 @@ def current_gpu() -> Gpu:
 
 def choose_gpu(local_rank: int) -> Gpu:
     """Keeps the GPU that this thread already uses, else takes the local rank's."""
-    if not int(checked(driver.cuCtxGetCurrent())):
-        cupy.cuda.runtime.setDevice(local_rank % count_gpus())
-    cupy.cuda.runtime.free(0)  # Makes the context, which NVSHMEM expects to find.
-    return current_gpu()
+    has_one = int(checked(driver.cuCtxGetCurrent()))
+    gpu = current_gpu() if has_one else gpu_at(local_rank % count_gpus())
+    gpu.enter()
+    return gpu

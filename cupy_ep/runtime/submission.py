@@ -155,10 +155,9 @@ class Submission:
         self._safe_on_this_stream.append(array)
         return array.data.ptr
 
-    def load(self, *phases: list[Launch]) -> None:
-        for phase in phases:
-            for launch in phase:
-                self.gpu.load(launch.kernel)
+    def load(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            self.gpu.load(launch.kernel)
 
     def launch(self, *launches: Launch) -> None:
         for launch in launches:

@@ -1,17 +1,16 @@
-"""NVSHMEM: starting it, and memory that every rank maps."""
+"""NVSHMEM's symmetric memory."""
 
-import os
 import weakref
+from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from ..errors import Error
+from . import bootstrap
 from .communicators import Communicator, gather
+from .devices import Gpu
 from .libraries import cupy, nvshmem, pathfinder
 
-# For ranks on one host: no network transport, and no socket that another host can reach.
-ONE_HOST_SETTINGS = {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
+_PROBE_BYTES = 512
 
 
 class Region:
@@ -31,35 +30,38 @@ class _Allocation(NamedTuple):
 class Heap:
     """Every method is collective."""
 
-    def __init__(self, comm: Communicator, one_host: bool) -> None:
+    def __init__(self, comm: Communicator, gpu: Gpu, one_host: bool) -> None:
         self._comm = comm
         self._allocations = 0
         self._spare_bytes = 0  # Freed, and still part of the heap.
         self._regions: dict[int, _Allocation] = {}
+        self._modules: set[int] = set()
         pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
         self._started_here = nvshmem.init_status() < nvshmem.Init_status.STATUS_IS_INITIALIZED
         if self._started_here:
-            self._start(one_host)
+            bootstrap.start(comm, one_host, gpu.enter)
         elif (nvshmem.my_pe(), nvshmem.n_pes()) != (comm.rank, comm.size):
             raise Error(
                 f"NVSHMEM is already running with this process as rank {nvshmem.my_pe()} of "
-                f"{nvshmem.n_pes()}, but comm has it as rank {comm.rank} of {comm.size}"
+                f"{nvshmem.n_pes()}, but comm has it as rank {comm.rank} of {comm.size}: "
+                "its allocations involve all of its ranks, so comm must have them all, in order"
             )
 
-    def _start(self, one_host: bool) -> None:
-        if one_host:
-            for name, value in ONE_HOST_SETTINGS.items():
-                os.environ.setdefault(name, value)
-        unique_id = nvshmem.uniqueid()
-        id_bytes = unique_id._data.view(np.uint8)
-        if self._comm.rank == 0:
-            nvshmem.get_uniqueid(unique_id.ptr)
-        id_bytes[:] = gather(self._comm, "starting NVSHMEM", id_bytes.tolist())[0]
-        attributes = nvshmem.InitAttr()
-        nvshmem.set_attr_uniqueid_args(
-            self._comm.rank, self._comm.size, unique_id.ptr, attributes.ptr
-        )
-        nvshmem.hostlib_init_attr(nvshmem.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
+    @cached_property
+    def mapped(self) -> list[list[bool]]:
+        """For each rank, whether it can map each rank's memory."""
+        probe = nvshmem.malloc(_PROBE_BYTES)
+        if not all(gather(self._comm, "allocating a probe", probe != 0)):
+            raise Error("NVSHMEM's heap is full: raise NVSHMEM_SYMMETRIC_SIZE, or free memory")
+        own = [nvshmem.ptr(probe, rank) != 0 for rank in range(self._comm.size)]
+        nvshmem.free(probe)
+        return gather(self._comm, "mapping peers", own)
+
+    def admit(self, module: int) -> None:
+        """Hands NVSHMEM's state to a CUmodule that was linked with its device library."""
+        if module not in self._modules:
+            nvshmem.cumodule_init(module)
+            self._modules.add(module)
 
     def allocate(self, nbytes: int, sharers: int, *, outlives_heap: bool = False) -> Region | None:
         """None if any rank is out of memory. `sharers` ranks allocate on this GPU.
@@ -95,4 +97,6 @@ class Heap:
     def close(self) -> None:
         self._free_dropped_regions()
         if self._started_here and not any(held.outlives_heap for held in self._regions.values()):
+            for module in self._modules:
+                nvshmem.cumodule_finalize(module)
             nvshmem.hostlib_finalize()

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Exchange, Experts
+from cupy_ep.cli.bench.cases import CASES, Crossings, Exchange, Experts
 from cupy_ep.plan import constants, experts, kernels
 from cupy_ep.plan.constants import Path, Tuning
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
+from cupy_ep.plan.nodes import Nodes
 from cupy_ep.plan.sizes import FP8, Geometry
 from cupy_ep.runtime import compiler
 from tests.conftest import needs_nvrtc
@@ -19,6 +20,7 @@ from tests.conftest import needs_nvrtc
 pytestmark = needs_nvrtc
 
 PLAIN_KERNELS = "count_runs dispatch_announce combine_offer weights_send weights_receive"
+NETWORK = ("ship", "collect")
 # What a block may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
@@ -31,6 +33,8 @@ def kernels_of(case, architecture):
             experts.matmul_kernel("bfloat16", *sizes, True),
             experts.matmul_kernel("bfloat16", *sizes[::-1], False),
         ]
+    if isinstance(case, Crossings):
+        case = case.exchange
     if not isinstance(case, Exchange):
         case = case.exchange
         return [*layout_kernels(LayoutShape(case.ranks, case.experts, case.top_k, case.ranks))]
@@ -42,7 +46,14 @@ def kernels_of(case, architecture):
         geometry, *arrays, "fp8" if case.payload == "cast" else None, "float32"
     )
     path = Path(case.direct, case.direct)
+    network = []
+    if geometry.nodes.has_network:
+        network += [constants.network_kernel(name, geometry.nodes, False) for name in NETWORK]
+    if geometry.forwards:
+        network.append(constants.dispatch_relay(geometry, tuning, payload))
+        network.append(constants.combine_relay(geometry, tuning))
     return [
+        *network,
         constants.dispatch_send(geometry, tuning, payload, path),
         constants.dispatch_receive(geometry, tuning, payload, path),
         constants.combine_sum(geometry, tuning),
@@ -69,7 +80,9 @@ def assert_shared_memory_fits(built, architecture):
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_builds_without_a_warning(architecture):
-    cases = [CASES[name] for name in ("decode", "decode-direct", "layout", "experts")]
+    cases = [
+        CASES[name] for name in ("decode-direct", "nodes-2x4-prefill-forward", "layout", "experts")
+    ]
     built = build_all(cases, architecture)
     files = {name for name in kernels.read_sources() if name.endswith(".cu")}
     assert {f"{kernel.name}.cu" for kernel, _ in built} == files
@@ -78,14 +91,34 @@ def test_every_kernel_builds_without_a_warning(architecture):
 
 
 def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
-    cases = [case for name, case in CASES.items() if not name.startswith("length")]
+    cases = [case for name, case in CASES.items() if not name.startswith(("length", "nodes"))]
+    cases += [CASES["nodes-8x1"], CASES["nodes-2x4-prefill-forward"]]
     for kernel, log in build_all(cases, 90):
         assert " 0 bytes stack frame, 0 bytes spill stores" in log, f"{kernel.name}: {log}"
 
 
 def test_the_largest_config_fits_in_shared_memory():
     limits = {"max_tokens": 65536, "hidden": 32768, "experts": 4096, "top_k": 32, "ranks": 256}
-    assert_shared_memory_fits(build_all([Exchange(payload="given", direct=True, **limits)], 90), 90)
+    one_node = Exchange(payload="given", direct=True, **limits)
+    nodes = Exchange(payload="given", ranks_per_node=2, **limits)
+    assert_shared_memory_fits(build_all([one_node, nodes], 90), 90)
+
+
+@pytest.mark.parametrize(
+    "name, architecture", [("ship", 90), ("collect", 90), ("ship", 80), ("collect", 100)]
+)
+def test_the_network_kernels_link_with_nvshmem(name, architecture):
+    cubin = compiler.build(constants.network_kernel(name, Nodes(64, 8), True), architecture).cubin
+    # The variable through which the host library reaches a module.
+    assert b"nvshmemi_device_state_d" in cubin
+
+
+def test_a_failed_link_shows_the_linkers_words(monkeypatch):
+    edit_source(
+        monkeypatch, "layout_clear.cu", "__device__ void gone();\n__global__ void f() { gone(); }"
+    )
+    with pytest.raises(ep.Error, match=r"(?s)cannot link layout_clear with NVSHMEM.*gone"):
+        compiler.build(kernels.Kernel("layout_clear", {"kThreads": 32}, links_nvshmem=True), 90)
 
 
 def small_kernel(threads=32):

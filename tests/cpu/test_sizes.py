@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from cupy_ep import Config
 from cupy_ep.plan import exchange
 from cupy_ep.plan.formats import Payload, Rows
-from cupy_ep.plan.sizes import Geometry
+from cupy_ep.plan.sizes import Geometry, control_offsets
 
 MIB = 2**20
 
@@ -21,6 +21,8 @@ def geometries(draw):
         draw(st.integers(1, 65536)),
         dtype=draw(st.sampled_from(["bfloat16", "float32"])),
         reduction=draw(st.sampled_from(["partial", "exact"])),
+        ranks_per_node=draw(st.none() | st.integers(1, num_ranks)),
+        forward=draw(st.booleans()),
     )
     return Geometry.of(config, num_ranks)
 
@@ -29,6 +31,11 @@ def geometries(draw):
     "config, num_ranks, limit",
     [
         (Config(256, 8, 7168, 128), 8, 32 * MIB),
+        *(
+            (Config(256, 8, 7168, 128, ranks_per_node=size, forward=forward), 8, 64 * MIB)
+            for size in (1, 2, 4)
+            for forward in (False, True)
+        ),
         (Config(256, 8, 7168, 4096), 8, 1024 * MIB),
         (Config(448, 8, 5120, 2048), 16, 2048 * MIB),
     ],
@@ -56,8 +63,11 @@ def test_every_message_fits_its_mailbox(geometry, quantize):
     slot = Payload.choose(geometry, None, None, quantize, "float32").slot(geometry)
     assert geometry.header_bytes + geometry.max_tokens * slot.nbytes <= geometry.mailbox_bytes
     assert geometry.max_tokens * geometry.row_bytes <= geometry.mailbox_bytes
-    assert geometry.inbox_offset % 128 == geometry.mailbox_bytes % 128 == 0
-    assert len(bytes(exchange.host_structs(geometry)[0]())) <= geometry.flags_offset
+    assert geometry.buffer_offsets["inbox"] % 128 == geometry.mailbox_bytes % 128 == 0
+    assert (
+        len(bytes(exchange.host_structs(geometry)[0]()))
+        <= control_offsets(geometry.num_ranks)["flags"]
+    )
 
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 8), st.randoms())

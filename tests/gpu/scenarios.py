@@ -37,7 +37,7 @@ def captured(run):
 
 @on_ranks(1, 2, 3, 8)
 def every_model(connect):
-    for number, (hidden, experts, top_k) in enumerate(samples.MODELS.values()):
+    for number, (hidden, experts, top_k) in enumerate(samples.MODEL_SHAPES):
         with connect(
             small_config(num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=6)
         ) as ranks:

@@ -31,6 +31,14 @@ def test_bench_writes_its_figures(tmp_path):
         )
 
 
+def test_bench_counts_one_put_and_one_signal_for_each_peer(tmp_path):
+    path = tmp_path / "figures.json"
+    assert main(["bench", "nodes-2x4-forward", "--json", str(path)]) == 0
+    (case,) = json.loads(path.read_text())["cases"].values()
+    for step in ("dispatch", "combine"):
+        assert (case[step]["puts"], case[step]["signals"]) == (8, 8)
+
+
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
 def test_example(example):
     paths = os.pathsep.join([str(ROOT), *sys.path])

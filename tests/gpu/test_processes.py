@@ -2,9 +2,6 @@
 
 import contextlib
 import os
-import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,7 +10,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.runtime.libraries import cupy
 
-from .support import ProcessRanks, RoundTrip, small_config
+from .support import ProcessRanks, RoundTrip, handles, small_config
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +56,31 @@ def test_closed_buffers_are_reused():
     assert ep.spawn(make_and_close_buffers, 2) == [1, 1]
 
 
+def overlap_two_buffers_across_nodes(group):
+    config = small_config(ranks_per_node=2, forward=True)
+    with ProcessRanks(config, group) as first, ProcessRanks(config, group) as second:
+        trips = [
+            RoundTrip(ranks, [128, 9, 0, 40], seed) for seed, ranks in enumerate((first, second))
+        ]
+        with ep.capture() as graph:
+            started = [t.ranks.start_dispatch(*t.inputs[:3], out=t.got)[0] for t in trips]
+            for pending in reversed(started):
+                pending.wait()
+            started = [t.ranks.start_combine(t.y, handles(t.got), out=t.out)[0] for t in trips]
+            for pending in started:
+                pending.wait()
+        for _ in range(3):
+            for trip in trips:
+                trip.load()
+            graph.launch()
+            for trip in trips:
+                trip.verify()
+
+
+def test_split_calls_cross_nodes():
+    ep.spawn(overlap_two_buffers_across_nodes, 4)
+
+
 def keep_a_direct_result(group):
     with ep.Buffer(group, small_config()) as buffer:
         with pytest.raises(ep.ConfigMismatchError, match="direct results differ"):
@@ -86,9 +108,10 @@ def test_first_call_with_an_empty_cache_and_a_late_rank(tmp_path, monkeypatch):
     assert len(list(tmp_path.iterdir())) == 4
 
 
-def leave_before_combine(group):
-    round_trip(group)  # Compiles, so that the timeout below is only about the peer.
-    with ProcessRanks(small_config(timeout=2), group) as ranks:
+def leave_before_combine(group, ranks_per_node):
+    # Compiles, so that the timeout below is only about the peer.
+    round_trip(group, ranks_per_node=ranks_per_node)
+    with ProcessRanks(small_config(timeout=2, ranks_per_node=ranks_per_node), group) as ranks:
         trip = RoundTrip(ranks, [8, 8]).load().dispatch()
         if group.rank == 1:
             return None
@@ -98,8 +121,9 @@ def leave_before_combine(group):
         return caught.value.ranks, time.monotonic() - start, cupy.arange(3).get().tolist()
 
 
-def test_a_dead_peer_is_named_in_time():
-    late, seconds, still_computes = ep.spawn(leave_before_combine, 2)[0]
+@pytest.mark.parametrize("ranks_per_node", [2, 1])
+def test_a_dead_peer_is_named_in_time(ranks_per_node):
+    late, seconds, still_computes = ep.spawn(leave_before_combine, 2, ranks_per_node)[0]
     assert (late, still_computes) == ([1], [0, 1, 2])
     assert 2 <= seconds < 5
 
@@ -138,42 +162,3 @@ def test_one_ranks_failure_ends_all_and_leaves_nothing(how, error, message, tmp_
     assert processes_with(f"CUPY_EP_TEST_MARK={tmp_path}") == []
     if how == "raises":
         assert "in fail_while_a_peer_waits" in str(caught.value.__cause__)
-
-
-def init_twice():
-    for _ in range(2):
-        with ep.init() as group:
-            round_trip(group)
-            print(f"<{group.rank} of {group.size}>", flush=True)
-
-
-def run_program(*launcher):
-    loopback = {
-        "OMPI_MCA_btl": "self,vader",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-        "OMPI_MCA_pml": "ob1",
-    }
-    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    result = subprocess.run(
-        [*launcher, sys.executable, "-c", f"import {__name__} as this; this.init_twice()"],
-        env=os.environ | loopback | as_root,
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=90,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def test_init_without_a_launcher_gives_one_rank():
-    assert run_program().count("<0 of 1>") == 2
-
-
-def test_init_under_mpirun_gives_its_world():
-    if not shutil.which("mpirun"):
-        pytest.skip("needs mpirun")
-    pytest.importorskip("mpi4py")
-    output = run_program("mpirun", "-n", "2")
-    assert output.count("<0 of 2>") == output.count("<1 of 2>") == 2

@@ -5,6 +5,7 @@ import pytest
 
 import cupy_ep as ep
 
+from . import node_scenarios  # noqa: F401  (registers its scenarios)
 from .scenarios import SCENARIOS
 from .support import ClusterRanks, ProcessRanks
 

@@ -13,7 +13,7 @@ from cupy_ep.plan import exchange, status
 from cupy_ep.plan.constants import SumTuning, Tuning
 from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
 from cupy_ep.plan.formats import ArraySpec, Payload, ResultFormat, Rows, result_arrays
-from cupy_ep.plan.sizes import Geometry
+from cupy_ep.plan.sizes import Geometry, control_offsets
 from tests import compare, samples
 
 from .machine import Machine, SimulationError, address, garbage
@@ -25,6 +25,7 @@ BULK = Tuning(
     count_above=8,
     keep_above=5,
     fixed_rounds=2,
+    wave_tokens=3,
     send_sum=SumTuning(64, 1, 2, 2),
     receive_sum=SumTuning(64, 1, 3, 2),
 )
@@ -32,7 +33,9 @@ VECTORS = BULK._replace(stage_bytes=0, count_above=1000)
 
 
 class Cluster:
-    def __init__(self, config, num_ranks, *, sms=3, tuning=BULK, edits=(), first_call=0):
+    def __init__(
+        self, config, num_ranks, *, sms=3, tuning=BULK, edits=(), first_call=0, nvshmem=True
+    ):
         self.config = config
         self.geometry = geometry = Geometry.of(config, num_ranks)
         self.ranks = range(num_ranks)
@@ -43,21 +46,31 @@ class Cluster:
         state_type, status_type = exchange.host_structs(geometry)
         self.statuses = [status_type() for _ in self.ranks]
         buffers = [address(heap) for heap in self.machine.heaps]
-        start = np.frombuffer(exchange.initial_bytes(geometry, buffers), np.uint8)
-        for heap in self.machine.heaps:
-            heap[: len(start)] = start
-            state_type.from_buffer(heap).call = first_call
+        self.states = [state_type.from_buffer(heap) for heap in self.machine.heaps]
+        for rank, heap in enumerate(self.machine.heaps):
+            start = exchange.initial_bytes(geometry, rank, buffers, nvshmem)
+            heap[: len(start)] = np.frombuffer(start, np.uint8)
+            self.states[rank].call = first_call
         self.planners = [
             exchange.Planner(
-                geometry, rank, buffers[rank], ctypes.addressof(record), config.timeout, sms, tuning
+                geometry,
+                rank,
+                buffers[rank],
+                ctypes.addressof(record),
+                config.timeout,
+                sms,
+                tuning,
+                nvshmem,
             )
             for rank, record in enumerate(self.statuses)
         ]
 
     def run(self, seed, **options):
         def name_flag(offset):
-            half, source = divmod((offset - self.geometry.flags_offset) // 8, len(self.ranks))
-            return f"the flag of rank {source} in half {half}"
+            starts = control_offsets(len(self.ranks))
+            kind = "flag" if offset < starts["signals"] else "signal"
+            half, source = divmod((offset - starts[f"{kind}s"]) // 8, len(self.ranks))
+            return f"the {kind} of rank {source} in half {half}"
 
         self.machine.run(seed, name_flag=name_flag, **options)
         checks, self.checks = self.checks, []
@@ -143,10 +156,8 @@ class Dispatch:
 
         form, routing = self.forms[rank], address(self.routings[rank])
         direct = self.direct and self.direct.plan
-        sends = planner.dispatch_sends(form, tokens, routing, address(scratch), direct)
         addresses = {field: address(array) for field, array in self.outputs[rank].items()}
-        receive = planner.dispatch_receive(form, addresses, routing, direct)
-        return [*(launch for phase in sends for launch in phase), receive]
+        return planner.dispatch(form, tokens, addresses, routing, address(scratch), direct).launches
 
     def play(self, batch, ranks=None):
         """If only some `ranks` play, nothing is compared."""
@@ -188,7 +199,7 @@ class Combine:
             sums = exchange.Sums(count, address(out), [*map(address, bias)], address(weights))
             routing = address(dispatch.routings[rank])
             self.arrays.append((y, out, bias, weights))
-            self.launches.append(planner.combine(rows, address(y), sums, routing, direct))
+            self.launches.append(planner.combine(rows, address(y), sums, routing, direct).launches)
 
     def play(self, rng, ranks=None):
         machine, config = self.cluster.machine, self.cluster.config
@@ -230,7 +241,9 @@ class CombineWeights:
             out = garbage(dispatch.inputs.topk_idx[rank].shape, "float32")
             where = address(values), len(out), address(out), address(dispatch.routings[rank])
             self.arrays.append((values, out))
-            self.launches.append(planner.combine_weights(dispatch.forms[rank].rows, *where))
+            self.launches.append(
+                planner.combine_weights(dispatch.forms[rank].rows, *where).launches
+            )
 
     def play(self, rng):
         machine, numbers, results = self.cluster.machine, [], []

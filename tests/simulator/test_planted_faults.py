@@ -19,13 +19,15 @@ SEEDS = range(40)
 CONFIG = Config(9, 3, 264, 140)
 
 # The host's parity travels in the lowest bit of the timeout.
-HOST_PARITY = Edit("exchange.cuh", "return call & 1;", "return self.timeout_ns & 1;")
+HOST_PARITY = Edit("call.cuh", "return call & 1;", "return self.timeout_ns & 1;")
 SKIPPED_SIGNAL = Edit(
     "dispatch_send.cu",
-    "  send.publish();",
+    "  if (is_last_wave) send.publish();",
     "  if (p.ids.rows > 0) return send.publish();\n  if (threadIdx.x == 0) p.self.state->call++;",
 )
-SLOT_OFF_BY_ONE = Edit("route.cuh", "offset_of_slot(slot_index)", "offset_of_slot(slot_index + 1)")
+SLOT_OFF_BY_ONE = Edit(
+    "route.cuh", "offset_of_slot(hop_slot_index)", "offset_of_slot(hop_slot_index + 1)"
+)
 
 FAULTS = {
     "parity from the host": HOST_PARITY,
@@ -48,8 +50,9 @@ FAULTS = {
     "no signal from an idle rank": SKIPPED_SIGNAL,
     "no signal to an idle peer": Edit(
         "exchange.cuh",
-        "if (buffer) ptx::store_release_system",
-        "if (*reinterpret_cast<int*>(mailbox_in(buffer, self.rank))) ptx::store_release_system",
+        "if (buffer) ptx::store_release_system(flag_in(buffer, self.rank)",
+        "if (buffer && *reinterpret_cast<int*>(mailbox_in(buffer, self.rank)))"
+        "  ptx::store_release_system(flag_in(buffer, self.rank)",
     ),
     "slot off by one": SLOT_OFF_BY_ONE,
     "no fence after bulk stores": Edit(

@@ -28,6 +28,20 @@ SHAPES = {
     "exact": (3, Config(7, 5, 24, 10, reduction="exact"), [PLAIN], BULK),
     "long rows": (2, Config(4, 1, 2320, 4), [PLAIN, UE8M0], VECTORS),
     "many windows": (2, Config(6, 2, 8, 300), [PLAIN], BULK._replace(count_above=200)),
+    "flat": (3, Config(11, 4, 136, 7, ranks_per_node=2), [FP8], BULK),
+    "flat, exact": (3, Config(7, 5, 24, 10, reduction="exact", ranks_per_node=1), [PLAIN], VECTORS),
+    "forwarded": (
+        7,
+        Config(23, 5, 136, 10, ranks_per_node=3, forward=True),
+        [FP8, ({}, (68, 5))],
+        BULK,
+    ),
+    "forwarded, exact": (
+        4,
+        Config(9, 3, 24, 5, reduction="exact", ranks_per_node=2, forward=True),
+        [PLAIN],
+        VECTORS,
+    ),
     "top 32": (5, Config(2100, 32, 16, 35), [POWER_OF_TWO], VECTORS),
 }
 ACTIONS = ["combine", "replay", "dispatch", "combine weights", "combine"]
@@ -81,7 +95,10 @@ def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
     rng = np.random.default_rng(seed)
     first_call = draw(st.sampled_from([0, 1, 2**32 - 3]))
     sms = draw(st.integers(1, 4))
-    cluster = Cluster(config, num_ranks, sms=sms, first_call=first_call, tuning=tuning)
+    nvshmem = not config.ranks_per_node or draw(st.sampled_from([True, True, False]))
+    cluster = Cluster(
+        config, num_ranks, sms=sms, first_call=first_call, tuning=tuning, nvshmem=nvshmem
+    )
     dispatches, calls, latest = [], {}, None
     for _ in range(draw(st.integers(2, most_calls))):
         action = draw(st.sampled_from(ACTIONS)) if calls else "dispatch"
@@ -123,6 +140,8 @@ def test_any_shape(data):
         draw(st.integers(1, 20)),
         dtype=draw(st.sampled_from(["bfloat16", "float16", "float32"])),
         reduction=draw(st.sampled_from(["partial", "exact"])),
+        ranks_per_node=draw(st.none() | st.integers(1, num_ranks)),
+        forward=draw(st.booleans()),
     )
     payload = draw(st.sampled_from([PLAIN, FP8]))
     run_program(draw, num_ranks, config, [payload], draw(st.sampled_from([BULK, VECTORS])))

@@ -91,12 +91,13 @@ def _load(kernel, edits):
             files[edit.file] = files[edit.file].replace(edit.old, edit.new)
     files["main.cpp"] = f'#include "cuda.h"\n#include "{kernel.name}.cu"\n#include "entry.h"\n'
 
-    folder = _workshop() / hashlib.sha256(repr(files).encode()).hexdigest()
+    folder = _workshop() / hashlib.sha256(repr((files, kernel.links_nvshmem)).encode()).hexdigest()
     if not folder.exists():
         folder.mkdir()
         for name, text in files.items():
             (folder / name).write_text(text)
         flags = [*_KERNEL, f"-I{HOST}", f"-DKERNEL={kernel.name}"]
+        flags += ["-DOVER_NVSHMEM"] if kernel.links_nvshmem else []
         flags += _SANITIZERS if SANITIZE in os.environ else []
         _compile(folder / "main.cpp", folder / "kernel.so", flags)
     library = ctypes.CDLL(str(folder / "kernel.so"))

@@ -6,16 +6,21 @@ import dataclasses
 import gc
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
-from . import exchange, experts, layout
-from .cases import CASES, Exchange, Experts, Layout
+from . import crossings, exchange, experts, layout
+from .cases import CASES, Crossings, Exchange, Experts, Layout
 from .tools import Figure
 
-_MODULES: dict[type, Any] = {Exchange: exchange, Experts: experts, Layout: layout}
-_COLUMNS = "{:<18}{:<10}{:>10}{:>10}{:>12}{:>10}"
+_MODULES: dict[type, Any] = {
+    Exchange: exchange,
+    Experts: experts,
+    Layout: layout,
+    Crossings: crossings,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,15 +39,17 @@ def run(options: argparse.Namespace) -> int:
 
     # Opened first, so that a bad path fails before the measurements and not after.
     with open(options.json, "w") if options.json else contextlib.nullcontext() as file:
-        print(f"{gpu.name}: median microseconds for all ranks together, in loopback on this GPU.")
-        print("Floor: a memory copy of the fewest bytes. Link: what would pass between GPUs.\n")
-        print(_COLUMNS.format("case", "step", "time", "floor", "plain CuPy", "link MB"), flush=True)
+        print(gpu.name, flush=True)
+        heading = None
         for number, name in enumerate(names, 1):
             _show_progress(f"[{number}/{len(names)}] checking and timing {name}")
             figures = _measure(name)
             _show_progress("")
+            if heading != figures[0].heading():
+                legend, columns = heading = figures[0].heading()
+                print(f"\n{legend}\n\n{_line('case', 'step', columns)}")
             for figure in figures:
-                print(_format(name, figure), flush=True)
+                print(_line(name, figure.step, figure.cells()), flush=True)
             steps = {figure.step: figure._asdict() for figure in figures}
             report["cases"][name] = {"case": dataclasses.asdict(CASES[name]), **steps}
         if file:
@@ -50,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _measure(name: str) -> list[Figure]:
+def _measure(name: str) -> list[Figure] | list[crossings.Counts]:
     case = CASES[name]
     with cupy.cuda.Stream(non_blocking=True):
         figures = _MODULES[type(case)].measure(case)
@@ -67,7 +74,5 @@ def _show_progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _format(name: str, figure: Figure) -> str:
-    megabytes = None if figure.link_bytes is None else figure.link_bytes / 1e6
-    numbers = figure.time_us, figure.floor_us, figure.baseline_us, megabytes
-    return _COLUMNS.format(name, figure.step, *("-" if n is None else f"{n:.1f}" for n in numbers))
+def _line(case: str, step: str, cells: Sequence[str]) -> str:
+    return f"{case:<27}{step:<10}" + "".join(f"{cell:>11}" for cell in cells)

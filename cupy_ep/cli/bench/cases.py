@@ -24,10 +24,14 @@ class Exchange:
     direct: bool = False
     num_sms: int | None = None
     skew: str | None = None  # A few "hot experts", or every token to "one rank".
+    ranks_per_node: int | None = None
+    forward: bool | None = None
 
     @property
     def config(self) -> Config:
-        return Config(self.experts, self.top_k, self.hidden, self.max_tokens, num_sms=self.num_sms)
+        shape = self.experts, self.top_k, self.hidden, self.max_tokens
+        nodes: dict[str, Any] = {"ranks_per_node": self.ranks_per_node, "forward": self.forward}
+        return Config(*shape, num_sms=self.num_sms, **nodes)
 
     def routing(self, rank: int) -> Any:
         scores = np.random.default_rng(rank).random((self.tokens, self.experts))
@@ -54,12 +58,22 @@ class Layout:
     exchange: Exchange
 
 
+@dataclass(frozen=True)
+class Crossings:
+    """What `exchange` sends over the network."""
+
+    exchange: Exchange
+
+
+Case = Exchange | Experts | Layout | Crossings
+
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
 # Narrower, so that eight ranks of ten times the tokens fit on one GPU.
 _LONG = replace(_PREFILL, hidden=2048)
+_FAR_PREFILL = replace(_PREFILL, schedule="lockstep", ranks_per_node=4)
 
-CASES: dict[str, Exchange | Experts | Layout] = {
+CASES: dict[str, Case] = {
     "decode": _DECODE,
     "decode-32": replace(_DECODE, tokens=32),
     "decode-1": replace(_DECODE, tokens=1),
@@ -82,4 +96,11 @@ CASES: dict[str, Exchange | Experts | Layout] = {
     "layout-64-ranks": Layout(replace(_PREFILL, ranks=64)),
     "experts": Experts(_DECODE, 2048),
     "experts-h2048": Experts(replace(_DECODE, hidden=2048, experts=128), 768),
+    "nodes-8x1": Crossings(replace(_DECODE, ranks_per_node=1)),
+    "nodes-4x2": Crossings(replace(_DECODE, ranks_per_node=2)),
+    "nodes-4x2-forward": Crossings(replace(_DECODE, ranks_per_node=2, forward=True)),
+    "nodes-2x4": Crossings(replace(_DECODE, ranks_per_node=4)),
+    "nodes-2x4-forward": Crossings(replace(_DECODE, ranks_per_node=4, forward=True)),
+    "nodes-2x4-prefill": Crossings(replace(_FAR_PREFILL, forward=False)),
+    "nodes-2x4-prefill-forward": Crossings(_FAR_PREFILL),
 }

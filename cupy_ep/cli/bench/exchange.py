@@ -108,7 +108,7 @@ class Baseline:
         return out
 
 
-def _check(work: Workload, baseline: Baseline, got: list[Dispatched], out: list[Any]) -> None:
+def check(work: Workload, baseline: Baseline, got: list[Dispatched], out: list[Any]) -> None:
     for rank, (ours, expected) in enumerate(zip(got, work.expected, strict=True)):
         for field in ("counts", "offsets", "num_rows", "source", "topk_idx", "topk_weights"):
             if (wanted := getattr(expected, field)) is not None:
@@ -159,7 +159,7 @@ def measure(case: Exchange) -> list[Figure]:
         combine.launch()
         cluster.check()
         baseline = Baseline(work, y)
-        _check(work, baseline, got, out)
+        check(work, baseline, got, out)
         times = median_microseconds([dispatch.launch, combine.launch], ROUNDS)
         cluster.check()
     memory, link = _count_bytes(work)

@@ -24,6 +24,19 @@ class Figure(NamedTuple):
     baseline_us: float | None = None
     link_bytes: int | None = None
 
+    @staticmethod
+    def heading() -> tuple[str, tuple[str, ...]]:
+        legend = (
+            "Median microseconds for all ranks together, in loopback on this GPU.\n"
+            "Floor: a memory copy of the fewest bytes. Link: what would pass between GPUs."
+        )
+        return legend, ("time", "floor", "plain CuPy", "link MB")
+
+    def cells(self) -> list[str]:
+        megabytes = None if self.link_bytes is None else self.link_bytes / 1e6
+        numbers = self.time_us, self.floor_us, self.baseline_us, megabytes
+        return ["-" if number is None else f"{number:.1f}" for number in numbers]
+
 
 @cache
 def _uniform_bfloat16() -> Any:
@@ -72,4 +85,4 @@ def copy_floors(memory_bytes: Sequence[int], repeats: int = 1) -> list[float]:
 
 def require(condition: Any, what: str) -> None:
     if not condition:
-        raise Error(f"wrong result, so no timing: {what}")
+        raise Error(f"wrong result, so no figure: {what}")

@@ -3,7 +3,9 @@
 
 #include "cuda.h"
 
-enum { NVSHMEM_SIGNAL_SET = 9, NVSHMEM_SIGNAL_ADD = 10 };
+using uint64_t = unsigned long long;
+
+enum { NVSHMEM_CMP_GE = 5, NVSHMEM_SIGNAL_SET = 9, NVSHMEM_SIGNAL_ADD = 10 };
 
 inline void nvshmem_putmem_nbi(void* to, const void* from, unsigned long bytes, int peer) {
   sim::put(to, from, bytes, peer);
@@ -21,5 +23,10 @@ inline void nvshmemx_signal_op(unsigned long long* flag, unsigned long long valu
 }
 
 inline unsigned long long nvshmem_signal_fetch(unsigned long long* flag) { return sim::poll(flag); }
+
+inline int nvshmem_uint64_test(unsigned long long* flag, int, unsigned long long least) {
+  return sim::poll(flag) >= least;
+}
+
 inline void nvshmem_fence() { sim::fence(); }
 inline void nvshmem_quiet() { sim::quiet(); }

@@ -1,0 +1,120 @@
+"""Checks a cluster: start it on every rank, with mpirun, srun or torchrun."""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from ..buffer import Buffer
+from ..config import Config
+from ..graph import capture
+from ..group import Group, init
+from ..plan.sizes import Geometry
+from ..runtime.communicators import gather
+from ..runtime.libraries import cupy
+
+_TOP_K = _LOCAL_EXPERTS = 8
+# Tokens and channels. The second is long enough to go in several waves.
+_SHAPES = ((128, 7168), (2500, 512))
+_EAGER_CALLS, _REPLAYS = 3, 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks-per-node",
+        type=int,
+        metavar="N",
+        help="use puts between runs of N ranks; default: detected",
+    )
+    parser.add_argument(
+        "--init-method",
+        default="env://",
+        metavar="URL",
+        help="for torch.distributed, under torchrun",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return _check_world(options.ranks_per_node)
+    from torch import distributed
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    distributed.init_process_group("gloo", options.init_method, rank=rank, world_size=size)
+    try:
+        return _check_world(options.ranks_per_node)
+    finally:
+        distributed.destroy_process_group()
+
+
+def _check_world(ranks_per_node: int | None) -> int:
+    with init() as group:
+        verdicts = []
+        for tokens, hidden in _SHAPES:
+            experts = _LOCAL_EXPERTS * group.size
+            config = Config(experts, _TOP_K, hidden, tokens, ranks_per_node=ranks_per_node)
+            for forward in (False, True):
+                verdicts.append(_check(group, dataclasses.replace(config, forward=forward)))
+        if group.rank == 0:
+            print("Every result is right." if all(verdicts) else "SOME RESULTS ARE WRONG.")
+    return 0 if all(verdicts) else 1
+
+
+def _check(group: Group, config: Config) -> bool:
+    with Buffer(group, config) as buffer:
+        geometry = Geometry.of(buffer.config, group.size)
+        if config.forward and not geometry.forwards:
+            return True  # The same as flat.
+        is_right = _round_trips(buffer, np.random.default_rng(group.rank))
+        puts = buffer._endpoint.traffic().puts
+    by_rank = gather(group._comm, "comparing results", [is_right, puts])
+    wrong = [rank for rank, (is_right, _) in enumerate(by_rank) if not is_right]
+    if group.rank == 0:
+        print(
+            f"{group.size} ranks in {len(geometry.nodes.spans)} node(s) of {geometry.nodes.size}, "
+            f"{config.max_tokens} tokens, {'forwarded' if geometry.forwards else 'flat'}: "
+            f"{_EAGER_CALLS} eager and {_REPLAYS} replayed round trips, "
+            f"{sum(puts for _, puts in by_rank)} puts, "
+            + (f"WRONG on ranks {wrong}" if wrong else "right"),
+            flush=True,
+        )
+    return not wrong
+
+
+def _round_trips(buffer: Buffer, rng: np.random.Generator) -> bool:
+    """Small integers, which each expert multiplies by one of its own: every sum is exact."""
+    config = buffer.config
+    tokens = config.max_tokens
+    x = cupy.empty((tokens, config.hidden), config.dtype)
+    ids = cupy.empty((tokens, config.top_k), "int64")
+    out = cupy.empty_like(x)
+    got = buffer.empty_dispatched(capacity=2 * ids.size)
+    rows = cupy.arange(len(got.x))[:, None]
+
+    def round_trip() -> None:
+        buffer.dispatch(x, ids, out=got)
+        experts = buffer.local_experts.start + (rows >= got.offsets[1:]).sum(axis=1, keepdims=True)
+        y = got.x.astype("float32") * _factor(experts).astype("float32")
+        buffer.combine(y.astype(config.dtype), got.handle, out=out)
+
+    with capture() as graph:
+        round_trip()
+    is_right = True
+    for step in [round_trip] * _EAGER_CALLS + [graph.launch] * _REPLAYS:
+        values, chosen = (
+            rng.integers(-7, 8, x.shape),
+            rng.integers(0, config.num_experts, ids.shape),
+        )
+        x.set(values.astype(config.dtype))
+        ids.set(chosen)
+        step()
+        buffer.check()
+        expected = values * _factor(chosen).sum(axis=1, keepdims=True)
+        is_right &= np.array_equal(out.get().astype("float32"), expected)
+    return is_right
+
+
+def _factor(experts: Any) -> Any:
+    return (experts + experts // _LOCAL_EXPERTS) % 4 + 1

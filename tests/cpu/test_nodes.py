@@ -1,0 +1,152 @@
+"""Finding nodes, starting NVSHMEM, and `cupy-ep plan`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.cli import main
+from cupy_ep.cli.bench.cases import CASES
+from cupy_ep.group import _with_nodes
+from cupy_ep.plan.constants import Tuning
+from cupy_ep.plan.formats import Payload
+from cupy_ep.plan.sizes import Geometry
+from cupy_ep.plan.traffic import Forecast
+from cupy_ep.runtime import bootstrap, communicators
+from cupy_ep.runtime.libraries import pathfinder
+from tests.conftest import needs_nvrtc
+
+
+def mapped(hosts):
+    return [[one == other for other in hosts] for one in hosts]
+
+
+@pytest.mark.parametrize(
+    "hosts, size", [("aaaa", None), ("aaabbb", 3), ("aaabb", 3), ("aabbbb", 2), ("abab", 1)]
+)
+def test_nodes_are_the_longest_runs_that_map_each_other(hosts, size):
+    assert _with_nodes(ep.Config(8, 2, 8, 1), mapped(hosts)).ranks_per_node == size
+
+
+def test_a_node_that_is_too_large_is_refused():
+    with pytest.raises(ValueError, match=r"ranks_per_node=3 puts ranks 0 and 2 on one .* pass 2"):
+        _with_nodes(ep.Config(8, 2, 8, 1, ranks_per_node=3), mapped("aabb"))
+
+
+@pytest.mark.parametrize("max_tokens, forwards", [(256, False), (257, True)])
+def test_large_buffers_forward_by_default(max_tokens, forwards):
+    assert Geometry.of(ep.Config(8, 2, 8, max_tokens, ranks_per_node=2), 4).forwards == forwards
+
+
+@pytest.mark.parametrize(
+    "settings, peers, expected",
+    [
+        ({"SLURM_LOCALID": "0", "LOCAL_RANK": "5"}, 4, 5),  # A subgroup, under torchrun.
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "3"}, 2, 3),
+        ({"SLURM_LOCALID": "0"}, 0, 1),  # Inherited from one task.
+        ({}, None, 1),
+    ],
+)
+def test_a_rank_takes_its_launchers_local_rank(settings, peers, expected, monkeypatch):
+    for name in communicators._LOCAL_RANKS:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+    def all_gather(data):
+        theirs = json.dumps([json.loads(data)[0], peers]).encode()
+        return [theirs, theirs, data]
+
+    comm = SimpleNamespace(rank=2, size=3, all_gather=all_gather)
+    assert communicators.local_rank(comm, ["a", "b", "b"]) == expected
+
+
+@pytest.mark.parametrize(
+    "settings, one_host, interface",
+    [
+        ({bootstrap.INTERFACE: "ib0", "NCCL_SOCKET_IFNAME": "eth1"}, False, "ib0"),
+        ({"NCCL_SOCKET_IFNAME": "eth1"}, False, "eth1"),
+        ({"NCCL_SOCKET_IFNAME": "eth1"}, True, "lo"),
+        ({}, False, None),
+    ],
+)
+def test_the_interface_is_nvshmems_and_then_nccls(settings, one_host, interface):
+    bootstrap.choose_settings(settings, one_host)
+    assert settings.get(bootstrap.INTERFACE) == interface
+
+
+def start_without_the_second_rank():
+    pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
+    comm = SimpleNamespace(rank=0, size=2, all_gather=lambda data: [data, data])
+    bootstrap.start(comm, one_host=True, enter_gpu=lambda: None)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "interface, problem",
+    [("nonesuch0", "could not open NVSHMEM's socket"), ("lo", "no answer within 1 s")],
+)
+def test_a_bootstrap_that_cannot_connect_says_what_to_set(interface, problem):
+    program = f"import {__name__} as this; this.start_without_the_second_rank()"
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | {bootstrap.INTERFACE: interface, bootstrap.PATIENCE: "1"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+    assert problem in result.stderr
+    assert f"Set {bootstrap.INTERFACE} (there: {interface})" in result.stderr
+
+
+def plan(tmp_path, *arguments):
+    assert main(["plan", *arguments, "--json", str(tmp_path / "plan.json")]) == 0
+    return json.loads((tmp_path / "plan.json").read_text())
+
+
+def test_plan_predicts_the_benchmarks_case(tmp_path, capsys):
+    figures = plan(tmp_path, "--nodes", "2", "--gpus", "4")["forwarded"]
+    assert capsys.readouterr().out.startswith("A calculation, not a measurement")
+    case = CASES["nodes-2x4-forward"].exchange
+    geometry = Geometry.of(case.config, 8)
+    payload = Payload.choose(geometry, None, None, "fp8", "float32")
+    forecast = Forecast(geometry, Tuning(), payload, [*map(case.routing, range(8))])
+    assert figures["buffer_bytes"] == case.config.buffer_bytes(8)
+    assert figures["dispatch"]["put_bytes"] == forecast.dispatch.put_bytes.sum()
+    assert figures["combine"]["put_bytes"] == forecast.combine.put_bytes.sum()
+
+
+def test_plan_on_a_case_that_can_be_done_by_hand(tmp_path):
+    """Every token goes to all of 2 x 2 ranks, and a row is 2000 bytes."""
+    shape = "--experts 4 --top-k 4 --hidden 1000 --tokens 10 --gpus 2 --network-rate 1"
+    flat, forwarded = (way["combine"] for way in plan(tmp_path, *shape.split()).values())
+    names = "puts", "put_bytes", "node_bytes", "puts_by_token", "puts_by_expert", "floor_us"
+    assert [flat[name] for name in names] == [8, 160_000, 80_000, 80, 8, 40]
+    assert [forwarded[name] for name in names] == [4, 80_000, 160_000, 80, 8, 20]
+
+
+def test_plan_reaches_256_ranks(tmp_path):
+    figures = plan(tmp_path, "kimi-k2", "--nodes", "32")
+    assert [way["dispatch"]["puts"] for way in figures.values()] == [256 * 248, 256 * 31]
+    assert np.isfinite(figures["flat"]["combine"]["floor_us"])
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("GPT-2", "there is no model GPT-2"),
+        ("--nodes 33", "--nodes times --gpus must be from 1 to 256, got 264"),
+        ("--network-rate 0", "--network-rate must be positive"),
+    ],
+)
+def test_plan_refuses_by_name(arguments, message, capsys):
+    assert main(["plan", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,137 @@
+"""Groups that mpirun, torchrun or the application itself has started."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.runtime import mps
+from cupy_ep.runtime.libraries import cupy
+
+from .test_processes import round_trip
+
+pytestmark = pytest.mark.gpu
+
+SETTINGS = {
+    # Every socket stays on loopback.
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_pml": "ob1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
+    "NVSHMEM_REMOTE_TRANSPORT": "none",
+    # For containers.
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+def output_of(*command):
+    with mps.private_daemon() as changes:
+        environment = os.environ | SETTINGS | changes
+        result = subprocess.run(
+            command,
+            env={name: value for name, value in environment.items() if value is not None},
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            timeout=240,
+            check=False,
+        )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def mpirun(ranks):
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    pytest.importorskip("mpi4py")
+    return "mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)
+
+
+def program(function):
+    return sys.executable, "-c", f"import {__name__} as this; this.{function.__name__}()"
+
+
+def report(group):
+    round_trip(group, ranks_per_node=1)
+    print(f"<{group.rank} of {group.size}>", flush=True)
+
+
+def init_twice():
+    for _ in range(2):
+        with ep.init() as group:
+            report(group)
+
+
+def test_init_without_a_launcher_gives_one_rank():
+    assert output_of(*program(init_twice)).count("<0 of 1>") == 2
+
+
+def test_init_under_mpirun_gives_its_world():
+    output = output_of(*mpirun(2), *program(init_twice))
+    assert output.count("<0 of 2>") == output.count("<1 of 2>") == 2
+
+
+def init_subgroups():
+    from mpi4py import MPI
+
+    with ep.init(MPI.COMM_WORLD.Split(MPI.COMM_WORLD.Get_rank() % 2)) as group:
+        report(group)
+
+
+def test_each_subgroup_is_a_group_of_its_own():
+    output = output_of(*mpirun(4), *program(init_subgroups))
+    assert output.count("<0 of 2>") == output.count("<1 of 2>") == 2
+
+
+def join_the_applications_nvshmem():
+    import nvshmem.core
+    from cuda.core import Device
+    from mpi4py import MPI
+
+    rank, size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+    device = Device(rank % cupy.cuda.runtime.getDeviceCount())
+    device.set_current()
+    uid = nvshmem.core.get_unique_id(empty=rank > 0)
+    MPI.COMM_WORLD.Bcast(uid._data.view("int8"))
+    nvshmem.core.init(device=device, uid=uid, rank=rank, nranks=size, initializer_method="uid")
+    with pytest.raises(ep.Error, match="NVSHMEM is already running"):
+        ep.init(MPI.COMM_SELF)
+    init_twice()
+    # It is still the application's to use and to end.
+    nvshmem.core.free(nvshmem.core.buffer(1024))
+    nvshmem.core.finalize()
+
+
+def test_init_joins_a_running_nvshmem():
+    output = output_of(*mpirun(2), *program(join_the_applications_nvshmem))
+    assert output.count("<0 of 2>") == output.count("<1 of 2>") == 2
+
+
+def assert_healthy(output, nodes):
+    assert output.count(f"8 ranks in {nodes} node(s)") == 4
+    assert output.count("forwarded") == 2
+    assert " 0 puts" not in output
+    assert "Every result is right." in output
+
+
+def test_doctor_under_mpirun():
+    doctor = "-m", "cupy_ep", "doctor", "--ranks-per-node", "4"
+    assert_healthy(output_of(*mpirun(8), sys.executable, *doctor), nodes=2)
+
+
+def test_doctor_under_torchrun(tmp_path):
+    pytest.importorskip("torch")
+    # Files in place of torchrun's TCP store, which would listen on every interface.
+    torchrun = (
+        f"-m torch.distributed.run --nnodes 1 --nproc-per-node 8 --local-addr 127.0.0.1 "
+        f"--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint {tmp_path}/agents"
+    )
+    doctor = f"-m cupy_ep doctor --ranks-per-node 2 --init-method file://{tmp_path}/ranks"
+    assert_healthy(output_of(sys.executable, *torchrun.split(), *doctor.split()), nodes=4)

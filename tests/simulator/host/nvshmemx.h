@@ -1,0 +1,2 @@
+// nvshmem.h has the extensions too.
+#pragma once
