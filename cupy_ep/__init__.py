@@ -12,7 +12,7 @@ from .graph import Graph, capture
 from .group import Group, init
 from .launcher import spawn
 from .layout import get_dispatch_layout
-from .results import Dispatched, DispatchLayout, Handle
+from .results import Dispatched, DispatchLayout, Handle, Statistics
 from .runtime.dlpack import Fp8Array
 
 __version__ = "0.1.0"
@@ -33,6 +33,7 @@ __all__ = [
     "PeerTimeoutError",
     "Pending",
     "RoutingError",
+    "Statistics",
     "capture",
     "experts",
     "get_dispatch_layout",

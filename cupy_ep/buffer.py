@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
+from .calls import health
 from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Call, Endpoint
-from .calls.result import Options, Share, empty_result
+from .calls.result import Options, empty_result
 from .config import Config
 from .errors import Error
 from .group import Group
-from .results import Dispatched, Handle
+from .plan.status import lost_ranks
+from .results import Dispatched, Handle, Statistics
 from .runtime.submission import Submission
 
 Result = TypeVar("Result")
@@ -50,12 +53,12 @@ class Buffer:
         if not isinstance(group, Group):
             raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
         self._endpoint = group._connect(config)
-        self._share: Share | None = group._share
+        self._group: Group | None = group
 
     @classmethod
     def _around(cls, endpoint: Endpoint) -> Buffer:
         buffer = cls.__new__(cls)
-        buffer._endpoint, buffer._share = endpoint, None
+        buffer._endpoint, buffer._group = endpoint, None
         return buffer
 
     @property
@@ -213,10 +216,11 @@ class Buffer:
         A `direct` result lies in symmetric memory, so that peers write rows straight into it, and
         has a `y` for the experts' outputs. Making one is collective, with the same arguments.
         """
-        if direct and self._share is None:
+        if direct and self._group is None:
             raise Error("in a LocalCluster, direct results come from its own empty_dispatched")
         options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
-        return empty_result(self._endpoint, options, x, scales, self._share if direct else None)
+        share = self._group._share if direct and self._group else None
+        return empty_result(self._endpoint, options, x, scales, share)
 
     def check(self) -> None:
         """Waits for the GPU, and raises what went wrong on it since the last check."""
@@ -224,6 +228,36 @@ class Buffer:
         self._endpoint.gpu.synchronize("check()")
         if error := self._endpoint.take_error():
             raise error
+
+    def poll(self) -> None:
+        """Raises if the GPU has so far lost a peer or met a different call. Never waits."""
+        self._endpoint.require_open()
+        self._endpoint.require_peers()
+
+    @property
+    def masked_ranks(self) -> list[int]:
+        """The peers that this rank has so far stopped exchanging with. Never waits."""
+        return lost_ranks(self._endpoint.status)
+
+    def mask(self, ranks: Iterable[int]) -> None:
+        """Goes on without `ranks` until `reset`; without all others, if this rank is among them.
+
+        Needs `on_timeout="mask"`. Not collective. Ends any wait for them, and waits for the GPU.
+        """
+        health.mask([self._endpoint], ranks)
+
+    def reset(self) -> None:
+        """Brings every rank back, after masks or errors. Collective, and waits for the GPU.
+
+        Graphs and results stay valid. A handle serves `combine` again once a dispatch refills it.
+        """
+        if self._group is None:
+            raise Error("in a LocalCluster, all ranks are reset by its own reset()")
+        self._group._reset(self._endpoint)
+
+    def statistics(self, *, clear: bool = False, stream: Any = None) -> Statistics:
+        """A copy of the sums after the calls so far, which `clear` then zeroes. Never waits."""
+        return health.statistics(self._endpoint, clear, stream)
 
     def close(self) -> None:
         """Waits for the GPU and gives up the memory. Not collective; a second call does nothing."""

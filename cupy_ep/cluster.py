@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .buffer import Buffer
+from .calls import health
 from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Call, Endpoint
@@ -160,6 +161,19 @@ class LocalCluster:
         for error in [endpoint.take_error() for endpoint in self._endpoints]:
             if error:
                 raise error
+
+    def poll(self) -> None:
+        """`Buffer.poll` on every rank."""
+        for buffer in self.buffers:
+            buffer.poll()
+
+    def mask(self, ranks: Iterable[int]) -> None:
+        """`Buffer.mask` on every rank."""
+        health.mask(self._endpoints, ranks)
+
+    def reset(self) -> None:
+        """`Buffer.reset` on every rank."""
+        health.restart(self._endpoints, [*map(health.settle, self._endpoints)])
 
     def close(self) -> None:
         for buffer in self.buffers:

@@ -28,6 +28,7 @@ class Config:
             None.
         forward: Whether a token crosses the network once for each node, and is handed on there.
             By default it does if `max_tokens` is above 256.
+        on_timeout: "raise" a PeerTimeoutError, or "mask" the late rank and go on without it.
     """
 
     num_experts: int
@@ -41,6 +42,7 @@ class Config:
     timeout: float = 60.0
     ranks_per_node: int | None = None
     forward: bool | None = None
+    on_timeout: str = "raise"
 
     def __post_init__(self) -> None:
         self._integer("num_experts", sizes.MAX_EXPERTS)
@@ -63,6 +65,12 @@ class Config:
         check_choice("reduction", self.reduction, ("partial", "exact"))
         if self.forward is not None and not isinstance(self.forward, bool):
             raise TypeError(f"forward must be True, False or None, got {self.forward!r}")
+        check_choice("on_timeout", self.on_timeout, ("raise", "mask"))
+        if self.forward and self.on_timeout == "mask":
+            raise ValueError(
+                "forward must not be True with on_timeout='mask': a lost relay would take the "
+                "ranks that it forwards for with it"
+            )
         if isinstance(self.timeout, bool) or not isinstance(self.timeout, numbers.Real):
             raise TypeError(f"timeout must be a number of seconds, got {self.timeout!r}")
         if not 0 < self.timeout < math.inf:

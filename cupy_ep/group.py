@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import socket
+import warnings
 from typing import Any
 
+from .calls import health
 from .calls.endpoint import Endpoint
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
 from .plan.kernels import Kernel
 from .plan.nodes import first_unmapped_pair, largest_node_size
 from .runtime.communicators import Communicator, as_communicator, gather, local_rank
+from .runtime.deadlines import attempt
 from .runtime.devices import choose_gpu, count_gpus
 from .runtime.symmetric import Heap
 
@@ -45,6 +48,7 @@ class Group:
         self._endpoints: list[Endpoint] = []
         self._buffers_made = 0
         self._in_step = True
+        self._timeouts: set[float] = set()
 
         host = socket.gethostname()
         hosts = gather(comm, "starting", host)
@@ -57,6 +61,7 @@ class Group:
         """Closes the group's buffers and, if `init` started it, NVSHMEM. Collective.
 
         After a lost peer or an exception it is not: NVSHMEM is then left to the process's exit.
+        So it is, with a warning, if a rank does not come within the buffers' `timeout`.
         """
         if self._heap is None:
             return
@@ -64,8 +69,15 @@ class Group:
         heap, self._heap = self._heap, None
         for endpoint in self._endpoints:
             endpoint.close()
-        if self._in_step and not any(endpoint.has_lost_peer for endpoint in self._endpoints):
+        if not self._in_step or any(endpoint.has_lost_peer for endpoint in self._endpoints):
+            return
+
+        def close_heap() -> None:
+            self._gpu.enter()
             heap.close()
+
+        if problem := attempt(close_heap, max(self._timeouts, default=Config.timeout)):
+            warnings.warn(f"rank {self.rank} closed its group alone: {problem}", stacklevel=2)
 
     def __enter__(self) -> Group:
         return self
@@ -103,6 +115,7 @@ class Group:
         gather(self._comm, "finishing a buffer")
         self._endpoints = [e for e in self._endpoints if not e.is_closed or e.has_lost_peer]
         self._endpoints.append(endpoint)
+        self._timeouts.add(config.timeout)
         self._buffers_made = endpoint.number = self._buffers_made + 1
         return endpoint
 
@@ -117,6 +130,11 @@ class Group:
             raise Error(problem)
         for module in modules:
             heap.admit(module)
+
+    def _reset(self, endpoint: Endpoint) -> None:
+        step = f"resetting buffer {endpoint.number}"
+        health.restart([endpoint], gather(self._comm, step, health.settle(endpoint)))
+        gather(self._comm, "finishing a reset")
 
     def _share(self, description: str, nbytes: int) -> tuple[list[int], Any]:
         """Collective: the memory of a direct result."""

@@ -1,4 +1,4 @@
-"""What dispatch and get_dispatch_layout return."""
+"""What dispatch, get_dispatch_layout and statistics return."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -64,3 +64,18 @@ class DispatchLayout:
     tokens_per_node: Any
     tokens_per_expert: Any
     token_in_rank: Any
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Statistics:
+    """One rank's sums over its calls and replays. Every array is int64, on the GPU.
+
+    Attributes:
+        tokens_per_expert: [local experts], with those that a `capacity` dropped.
+        dispatch_wait_ns: [ranks]: how long dispatches have waited for each source.
+        combine_wait_ns: The same for combines.
+    """
+
+    tokens_per_expert: Any
+    dispatch_wait_ns: Any
+    combine_wait_ns: Any

@@ -32,16 +32,15 @@ struct Reply {
     if constexpr (kReplyPerExpert) {
       expert = p.routing.experts()[entry];
       weight = p.weights[entry];
-      index =
-          in_range(expert, kExperts) ? int(u32(index) + p.routing.first_replies()[expert]) : kNone;
+      index = in_range(expert, kExperts) ? reply_number(p.routing, expert, index) : kNone;
     }
   }
 
   __device__ const char* row(const Params& p, const Receive& receive,
                              const Arrived& arrived) const {
     if constexpr (kReplyPerExpert) {
-      if (!in_range(index, kMostExpertReplies) || !arrived[rank_of(expert)]) return nullptr;
-      return receive.mailbox(0) + i64(index) * kRowBytes;
+      if (!in_range(index, kRepliesInARun) || !arrived[rank_of(expert)]) return nullptr;
+      return receive.mailbox(first_mailbox_for(rank_of(expert))) + i64(index) * kRowBytes;
     }
     const Place place{index};
     if (!place.is_valid() || !arrived[place.rank()]) return nullptr;
@@ -64,12 +63,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Receive receive(p.self, p.signature + summary.call);
   // Routing is loaded one step ahead: here during the wait, below during the sum.
   Reply reply(p, u32(grid_warp_id()) / kSpans);
+  const int num_tokens = summary.tokens_coming_home(p.self);
   receive.await_peers(arrived, kCombine);
 
 #pragma unroll 1
   for (u32 span = grid_warp_id(); span < p.rows * kSpans; span += grid_warps()) {
     const int token = span / kSpans;
-    const char* row = token < summary.num_tokens ? reply.row(p, receive, arrived) : nullptr;
+    const char* row = token < num_tokens ? reply.row(p, receive, arrived) : nullptr;
     const float weight = reply.weight;
     reply = Reply(p, (span + grid_warps()) / kSpans);
 

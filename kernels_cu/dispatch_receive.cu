@@ -105,7 +105,7 @@ __device__ void label(const Params& p, const Receive& receive, const RowMap& map
   if (k == 0) p.routing.arrivals()[token.turn] = {token.source, u16(index), u16(token.slot_index)};
 }
 
-// One warp records the totals.
+// One warp records the totals, and adds them to the statistics.
 __device__ void summarize(const Params& p, const Receive& receive, const RowMap& map,
                           int local_experts) {
   const int needed = p.out.layout.is_by_rank() ? map.num_arrivals() : map.end_row;
@@ -126,6 +126,10 @@ __device__ void summarize(const Params& p, const Receive& receive, const RowMap&
     p.routing.spans()[source] = span;
   }
   write_counts(p.out, map, local_experts);
+  auto* load = reinterpret_cast<u64*>(receive.own_buffer() + kLoadOffset);
+  for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
+    atomicAdd(load + expert, u64(map.end_of(expert) - map.begin_of(expert)));
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -102,6 +102,7 @@ __device__ void summarize(const Params& p, const Send& send, const Tally& tally)
   if (asked != count) report_bad_input(p.self, kBadTokenCount, asked);
   p.routing.summary().num_tokens = count;
   p.routing.summary().call = send.call;
+  p.routing.summary().resets = p.self.state->resets;
 }
 
 // The start of the run's rows travels to the cache while their routes are worked out.
@@ -120,7 +121,7 @@ __device__ u32 await_announcements(const Params& p, Arrived& arrived) {
   // With counts missing, rows land in the wrong places, and no peer may take them for good.
   bool is_whole = true;
   for (int peer = 0; peer < kRanks; ++peer) is_whole &= arrived[peer] != nullptr;
-  return is_whole ? p.signature : ~p.signature;
+  return is_whole ? p.signature : p.signature ^ kCutOff;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -1,21 +1,9 @@
-// The exchange between ranks: the mailboxes, every flag, and its fences. network.cuh has the puts
-// and signals, and docs/protocol.md the argument.
+// The exchange between ranks: where messages lie, and how a send ends and a receive begins.
 #pragma once
 
-#include "call.cuh"
-#include "nodes.cuh"
+#include "flags.cuh"
 
-struct Exchange : Call {
-  __device__ u64 flag_value() const { return u64(call) << 32 | signature; }
-
-  __device__ static u64* flags_in(char* buffer) {
-    return reinterpret_cast<u64*>(buffer + kFlagsOffset);
-  }
-
-  __device__ u64* flag_in(char* buffer, int source) const {
-    return flags_in(buffer) + half() * kRanks + source;
-  }
-
+struct Exchange : Flags {
   __device__ char* mailbox_in(char* buffer, int mailbox) const {
     return buffer + kInboxOffset + (half() * kMailboxes + mailbox) * i64(kMailboxBytes);
   }
@@ -40,24 +28,11 @@ struct Exchange : Call {
     cargo.to = to;
     cargo.packed = bytes;
   }
-
-  // Warp 0 calls this after a barrier. True in the block that is the last of its grid to do so.
-  __device__ bool is_last_block() const {
-    // Releases this block's stores to the last block, and there acquires those of all others.
-    const u32 last = gridDim.x - 1;
-    u32 finished = 0;
-    if (last > 0 && lane_id() == 0) {
-      finished = ptx::count_acquire_release(&self.state->finished_blocks, last);
-    }
-    if (from_lane(finished, 0) != last) return false;
-    __syncwarp();
-    return true;
-  }
 };
 
 struct Send : Exchange {
   __device__ Send(const Endpoint& self, u32 signature)
-      : Exchange{{self, self.state->call + 1, signature}} {}
+      : Exchange{{{self, self.state->call + 1, signature}}} {}
 
   // Null for a lost peer: it may be any number of calls behind, and still reading this half.
   __device__ char* mailbox_at(int peer, int mailbox) const {
@@ -88,11 +63,9 @@ struct Send : Exchange {
     }
     if (!is_last_block()) return;
 
-    // A release covers all that its thread has acquired, so this one covers the whole grid.
-    // It pairs with the acquire in Receive::look_at.
 #pragma unroll
     for (char* buffer : buffers) {
-      if (buffer) ptx::store_release_system(flag_in(buffer, self.rank), flag_value());
+      if (buffer) raise_flag(buffer, self.rank);
     }
     // Every block was done with these before it counted itself.
     if (lane_id() != 0) return;
@@ -104,10 +77,10 @@ struct Send : Exchange {
 // The buffer of each peer whose message has come, else null. Lives in shared memory.
 using Arrived = char* [kRanks];
 
-// A receive changes nothing unless a peer is lost, so it may run more than once.
+// A receive changes no flag unless a peer is lost, so it may run more than once.
 struct Receive : Exchange {
   __device__ Receive(const Endpoint& self, u32 signature)
-      : Exchange{{self, self.state->call, signature}} {}
+      : Exchange{{{self, self.state->call, signature}}} {}
 
   __device__ const char* mailbox(int index) const { return mailbox_in(own_buffer(), index); }
 
@@ -118,10 +91,9 @@ struct Receive : Exchange {
     for (int index = threadIdx.x; index < 2 * kRanks; index += kThreads) {
       const int peer = index % kRanks;
       char* buffer = self.state->buffer_of[peer];
-      const u64* flag = flags_in(own_buffer()) + index;
-      const u64 seen = look_at(flag);
+      const u64 seen = look_at(flags_in(own_buffer()) + index);
       if (index / kRanks != half()) continue;
-      arrived[peer] = buffer && await_flag(flag, seen, peer, phase) ? buffer : nullptr;
+      arrived[peer] = buffer && await_flag(buffer, peer, phase, seen) ? buffer : nullptr;
     }
     // Passes what those threads acquired on to the block.
     __syncthreads();
@@ -142,12 +114,12 @@ struct Receive : Exchange {
     }
   }
 
-  __device__ static bool has_lost_in(const char* buffer, int peer) {
-    return !reinterpret_cast<const volatile State*>(buffer)->buffer_of[peer];
+  __device__ static bool has_lost_in(char* buffer, int peer) {
+    return !state_in(buffer).buffer_of[peer];
   }
 
   // Every thread of a relay calls this after its last store. The last block gives each neighbour
-  // each source's flag, with the reason mixed in if the source is lost.
+  // each source's flag, or the reason why the source is lost.
   __device__ void pass_flags_on() const {
     __syncthreads();
     if (warp_id() != 0 || !is_last_block()) return;
@@ -156,29 +128,16 @@ struct Receive : Exchange {
       const int source = pair / ranks_in(node);
       if (!relays_for(self.rank, source)) continue;
       char* buffer = self.state->buffer_of[first_rank_of(node) + pair % ranks_in(node)];
-      const int reason = has_lost(source) ? status().lost[source] : kHasCome;
-      // As in Send::publish.
-      if (buffer) ptx::store_release_system(flag_in(buffer, source), flag_value() ^ reason);
+      if (buffer) raise_flag(buffer, source, has_lost(source) ? status().lost[source] : kHasCome);
     }
   }
 
  private:
-  // Pairs with the releases in Send::publish and in pass_flags_on.
-  __device__ static u64 look_at(const u64* flag) { return ptx::load_acquire_system(flag); }
-
-  __device__ bool await_flag(const u64* flag, u64 seen, int peer, int phase) const {
-    const bool is_far = !are_neighbours(self.rank, peer);
-    // Unless it was forwarded, a far message is here: `collect` has waited for it.
-    if (is_far && !(kForward && phase == kDispatch)) return true;
-    const auto judge = [&](u64 word) {
-      const u64 difference = word ^ flag_value();
-      if (difference == 0) return kHasCome;
-      if (is_far && difference <= kCutOff) return int(difference);
-      if (is_current(word)) return kOtherCall;
-      return is_far && has_lost(relay_for(peer, node_of(self.rank))) ? kCutOff : kNotYet;
-    };
-    // The relay may spend a whole timeout on another of its sources.
-    const u64 timeout_ns = is_far ? 2 * self.timeout_ns : self.timeout_ns;
-    return await(peer, phase, timeout_ns, seen, [&] { return look_at(flag); }, judge);
+  __device__ bool await_flag(char* buffer, int peer, int phase, u64 seen) const {
+    if (kForward && phase == kDispatch && !are_neighbours(self.rank, peer)) {
+      return await_forwarded(peer, seen);
+    }
+    if (kFollowsCollect || !are_neighbours(self.rank, peer)) return true;
+    return await_neighbour(buffer, peer, phase, seen);
   }
 };

@@ -1,18 +1,26 @@
 // A handle's data: all that dispatch leaves behind for combine.
 #pragma once
 
+#include "endpoint.cuh"
 #include "nodes.cuh"
 #include "placement.cuh"
 
-// The host knows where the first two fields are.
+// The host knows where some of these are: see plan/sizes.py.
 struct alignas(16) RoutingSummary {
   int rows_needed;  // The capacity that would have held everything.
   int num_tokens;   // That this rank sent.
   int num_arrivals;
-  u32 call;  // Of the dispatch. Later calls sign with it, so ranks find out if their handles
-             // differ.
+  u32 call;  // Of the dispatch. Later calls sign with it, so ranks can tell that handles differ.
+  u32 resets;
 
   __device__ int arrivals() const { return clamp(num_arrivals, 0, kRanks * kMaxTokens); }
+
+  // None after a reset: a rank that was lost may never have got the tokens that went to it.
+  __device__ int tokens_coming_home(const Endpoint& self) const {
+    if (resets == self.state->resets) return num_tokens;
+    if (threadIdx.x == 0) report_bad_input(self, kStaleHandle, 0);
+    return 0;
+  }
 };
 
 // A slot of the message that a source sends to a rank; by default none.

@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) ship(const __grid_constan
 
   // A send takes its number only in its last wave. A relay's sums come after that.
   const bool is_numbered = p.is_last_wave || p.way == kFromRelays;
-  const Signals signals{{p.self, p.self.state->call + !is_numbered, p.signature.value()}};
+  const Signals signals{{{p.self, p.self.state->call + !is_numbered, p.signature.value()}}};
 #pragma unroll 1
   for (int step = grid_warp_id(); step < kRanks; step += grid_warps()) {
     // Each rank starts with another peer, or all would crowd the first one's link.

@@ -18,11 +18,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   const RoutingSummary summary = p.routing.summary();
   const Receive receive(p.self, p.signature + summary.call);
+  const int num_tokens = summary.tokens_coming_home(p.self);
   receive.await_peers(arrived, kCombine);
 
   const int* experts = p.routing.experts();
   for (int entry = spare_thread_id(); entry < p.rows * kTopK; entry += grid_threads()) {
-    const int expert = entry / kTopK < summary.num_tokens ? experts[entry] : kNone;
+    const int expert = entry / kTopK < num_tokens ? experts[entry] : kNone;
     float value = 0.0f;
     if (in_range(expert, kExperts) && arrived[rank_of(expert)]) {
       // Weights that name one expert were summed, so they share a gradient: the first mention's.

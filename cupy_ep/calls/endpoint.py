@@ -66,16 +66,13 @@ class Endpoint:
         status_type = exchange.host_structs(self.geometry)[1]
         pinned = cupy.cuda.alloc_pinned_memory(ctypes.sizeof(status_type))
         ctypes.memset(pinned.ptr, 0, ctypes.sizeof(status_type))
-        self._status = status_type.from_address(pinned.ptr)
+        self.status = status_type.from_address(pinned.ptr)
         self._status_memory = pinned
         self._memory: tuple[Any, ...] = memory, pinned
 
-        self._state_address = buffers[rank]
-        start = np.frombuffer(
-            exchange.initial_bytes(self.geometry, rank, buffers, nvshmem), np.uint8
-        )
-        runtime = cupy.cuda.runtime
-        runtime.memcpy(buffers[rank], start.ctypes.data, start.nbytes, runtime.memcpyHostToDevice)
+        self.address = buffers[rank]
+        self._initial = exchange.initial_bytes(self.geometry, rank, buffers, nvshmem)
+        self.write(self._initial)
         sms = exchange.sm_budget(gpu.sms, sharers, config.num_sms)
         tuning = Tuning.for_architecture(gpu.architecture)
         self.planner = exchange.Planner(
@@ -88,14 +85,14 @@ class Endpoint:
 
     @property
     def has_lost_peer(self) -> bool:
-        return bool(self._status.any_lost)
+        return bool(self.status.any_lost)
 
     def require_open(self) -> None:
         if self.is_closed:
             raise Error("this buffer is closed")
 
     def require_peers(self) -> None:
-        if error := status.lost_peer_error(self._status, self.rank, self.config.timeout):
+        if error := self._lost_peer_error():
             raise error
 
     def require_ready(self, *, replaying: bool = False) -> None:
@@ -127,19 +124,38 @@ class Endpoint:
 
     def take_error(self) -> Error | None:
         """What the kernels have recorded. The GPU must be idle."""
-        skipped = status.take_input_error(self._status, self.rank, self.geometry)
-        return status.lost_peer_error(self._status, self.rank, self.config.timeout) or skipped
+        skipped = status.take_input_error(self.status, self.rank, self.geometry)
+        return self._lost_peer_error() or skipped
+
+    def _lost_peer_error(self) -> Error | None:
+        return status.lost_peer_error(self.status, self.rank, self.geometry, self.config.timeout)
+
+    def read_state(self) -> Any:
+        """The GPU must be idle for this and the next three."""
+        state, runtime = exchange.host_structs(self.geometry)[0](), cupy.cuda.runtime
+        where = ctypes.addressof(state), self.address
+        with self.gpu.current():
+            runtime.memcpy(*where, ctypes.sizeof(state), runtime.memcpyDeviceToHost)
+        return state
+
+    def write(self, start: bytes) -> None:
+        """Over the start of the buffer."""
+        data, runtime = np.frombuffer(start, np.uint8), cupy.cuda.runtime
+        with self.gpu.current():
+            runtime.memcpy(self.address, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice)
+            # The copy may still be under way, and not all streams would wait for it.
+            cupy.cuda.Stream.null.synchronize()
+
+    def restart(self, call: int) -> None:
+        self.write(exchange.restarted_bytes(self._initial, self.read_state(), call))
+        status.forget_losses(self.status)
 
     def traffic(self) -> Traffic:
-        """What the kernels have counted so far. The GPU must be idle."""
-        state, runtime = exchange.host_structs(self.geometry)[0](), cupy.cuda.runtime
-        where = ctypes.addressof(state), self._state_address
-        runtime.memcpy(*where, ctypes.sizeof(state), runtime.memcpyDeviceToHost)
-        return Traffic.counted_in(state)
+        return Traffic.counted_in(self.read_state())
 
     def cancel_waits(self) -> None:
         """Every wait for a peer, now or later, ends within milliseconds."""
-        self._status.cancelled = 1
+        self.status.cancelled = 1
 
     def close(self) -> None:
         """Enqueued work and graphs hold the memory for as long as they need it."""

@@ -20,8 +20,8 @@ from .sizes import (
 )
 
 # The codes in a Status.
-BAD_EXPERT, BAD_TOKEN_COUNT = 1, 2
-TIMED_OUT, OTHER_CALL, GAVE_UP, CUT_OFF = 1, 2, 3, 4
+BAD_EXPERT, BAD_TOKEN_COUNT, STALE_HANDLE = 1, 2, 3
+TIMED_OUT, OTHER_CALL, GAVE_UP, CUT_OFF, NAMED = 1, 2, 3, 4, 5
 PHASES = ("dispatch", "combine")
 
 # How a call crosses the network.
@@ -104,10 +104,13 @@ def _call_constants(num_ranks: int) -> dict[str, int]:
     return {
         "kFlagsOffset": offsets["flags"],
         "kSignalsOffset": offsets["signals"],
+        "kWaitsOffset": offsets["waits"],
         "kTimedOut": TIMED_OUT,
         "kOtherCall": OTHER_CALL,
         "kGaveUp": GAVE_UP,
         "kCutOff": CUT_OFF,
+        "kNamed": NAMED,
+        **_codes("k{}", PHASES),
     }
 
 
@@ -116,7 +119,7 @@ def network_kernel(name: str, nodes: Nodes, nvshmem: bool) -> Kernel:
     """These know no shape, so a link against NVSHMEM, which takes seconds, serves every config."""
     own = {"kThreads": 256, "kMostWaves": MOST_WAVES}
     common = _call_constants(nodes.num_ranks) | node_constants(nodes, forwards=False)
-    return Kernel(name, own | common, links_nvshmem=nvshmem)
+    return Kernel(name, own | common, links_nvshmem=nvshmem and nodes.has_network)
 
 
 def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) -> Kernel:
@@ -135,13 +138,15 @@ def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) 
         "kOutboxBytes": geometry.outbox_bytes,
         "kRelayBoxes": geometry.nodes.most_clients,
         "kRelaysSum": geometry.relays_sum,
+        "kMasks": geometry.masks,
+        "kFollowsCollect": not geometry.is_close_knit,
+        "kStaleHandle": STALE_HANDLE,
         "kBadExpert": BAD_EXPERT,
         "kBadTokenCount": BAD_TOKEN_COUNT,
         **_call_constants(geometry.num_ranks),
         **node_constants(geometry.nodes, geometry.forwards),
         **routing_constants(geometry.num_ranks, geometry.num_experts, geometry.top_k),
         **element_constants(geometry.dtype),
-        **_codes("k{}", PHASES),
         **_codes("k{}Layout", LAYOUTS),
         **_named("k{}Offset", geometry.buffer_offsets),
         **_named("kRouting{}Offset", geometry.routing_offsets),
@@ -238,7 +243,8 @@ def combine_sum(geometry: Geometry, tuning: Tuning) -> Kernel:
 
 @cache
 def combine_relay(geometry: Geometry, tuning: Tuning) -> Kernel:
-    return _sum_kernel("combine_relay", geometry, tuning, tuning.receive_sum, kWeighted=False)
+    own = {"kWeighted": False, "kFollowsCollect": False}
+    return _sum_kernel("combine_relay", geometry, tuning, tuning.receive_sum, **own)
 
 
 @cache

@@ -11,7 +11,7 @@ from .direct import DirectMemory, path_of
 from .formats import LAYOUTS, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .network import Crossing, Network
-from .sizes import NUM_TOKENS_OFFSET, Geometry, ceil_div
+from .sizes import NUM_TOKENS_OFFSET, Geometry, ceil_div, control_offsets
 
 # A receive holds its SMs while it waits. These stay free for the work that a peer may be waiting
 # for in turn, such as another buffer's send.
@@ -91,13 +91,20 @@ def host_structs(geometry: Geometry) -> tuple[Any, Any]:
     return kernel.struct("State"), kernel.struct("Status")
 
 
+def restarted_bytes(initial: bytes, state: Any, call: int) -> bytes:
+    """For a reset: a new buffer's state and flags, with the counters of `state`."""
+    fresh = type(state).from_buffer_copy(initial)
+    fresh.call, fresh.resets, fresh.traffic = call, state.resets + 1, state.traffic
+    return bytes(fresh).ljust(control_offsets(len(state.buffer_of))["waits"], b"\0")
+
+
 def initial_bytes(geometry: Geometry, rank: int, buffers: Sequence[int], nvshmem: bool) -> bytes:
     """The start of a new buffer, up to its inbox. `buffers` has each rank's, as mapped here."""
     if nvshmem:
         # A put names its target by the address of the same place in this rank's own buffer.
         near = geometry.nodes.neighbours(rank)
         buffers = [buffers[peer if peer in near else rank] for peer in range(len(buffers))]
-    state = host_structs(geometry)[0](buffer_of=tuple(buffers))
+    state = host_structs(geometry)[0](buffer_of=tuple(buffers), held_up_in=2**32 - 1)
     return bytes(state).ljust(geometry.buffer_offsets["inbox"], b"\0")
 
 
@@ -115,7 +122,7 @@ class Planner:
     ) -> None:
         self.geometry = geometry
         self._tuning, self._sms = tuning, sms
-        timeout_ns = min(round(timeout * 1e9), 1 << 62)
+        timeout_ns = min(round(timeout * 1e9), 1 << 61)
         self._endpoint = {"state": buffer, "status": status, "timeout_ns": timeout_ns, "rank": rank}
         self.network = Network(geometry, tuning, self._endpoint, sms, nvshmem)
 
@@ -138,8 +145,7 @@ class Planner:
         scratch: int,
         direct: DirectMemory | None,
     ) -> Steps:
-        # Far ranks cannot write to a direct result, so there it is filled like any other.
-        direct = None if self.geometry.nodes.has_network else direct
+        direct = direct if self.geometry.is_close_knit else None
         way = "to_relays" if self.geometry.forwards else "to_peers"
         crossing = Crossing("dispatch", way, self._dispatch_signature(form, direct), routing)
         return Steps(
@@ -167,7 +173,7 @@ class Planner:
         kernel = constants.dispatch_send(
             self.geometry, self._tuning, form.payload, path_of(form, direct)
         )
-        is_mapped = not self.geometry.nodes.has_network
+        may_keep = self.geometry.is_close_knit and not direct
         send = partial(
             kernel.launch,
             blocks,
@@ -182,7 +188,7 @@ class Planner:
                 "layout": _row_layout(form.rows, direct.layout.capacity if direct else 0),
             },
             routing={"base": crossing.routing},
-            keep_rows=is_mapped and not direct and tokens.rows > self._tuning.keep_above,
+            keep_rows=may_keep and tokens.rows > self._tuning.keep_above,
             reply_per_expert=self.replies_per_expert(form.rows),
             signature=crossing.signature,
         )
@@ -229,7 +235,7 @@ class Planner:
         """`direct` is the result whose y this is, if any."""
         geometry, tuning, per_expert = self.geometry, self._tuning, self.replies_per_expert(rows)
         # In other layouts a home rank would have to read a row for each expert over the link.
-        direct = direct if rows.layout == "rank" and not geometry.nodes.has_network else None
+        direct = direct if rows.layout == "rank" and geometry.is_close_knit else None
         signature = _signature("combine", per_expert, direct and direct.number)
         common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
         if direct:

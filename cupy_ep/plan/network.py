@@ -1,4 +1,4 @@
-"""The launches that carry a call over the network. On one node there are none."""
+"""The launches between a call's send and its receive. A close-knit buffer has none."""
 
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Network:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """Those that put and wait for signals."""
+        """Those that put, and that wait for signals."""
         return [self._ship, self._collect] if self._geometry.nodes.has_network else []
 
     def waves_for(self, tokens: int) -> int:
@@ -94,7 +94,9 @@ class Network:
         return [launch]
 
     def _collect_all(self, crossing: Crossing) -> list[Phase]:
-        return [[self._collects(crossing, wave=0, is_last_wave=True)]] if self.kernels else []
+        if self._geometry.is_close_knit:
+            return []
+        return [[self._collects(crossing, wave=0, is_last_wave=True)]]
 
     def _collects(self, crossing: Crossing, **step: int) -> Launch:
         phase = constants.PHASES.index(crossing.phase)

@@ -89,7 +89,9 @@ def _offsets(parts: dict[str, int]) -> dict[str, int]:
 def control_offsets(num_ranks: int) -> dict[str, int]:
     """The start of a buffer, which depends on no shape. See endpoint.cuh for the state."""
     words = 2 * 8 * num_ranks
-    return _offsets({"state": 40 * (1 + num_ranks), "flags": words, "signals": words})
+    return _offsets(
+        {"state": 48 + 40 * num_ranks, "flags": words, "signals": words, "waits": words}
+    )
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Geometry:
     exact: bool
     nodes: Nodes
     forwards: bool
+    masks: bool
 
     @classmethod
     def of(cls, config: Config, num_ranks: int) -> Geometry:
@@ -114,11 +117,14 @@ class Geometry:
                 f"num_ranks must be at most num_experts ({config.num_experts}), got {num_ranks}"
             )
         nodes = Nodes(num_ranks, min(config.ranks_per_node or num_ranks, num_ranks))
-        is_large = config.max_tokens > FORWARD_ABOVE_TOKENS
-        is_wanted = is_large if config.forward is None else config.forward
+        masks = config.on_timeout == "mask"
+        by_default = config.max_tokens > FORWARD_ABOVE_TOKENS and not masks
+        is_wanted = by_default if config.forward is None else config.forward
         forwards = is_wanted and nodes.has_network and nodes.size > 1
         shape = config.num_experts, config.top_k, config.hidden, config.max_tokens
-        return cls(num_ranks, *shape, config.dtype, config.reduction == "exact", nodes, forwards)
+        return cls(
+            num_ranks, *shape, config.dtype, config.reduction == "exact", nodes, forwards, masks
+        )
 
     def local_experts(self, rank: int) -> range:
         return experts_of(rank, self.num_ranks, self.num_experts)
@@ -131,6 +137,14 @@ class Geometry:
     def bins(self) -> int:
         """What tokens are counted by: experts, ranks and, if they are forwarded, nodes."""
         return self.num_experts + self.num_ranks + self.forwards * len(self.nodes.spans)
+
+    @cached_property
+    def is_close_knit(self) -> bool:
+        """Whether every rank maps every other, and none goes on without another.
+
+        Only then may a rank write to a peer's result, or read rows that the peer has kept.
+        """
+        return not (self.nodes.has_network or self.masks)
 
     @cached_property
     def relays_sum(self) -> bool:
@@ -169,12 +183,13 @@ class Geometry:
     @cached_property
     def mailbox_bytes(self) -> int:
         announcement = round_up(4 * self.bins, CACHE_LINE_BYTES)
-        return max(self.header_bytes + self.max_tokens * self.largest_slot_bytes, announcement)
+        message = self.header_bytes + self.max_tokens * self.largest_slot_bytes
+        return max(message, announcement, self._reply_bytes if self.masks else 0)
 
     @cached_property
     def mailboxes(self) -> int:
-        """In each half: one a source, and in an exact reduction room for top_k replies a token."""
-        return max(self.num_ranks, self.top_k) if self.exact else self.num_ranks
+        """In each half: one a source, and room for the replies of replies.cuh."""
+        return max(self.num_ranks, self.top_k) if self.exact and not self.masks else self.num_ranks
 
     @cached_property
     def most_replies_to_one(self) -> int:
@@ -182,9 +197,12 @@ class Geometry:
         return self.max_tokens * (min(self.top_k, self.most_local_experts) if self.exact else 1)
 
     @cached_property
+    def _reply_bytes(self) -> int:
+        return round_up(self.most_replies_to_one * self.row_bytes, CACHE_LINE_BYTES)
+
+    @cached_property
     def outbox_bytes(self) -> int:
-        replies = round_up(self.most_replies_to_one * self.row_bytes, CACHE_LINE_BYTES)
-        return max(self.mailbox_bytes, replies)
+        return max(self.mailbox_bytes, self._reply_bytes)
 
     @cached_property
     def buffer_offsets(self) -> dict[str, int]:
@@ -193,6 +211,7 @@ class Geometry:
         return _offsets(
             {
                 "control": control_offsets(self.num_ranks)["end"],
+                "load": 8 * self.most_local_experts,
                 "inbox": 2 * self.mailboxes * self.mailbox_bytes,
                 "outbox": outboxes * self.outbox_bytes,
                 "relay": 2 * self.forwards * self.nodes.most_clients * self.mailbox_bytes,
@@ -209,7 +228,7 @@ class Geometry:
         choices = self.max_tokens * self.top_k
         return _offsets(
             {
-                "summary": 16,
+                "summary": 32,
                 "experts": 4 * choices,
                 "weights": 4 * choices,
                 "replies": 4 * choices,

@@ -1,33 +1,65 @@
 """Turns what the kernels recorded in a Status into exceptions."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
-from .constants import BAD_EXPERT, CUT_OFF, GAVE_UP, OTHER_CALL, PHASES, TIMED_OUT
+from .constants import (
+    BAD_EXPERT,
+    CUT_OFF,
+    GAVE_UP,
+    NAMED,
+    OTHER_CALL,
+    PHASES,
+    STALE_HANDLE,
+    TIMED_OUT,
+)
 from .sizes import Geometry
 
+# The causes first, since they make other ranks lose peers in turn.
+_PROBLEMS = {
+    OTHER_CALL: (
+        "in {call}, {peers} made a different call. All ranks must make the same dispatches and "
+        "combines, with the same quantization and the same handles"
+    ),
+    TIMED_OUT: "{peers} did not reach {call} within {timeout:g} s",
+    GAVE_UP: "{peers} gave up waiting for this rank, so the result of {call} may be wrong",
+    CUT_OFF: "{peers} could not take part in {call}, because of a rank that is lost",
+}
 
-def lost_peer_error(status: Any, rank: int, timeout: float) -> Error | None:
+
+def lost_ranks(status: Any) -> list[int]:
+    return [peer for peer, reason in enumerate(status.lost) if reason] if status.any_lost else []
+
+
+def mark_named(status: Any, peers: Iterable[int]) -> None:
+    for peer in peers:
+        status.lost[peer] = status.lost[peer] or NAMED
+        status.any_lost = 1
+
+
+def forget_losses(status: Any) -> None:
+    status.any_lost = status.cancelled = 0
+    status.lost[:] = [0] * len(status.lost)
+
+
+def lost_peer_error(status: Any, rank: int, geometry: Geometry, timeout: float) -> Error | None:
     """The error stays in the status, since the ranks are no longer in step."""
     if not status.any_lost:
         return None
-    call = f"call {status.lost_in_call} ({PHASES[status.lost_in_phase]})"
-    reasons = list(status.lost)
-    if others := [peer for peer, reason in enumerate(reasons) if reason == OTHER_CALL]:
-        return ConfigMismatchError(
-            f"rank {rank}: in {call}, {_ranks(others)} made a different call. All ranks must make "
-            "the same dispatches and combines, with the same quantization and the same handles; "
-            "this buffer cannot be used again"
-        )
-    if peers := [peer for peer, reason in enumerate(reasons) if reason == TIMED_OUT]:
-        problem = f"did not reach {call} within {timeout:g} s"
-    elif peers := [peer for peer, reason in enumerate(reasons) if reason == GAVE_UP]:
-        problem = f"gave up waiting for this rank, so the result of {call} may be wrong"
-    else:
-        peers = [peer for peer, reason in enumerate(reasons) if reason == CUT_OFF]
-        problem = f"could not be reached in {call}, since a rank on the way there has lost a peer"
-    return PeerTimeoutError(
-        f"rank {rank}: {_ranks(peers)} {problem}; this buffer cannot be used again", peers
+    reasons = status.lost[:]
+    errors = [OTHER_CALL] if geometry.masks else _PROBLEMS
+    reason = next((reason for reason in errors if reason in reasons), None)
+    if reason is None:
+        return None
+    peers = [peer for peer, theirs in enumerate(reasons) if theirs == reason]
+    first = min(peers, key=status.lost_in_call.__getitem__)
+    call = f"call {status.lost_in_call[first]} ({PHASES[status.lost_in_phase[first]]})"
+    named = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers))}"
+    problem = _PROBLEMS[reason].format(peers=named, call=call, timeout=timeout)
+    message = f"rank {rank}: {problem}; this buffer is of no use until all ranks reset() it"
+    return (
+        ConfigMismatchError(message) if reason == OTHER_CALL else PeerTimeoutError(message, peers)
     )
 
 
@@ -43,10 +75,8 @@ def take_input_error(status: Any, rank: int, geometry: Geometry) -> Error | None
             f"topk_idx must hold -1 or ids from 0 to {geometry.num_experts - 1}, got {value}, "
             "which was skipped"
         )
+    elif bad_input == STALE_HANDLE:
+        problem = "handle must be from a dispatch since the last reset(), so a combine gave zeros"
     else:
         problem = f"num_tokens must be from 0 to the rows of x, got {value}, which was clamped"
     return RoutingError(f"rank {rank}: {problem}" + (f"; also, {overflow}" if needed else ""))
-
-
-def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,13 +1,13 @@
 """Starts NVSHMEM, whose own sockets connect the ranks. Every failure says what to set."""
 
 import os
-import threading
 from collections.abc import Callable, MutableMapping
 
 import numpy as np
 
 from ..errors import Error
 from .communicators import Communicator, gather
+from .deadlines import attempt
 from .libraries import nvshmem
 
 INTERFACE = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
@@ -49,31 +49,20 @@ def start(comm: Communicator, one_host: bool, enter_gpu: Callable[[], object]) -
 
 def _patience() -> float:
     setting = os.environ.get(PATIENCE, str(_DEFAULT_PATIENCE_SECONDS))
-    if not setting.isdecimal() or not 0 < int(setting) < threading.TIMEOUT_MAX:
+    if not setting.isdecimal() or int(setting) == 0:
         raise ValueError(f"{PATIENCE} must be a positive number of seconds, got {setting!r}")
     return int(setting)
 
 
 def _on_all_ranks(comm: Communicator, task: str, step: Callable[[], None], seconds: float) -> None:
-    outcome: list[str | None] = [f"no answer within {seconds} s, which {PATIENCE} changes"]
-
-    def attempt() -> None:
-        try:
-            step()
-            outcome.append(None)
-        except Exception as error:
-            outcome.append(str(error))
-
-    # NVSHMEM waits for a missing peer without end, and nothing interrupts it.
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    reports = gather(comm, f"trying to {task}", [outcome[-1], os.environ.get(INTERFACE)])
+    # NVSHMEM waits for a missing peer without end.
+    reports = gather(comm, f"trying to {task}", [attempt(step, seconds), os.environ.get(INTERFACE)])
     for rank, (problem, interface) in enumerate(reports):
         if problem is not None:
             raise Error(
                 f"rank {rank} could not {task} ({problem}). Set {INTERFACE} (there: "
                 f"{interface or 'unset'}) to a network interface on which all hosts reach each "
                 "other, and NVSHMEM_REMOTE_TRANSPORT to one that they have: ibrc, ucx or "
-                "libfabric. NVSHMEM_DEBUG=INFO shows what was tried"
+                "libfabric. NVSHMEM_DEBUG=INFO shows what was tried, and "
+                f"{PATIENCE} sets how long to wait"
             )

@@ -101,10 +101,13 @@ class Gpu:
         cupy.cuda.runtime.setDevice(self.index)
         cupy.cuda.runtime.free(0)
 
-    def synchronize(self, action: str) -> None:
+    def require_no_capture(self, action: str) -> None:
         """`action` names what needs the host to wait."""
         if cupy.cuda.get_current_stream().is_capturing():
             raise Error(f"{action} waits for the GPU, so it cannot be part of a capture")
+
+    def synchronize(self, action: str) -> None:
+        self.require_no_capture(action)
         self.current().synchronize()
         lifetimes.release_finished_calls()
         lifetimes.release_dead_graphs()

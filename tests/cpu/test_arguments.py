@@ -40,6 +40,14 @@ def test_a_bad_config_names_its_field(changes, error, message):
         dataclasses.replace(CONFIG, **changes)
 
 
+def test_masking_never_forwards():
+    with pytest.raises(ValueError, match="forward must not be True with on_timeout='mask'"):
+        ep.Config(8, 2, 8, 4096, forward=True, on_timeout="mask")
+    assert not Geometry.of(
+        ep.Config(8, 2, 8, 4096, ranks_per_node=2, on_timeout="mask"), 4
+    ).forwards
+
+
 def test_a_config_is_frozen_and_takes_any_name_for_its_dtype():
     class TorchDtype:
         def __str__(self):

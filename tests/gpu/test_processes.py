@@ -1,7 +1,10 @@
 """Groups of real processes: how they start, disagree, fail and end."""
 
 import contextlib
+import gc
+import multiprocessing
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -95,6 +98,57 @@ def test_a_direct_results_memory_outlives_its_group():
     assert ep.spawn(keep_a_direct_result, 2) == [3, 3]
 
 
+def drop_a_buffer_on_one_rank(group):
+    kept = ep.Buffer(group, small_config())
+    if group.rank == 0:
+        del kept
+        gc.collect()
+    return round_trip(group)
+
+
+def test_dropping_a_buffer_is_not_collective():
+    assert ep.spawn(drop_a_buffer_on_one_rank, 2) == [0, 1]
+
+
+class Pair:
+    """A communicator that, like most, waits for a dead peer without end."""
+
+    size = 2
+
+    def __init__(self, rank, queues):
+        self.rank, self._queues = rank, queues
+
+    def all_gather(self, data):
+        self._queues[1 - self.rank].put(data)
+        return [data, self._queues[self.rank].get()][:: 1 - 2 * self.rank]
+
+
+def close_after_the_peer_died(rank, queues):
+    group = ep.init(Pair(rank, queues))
+    buffer = ep.Buffer(group, small_config(timeout=1))
+    if rank == 1:
+        time.sleep(0.5)  # For its last message to leave.
+        os._exit(3)
+    buffer.close()
+    with pytest.warns(UserWarning, match="closed its group alone: no answer within 1 s"):
+        group.close()
+    assert cupy.arange(3).get().tolist() == [0, 1, 2]
+
+
+def test_closing_after_a_peer_has_died_returns():
+    context = multiprocessing.get_context("spawn")
+    queues = [context.Queue(), context.Queue()]
+    processes = [
+        context.Process(target=close_after_the_peer_died, args=(rank, queues), daemon=True)
+        for rank in (0, 1)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+    assert [process.exitcode for process in processes] == [0, 3]
+
+
 def start_late(group):
     with ProcessRanks(ep.Config(8, 2, 256, 128), group) as ranks:
         trip = RoundTrip(ranks, [8, 8]).load()
@@ -137,6 +191,9 @@ def fail_while_a_peer_waits(group, how, clock_file):
             clock_file.write_text(str(time.time()))
             if how == "exits":
                 os._exit(3)
+            if how == "is interrupted":
+                os.kill(os.getppid(), signal.SIGINT)
+                time.sleep(300)
             raise KeyError("rank 1 gives up")
         trip.run().ranks.check()
 
@@ -152,7 +209,11 @@ def processes_with(setting):
 
 @pytest.mark.parametrize(
     "how, error, message",
-    [("raises", KeyError, "rank 1 gives up"), ("exits", ep.Error, "rank 1 ended with exit code 3")],
+    [
+        ("raises", KeyError, "rank 1 gives up"),
+        ("exits", ep.Error, "rank 1 ended with exit code 3"),
+        ("is interrupted", KeyboardInterrupt, None),
+    ],
 )
 def test_one_ranks_failure_ends_all_and_leaves_nothing(how, error, message, tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_EP_TEST_MARK", str(tmp_path))

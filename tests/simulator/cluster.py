@@ -46,10 +46,12 @@ class Cluster:
         state_type, status_type = exchange.host_structs(geometry)
         self.statuses = [status_type() for _ in self.ranks]
         buffers = [address(heap) for heap in self.machine.heaps]
+        self._initial = [
+            exchange.initial_bytes(geometry, rank, buffers, nvshmem) for rank in self.ranks
+        ]
         self.states = [state_type.from_buffer(heap) for heap in self.machine.heaps]
-        for rank, heap in enumerate(self.machine.heaps):
-            start = exchange.initial_bytes(geometry, rank, buffers, nvshmem)
-            heap[: len(start)] = np.frombuffer(start, np.uint8)
+        for rank in self.ranks:
+            self._write(rank, self._initial[rank])
             self.states[rank].call = first_call
         self.planners = [
             exchange.Planner(
@@ -83,8 +85,22 @@ class Cluster:
     def error(self, rank):
         """What `check()` would raise."""
         record = self.statuses[rank]
-        lost = status.lost_peer_error(record, rank, self.config.timeout)
+        lost = status.lost_peer_error(record, rank, self.geometry, self.config.timeout)
         return lost or status.take_input_error(record, rank, self.geometry)
+
+    def reset(self):
+        call = max(state.call for state in self.states)
+        for rank, (state, record) in enumerate(zip(self.states, self.statuses, strict=True)):
+            self._write(rank, exchange.restarted_bytes(self._initial[rank], state, call))
+            status.forget_losses(record)
+
+    def waits(self, rank):
+        """In seconds, by phase and peer."""
+        first = control_offsets(len(self.ranks))["waits"]
+        return np.ndarray((2, len(self.ranks)), np.int64, self.machine.heaps[rank], first) / 1e9
+
+    def _write(self, rank, start):
+        self.machine.heaps[rank][: len(start)] = np.frombuffer(start, np.uint8)
 
     def spoil(self, rank, array):
         self.machine.copy(rank, array, garbage(array.shape, array.dtype))
@@ -117,7 +133,8 @@ class Dispatch:
         self.direct = DirectResult(cluster, self.forms[0]) if direct else None
         self.outputs = [self._outputs(rank) for rank in cluster.ranks]
         self.routings = [garbage(cluster.geometry.routing_offsets["end"]) for _ in cluster.ranks]
-        self.launches = [self._plan(rank) for rank in cluster.ranks]
+        self.steps = [self._plan(rank) for rank in cluster.ranks]
+        self.launches = [steps.launches for steps in self.steps]
 
     def new_array(self, rank, field, shape, dtype):
         return (
@@ -157,7 +174,7 @@ class Dispatch:
         form, routing = self.forms[rank], address(self.routings[rank])
         direct = self.direct and self.direct.plan
         addresses = {field: address(array) for field, array in self.outputs[rank].items()}
-        return planner.dispatch(form, tokens, addresses, routing, address(scratch), direct).launches
+        return planner.dispatch(form, tokens, addresses, routing, address(scratch), direct)
 
     def play(self, batch, ranks=None):
         """If only some `ranks` play, nothing is compared."""
@@ -209,7 +226,7 @@ class Combine:
             machine.copy(rank, array, values)
             return values
 
-        ys = [samples.expert_outputs(rng, config, got) for got in self.dispatch.expected]
+        self.ys = ys = [samples.expert_outputs(rng, config, got) for got in self.dispatch.expected]
         biases, weights = [], []
         self.results = results = []
         for rank in self.cluster.ranks if ranks is None else ranks:

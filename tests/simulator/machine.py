@@ -27,6 +27,16 @@ class _Operation(ctypes.Structure):
     )
 
 
+class Stall(ctypes.Structure):
+    """See threads.h."""
+
+    _fields_ = (
+        ("rank", ctypes.c_int),
+        ("after_turns", ctypes.c_int),
+        ("until_ns", ctypes.c_uint64),
+    )
+
+
 def address(array):
     return 0 if array is None else array.ctypes.data
 
@@ -58,7 +68,7 @@ class Machine:
         self.copy(rank, later, array)
         return later
 
-    def run(self, seed, *, clock_runs=False, name_flag=lambda offset: f"byte {offset}"):
+    def run(self, seed, *, clock_runs=False, stall=None, name_flag=lambda offset: f"byte {offset}"):
         """With `clock_runs`, a wait that nothing can end times out and is no deadlock."""
         entries, self._launches = self._launches, []
         kernels = {entry.kernel for _, entry in entries if hasattr(entry, "kernel")}
@@ -74,6 +84,7 @@ class Machine:
             (_Operation * len(operations))(*operations),
             len(operations),
             ctypes.c_bool(clock_runs),
+            ctypes.byref(stall or Stall(-1)),
         )
         if report:
 

@@ -103,8 +103,8 @@ def test_no_rank_takes_a_sum_for_good_that_lacks_a_share(forward, seed):
     cluster, rng, others = six_ranks(forward=forward), np.random.default_rng(seed), [0, 1, 2, 4, 5]
     Combine(dispatch(cluster, rng)).play(rng, others)
     cluster.run(seed, clock_runs=True)
-    # Ranks 0 and 4 hear from that node only through their relay, rank 2.
-    named = [[2], [3], [3], [2], [3]] if forward else [[3]] * 5
+    # Other nodes hear from that one only through their relays.
+    named = [[2, 3], [2, 3], [3], [2, 3], [2, 3]] if forward else [[3]] * 5
     assert [cluster.error(rank).ranks for rank in others] == named
 
 

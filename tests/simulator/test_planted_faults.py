@@ -50,9 +50,9 @@ FAULTS = {
     "no signal from an idle rank": SKIPPED_SIGNAL,
     "no signal to an idle peer": Edit(
         "exchange.cuh",
-        "if (buffer) ptx::store_release_system(flag_in(buffer, self.rank)",
+        "if (buffer) raise_flag(buffer, self.rank)",
         "if (buffer && *reinterpret_cast<int*>(mailbox_in(buffer, self.rank)))"
-        "  ptx::store_release_system(flag_in(buffer, self.rank)",
+        "  raise_flag(buffer, self.rank)",
     ),
     "slot off by one": SLOT_OFF_BY_ONE,
     "no fence after bulk stores": Edit(

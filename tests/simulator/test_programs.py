@@ -42,6 +42,7 @@ SHAPES = {
         [PLAIN],
         VECTORS,
     ),
+    "masking": (3, Config(7, 5, 24, 10, reduction="exact", on_timeout="mask"), [PLAIN], BULK),
     "top 32": (5, Config(2100, 32, 16, 35), [POWER_OF_TWO], VECTORS),
 }
 ACTIONS = ["combine", "replay", "dispatch", "combine weights", "combine"]

@@ -59,7 +59,8 @@ def run_sanitized(*arguments):
 
 
 def test_programs_touch_only_their_own_memory():
-    chosen = "[uneven] or [exact] or [forwarded] or windows or lost or unfilled"
+    chosen = "replays[uneven] or replays[exact] or replays[forwarded] or windows"
+    chosen += " or a_lost_peer or unfilled or nonsense"
     result = run_sanitized("-m", "pytest", "-qs", "tests/simulator", "-k", chosen)
     assert result.returncode == 0, result.stdout
 

@@ -19,12 +19,13 @@ std::vector<std::unique_ptr<Thread>> spare_threads;
 
 class Machine {
  public:
-  Machine(u64 seed, const Heap* heaps, int ranks, bool clock_runs)
+  Machine(u64 seed, const Heap* heaps, int ranks, bool clock_runs, Stall stall)
       : random_(seed),
         network_(ranks, random_),
         heaps_(heaps),
         ranks_(ranks),
-        clock_runs_(clock_runs) {
+        clock_runs_(clock_runs),
+        stall_(stall) {
     calm_ = 2 << (3 * (random_() % 4));
     rank_weight_ = random_() % 2 * 4;
     network_priority_ = draw_with_rank();
@@ -165,9 +166,14 @@ class Machine {
     return warp.priority + rank_weight_ * ranks_[warp.block->kernel->rank].priority;
   }
 
+  bool is_stalled(int rank) const {
+    return rank == stall_.rank && stall_.after_turns <= 0 && now_ < stall_.until_ns;
+  }
+
   Warp* best_warp() {
     Warp* best = nullptr;
     for (Rank& rank : ranks_) {
+      if (is_stalled(&rank - ranks_.data())) continue;
       for (Block& block : rank.blocks) {
         for (Warp& warp : block.warps) {
           if (!warp.ready.empty() && (!best || priority_of(warp) > priority_of(*best)))
@@ -181,6 +187,7 @@ class Machine {
   void run_warp(Warp& warp) {
     Block& block = *warp.block;
     Rank& rank = ranks_[block.kernel->rank];
+    stall_.after_turns -= block.kernel->rank == stall_.rank;
     char* shared = block.kernel->shared;
     std::copy(block.shared.begin(), block.shared.end(), shared);
     for (preempted_ = false; !preempted_ && !warp.ready.empty() && failure_.empty();) {
@@ -232,6 +239,10 @@ class Machine {
     for (const auto& [flag, thread] : sleepers_) {
       if (*flag == thread->flag_value) continue;
       wake_sleepers_on(flag);
+      return true;
+    }
+    if (sleepers_.empty() && stall_.rank >= 0) {
+      stall_.rank = -1;
       return true;
     }
     if (!clock_runs_ || sleepers_.empty()) return false;
@@ -310,7 +321,8 @@ class Machine {
   const Heap* heaps_;
   std::vector<Rank> ranks_;
   bool clock_runs_;  // Otherwise a wait that cannot end is a deadlock, and not a timeout.
-  u64 calm_;         // A step preempts its warp once in so many times.
+  Stall stall_;
+  u64 calm_;  // A step preempts its warp once in so many times.
   double rank_weight_, network_priority_;
   u64 now_ = 1;
 
@@ -396,9 +408,10 @@ void fence_bulk_copies() { Machine::current->thread().stores.show_completed(); }
 
 // Runs every stream to its end. Returns what went wrong, or an empty string.
 extern "C" const char* simulate(u64 seed, const void* heaps, int ranks, const void* operations,
-                                int count, bool clock_runs) {
+                                int count, bool clock_runs, const void* stall) {
   static std::string report;
-  Machine machine(seed, static_cast<const Heap*>(heaps), ranks, clock_runs);
+  Machine machine(seed, static_cast<const Heap*>(heaps), ranks, clock_runs,
+                  *static_cast<const Stall*>(stall));
   Machine::current = &machine;
   // A wild address ends the run with a report, like any other failure.
   struct sigaction on_fault = {}, before;

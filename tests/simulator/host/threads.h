@@ -30,6 +30,14 @@ struct Heap {
   size_t bytes;
 };
 
+// A rank stands still after so many turns of its warps: until the clock shows `until_ns`, or else
+// until all others have finished.
+struct Stall {
+  int rank;  // -1 for none.
+  int after_turns;
+  u64 until_ns;
+};
+
 enum class Waiting { kNot, kForWarp, kForBlock, kForFlag, kForQuiet, kDone };
 
 struct Warp;

@@ -1,0 +1,63 @@
+"""Every kernel under compute-sanitizer, in a lockstep cluster."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.plan.kernels import read_sources
+from cupy_ep.runtime.devices import current_gpu
+from cupy_ep.runtime.libraries import cupy
+
+from .support import ClusterRanks, RoundTrip, handles, small_config
+
+pytestmark = pytest.mark.gpu
+
+
+def run_every_kernel():
+    cupy.cuda.set_allocator(None)  # A pool would hide an access past the end of an array.
+    shape = {"num_experts": 7, "top_k": 3, "hidden": 144, "num_sms": 2, "timeout": 600}
+
+    with ClusterRanks(small_config(**shape, max_tokens=260), 2) as ranks:
+        RoundTrip(ranks, [260, 3], layout="rank", traits={"given": "fp8"}).load().run().verify()
+        RoundTrip(ranks, [9, 3], layout="rank", direct=True).load().run().verify()
+        trip = RoundTrip(ranks, [9, 0], quantize="fp8", expert_alignment=4, capacity=40)
+        trip.load("ragged").run().verify()
+        ranks.combine_weights([got.topk_weights for got in trip.got], handles(trip.got))
+        weights = (cupy.asarray(np.ones(s, "bfloat16")) for s in ((4, 32, 144), (4, 144, 16)))
+        ep.experts.swiglu(trip.got[0], *weights)
+        ep.get_dispatch_layout(trip.inputs.topk_idx[0], 7, 2)
+        ranks.check()
+
+    for changes, tokens in (
+        ({"max_tokens": 1030, "forward": True}, [1030, 2, 5]),
+        ({"reduction": "exact", "on_timeout": "mask"}, [9, 2, 5]),
+    ):
+        with ClusterRanks(small_config(**shape, ranks_per_node=2, **changes), 3) as ranks:
+            RoundTrip(ranks, tokens).load("ragged").run().verify()
+            ranks.check()
+
+    # The junction does nothing, and only a concurrent cluster's graph has it.
+    launched = {f"{kernel.name}.cu" for kernel in current_gpu()._functions} | {"junction.cu"}
+    assert launched == {name for name in read_sources() if name.endswith(".cu")}
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    program = f"import {__name__} as this; this.run_every_kernel()"
+    options = f"--tool {tool} --error-exitcode 9 --print-limit 20"
+    result = subprocess.run(
+        ["compute-sanitizer", *options.split(), sys.executable, "-c", program],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "SUMMARY: 0 " in result.stdout, result.stdout

@@ -1,0 +1,212 @@
+"""Lost peers, different calls, masks, resets and statistics."""
+
+import time
+
+import numpy as np
+import pytest
+
+import cupy_ep as ep
+from cupy_ep import reference
+from cupy_ep.runtime.dlpack import tensor_in
+from cupy_ep.runtime.libraries import cupy
+from tests import compare
+
+from .support import ClusterRanks, ProcessRanks, RoundTrip, fetch, handles, occupy, small_config
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("nodes", [{}, {"ranks_per_node": 1}], ids=["one node", "two nodes"])
+def test_sixty_layers_spend_one_timeout_and_poll_never_waits(nodes):
+    with ClusterRanks(small_config(timeout=1, **nodes), 2) as ranks:
+        trip, alone = RoundTrip(ranks, [8, 8]).load(), ranks.buffers[0]
+        x, ids = trip.inputs.of_rank(0)[:2]
+        with ep.capture() as graph:
+            for _ in range(60):
+                got = alone.dispatch(x, ids, out=trip.got[0])
+                alone.combine(got.x, got.handle)
+        start = time.monotonic()
+        graph.launch()
+        alone.poll()
+        assert time.monotonic() - start < 0.9
+        with pytest.raises(ep.PeerTimeoutError, match=r"rank 1 did not reach call 1 \(dispatch\)"):
+            while time.monotonic() - start < 10:
+                alone.poll()
+        with pytest.raises(ep.PeerTimeoutError):
+            alone.check()
+        assert 1 <= time.monotonic() - start < 2
+        assert got.source.get().max() < ranks.config.max_tokens  # Only its own tokens.
+
+        with pytest.raises(ep.Error, match="its own reset"):
+            alone.reset()
+        ranks.reset()
+        trip.load().run().verify()
+        ranks.check()
+
+
+DIFFERENT_CALLS = {
+    "dispatch against combine": lambda b, x, ids, got: b.start_combine(got.x, got.handle),
+    "FP8 against bfloat16": lambda b, x, ids, got: b.start_dispatch(x, ids, quantize="fp8"),
+    "a layout with other replies": lambda b, x, ids, got: b.start_dispatch(x, ids, layout="rank"),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENT_CALLS)
+def test_both_ranks_are_told_of_different_calls(name):
+    with ClusterRanks(small_config(reduction="exact"), 2) as ranks:
+        trip = RoundTrip(ranks, [8, 8]).load().dispatch()
+        first, second = zip(*trip.inputs[:2], strict=True)
+        started = [
+            ranks.buffers[0].start_dispatch(*first),
+            DIFFERENT_CALLS[name](ranks.buffers[1], *second, trip.got[1]),
+        ]
+        for pending in started:
+            pending.wait()
+        for rank, buffer in enumerate(ranks.buffers):
+            with pytest.raises(ep.ConfigMismatchError, match=f"rank {1 - rank} made a different"):
+                buffer.check()
+        ranks.reset()
+        trip.load().run().verify()
+
+
+def test_an_array_on_another_gpu_is_refused_by_name(alone):
+    class Elsewhere:
+        array = cupy.zeros((8, 256), "bfloat16")
+
+        def __dlpack_device__(self):
+            return 2, 7
+
+        def __dlpack__(self, stream):
+            capsule = self.array.__dlpack__(stream=stream)
+            tensor_in(capsule).device_id = 7
+            return capsule
+
+    with pytest.raises(ValueError, match="x must be on GPU 0, got an array on GPU 7"):
+        alone.dispatch(Elsewhere(), cupy.zeros((8, 2), "int32"))
+
+
+def verify_without(trip, late):
+    """On the other ranks: neither its tokens nor its experts took part."""
+    config = trip.ranks.config
+    trip.batch.topk_idx[late][...] = -1
+    expected = trip.batch.reference_dispatch(config, **trip.options)
+    trip.host_y[late][...] = 0
+    sums = reference.combine(config, trip.host_y, handles(expected))
+    for rank, got, out in zip(trip.ranks.here, trip.got, trip.out, strict=True):
+        if rank != late:
+            compare.dispatch(fetch(got), expected[rank])
+            compare.combine(out.get(), sums[rank])
+
+
+def masking(**changes):
+    return small_config(top_k=4, reduction="exact", on_timeout="mask", **changes)
+
+
+def test_a_named_rank_is_masked_in_a_graph_from_before():
+    with ClusterRanks(masking(), 4) as ranks:
+        trip = RoundTrip(ranks, [8, 128, 5, 30], layout="batched", direct=True)
+        with ep.capture() as graph:
+            trip.run()
+        ranks.mask([1])
+        assert [buffer.masked_ranks for buffer in ranks.buffers] == [[1], [0, 2, 3], [1], [1]]
+        for _ in range(3):
+            trip.load()
+            graph.launch()
+            verify_without(trip, 1)
+        ranks.check()
+
+        ranks.reset()
+        assert not any(buffer.masked_ranks for buffer in ranks.buffers)
+        trip.combine()
+        with pytest.raises(ep.RoutingError, match="since the last reset"):
+            ranks.check()
+        trip.load()
+        graph.launch()
+        trip.verify()
+        ranks.check()
+
+
+def test_naming_a_rank_ends_the_wait_for_it():
+    with ClusterRanks(masking(timeout=300), 4) as ranks:
+        ranks.buffers[0].dispatch(*RoundTrip(ranks, [8] * 4).inputs.of_rank(0)[:2])
+        start = time.monotonic()
+        ranks.buffers[0].mask([1, 2, 3])
+        assert time.monotonic() - start < 5
+        ranks.check()
+
+
+def test_masks_and_resets_refuse_by_name(ranks):
+    with pytest.raises(ep.Error, match="on_timeout='mask'"):
+        ranks.mask([1])
+    with ClusterRanks(masking(), 4) as four, pytest.raises(ValueError, match="0 to 3, got 4"):
+        four.mask([4])
+    x, ids = RoundTrip(ranks, [8, 8]).inputs.of_rank(1)[:2]
+    ranks.buffers[1].start_dispatch(x, ids)
+    with pytest.raises(ep.Error, match="rank 1 has a started call"):
+        ranks.reset()
+
+
+def sleep_past_the_timeout(group):
+    for nodes in ({}, {"ranks_per_node": 2}):
+        with ProcessRanks(masking(timeout=2, **nodes), group) as ranks:
+            (buffer,), trip = ranks.buffers, RoundTrip(ranks, [8, 128, 5, 30], layout="batched")
+            with ep.capture() as graph:
+                trip.run()
+            buffer.reset()  # As a barrier: all have compiled.
+            # The late rank wakes up in the midst of the others' replays, and replays too.
+            time.sleep(2.5 * (group.rank == 1))
+            start = time.monotonic()
+            for _ in range(40):
+                trip.load()
+                graph.launch()
+                verify_without(trip, 1)
+                time.sleep(0.02)
+            buffer.check()
+            assert buffer.masked_ranks == ([0, 2, 3] if group.rank == 1 else [1])
+            assert time.monotonic() - start < 20  # Not 80 timeouts.
+
+            buffer.reset()
+            trip.load()
+            graph.launch()
+            trip.verify()
+            assert buffer.masked_ranks == []
+
+
+def test_a_rank_that_wakes_up_late_is_masked_and_comes_back():
+    ep.spawn(sleep_past_the_timeout, 4)
+
+
+def test_the_load_adds_up_under_replay(ranks):
+    trip, chosen = RoundTrip(ranks, [8, 100], layout="rank"), []
+    with ep.capture() as graph:
+        trip.run()
+        inside = ranks.buffers[1].statistics()
+    for _ in range(3):
+        chosen += trip.load().batch.topk_idx
+        graph.launch()
+    expected = np.bincount(np.concatenate(chosen).ravel())[4:].tolist()
+    assert inside.tokens_per_expert.get().tolist() == expected
+    assert ranks.buffers[1].statistics(clear=True).tokens_per_expert.get().tolist() == expected
+    assert not ranks.buffers[1].statistics().tokens_per_expert.get().any()
+
+
+def hold_rank_2_back(group):
+    with ProcessRanks(small_config(), group) as ranks:
+        (buffer,), trip = ranks.buffers, RoundTrip(ranks, [8] * 3).load()
+        with ep.capture() as graph:
+            trip.dispatch()
+            occupy(100 * (group.rank == 2))
+            trip.combine()
+        graph.launch()
+        buffer.statistics(clear=True)
+        for _ in range(10):
+            graph.launch()
+        return buffer.statistics().combine_wait_ns.get() / 1e9
+
+
+def test_the_waits_show_a_slow_rank():
+    by_rank = ep.spawn(hold_rank_2_back, 3)
+    for seconds in by_rank[:2]:
+        assert 0.7 < seconds[2] < 2
+        assert max(seconds[:2]) < seconds[2] / 2
+    assert max(by_rank[2]) < 0.4

@@ -1,0 +1,198 @@
+"""A rank stops at a random point, wakes up late, or sends nonsense."""
+
+import dataclasses
+from itertools import chain
+
+import numpy as np
+import pytest
+
+import cupy_ep as ep
+from cupy_ep import reference
+from cupy_ep.plan.status import lost_ranks
+from tests import compare, samples
+
+from .cluster import Cluster, Combine, Dispatch
+from .machine import Stall
+from .toolchain import needs_compiler
+
+pytestmark = needs_compiler
+
+TOKENS = [6, 3, 5, 6]
+TIMEOUT = 4.5
+NEVER = 2**63
+SEEDS = range(16)
+
+RAISING = {
+    "one node": ({}, {}),
+    "direct": ({}, {"direct": True, "layout": "rank"}),
+    "flat": ({"ranks_per_node": 2, "forward": False}, {}),
+    "forwarded": ({"ranks_per_node": 2, "forward": True}, {}),
+}
+MASKING = {
+    "one node": {},
+    "exact": {"reduction": "exact"},
+    "exact, two nodes": {"reduction": "exact", "ranks_per_node": 2},
+}
+
+
+def four_ranks(sms=2, **changes):
+    return Cluster(ep.Config(9, 3, 16, 6, timeout=TIMEOUT, **changes), 4, sms=sms)
+
+
+class Layers:
+    """A graph of one layer, replayed. Nothing is compared."""
+
+    def __init__(self, cluster, seed, **options):
+        self.cluster, self.rng = cluster, np.random.default_rng(seed)
+        self.dispatch = Dispatch(cluster, self._batch(), **options)
+        self.combine = Combine(self.dispatch)
+
+    def _batch(self):
+        return samples.batch(self.rng, self.cluster.config, TOKENS)
+
+    def play(self, count, ranks):
+        """For each layer its batch, the dispatch's results, the ys and the combine's results."""
+        played = []
+        for _ in range(count):
+            dispatch = self.dispatch.play(self._batch(), ranks)
+            combine = self.combine.play(self.rng, ranks)
+            played.append((dispatch.batch, dispatch.results, combine.ys, combine.results))
+        return played
+
+
+def stop_a_rank(layers, seed, count, until_ns):
+    """Returns that rank, the others, and what was played."""
+    cluster, late = layers.cluster, seed % 4
+    played = layers.play(count, cluster.ranks)
+    turns = int(2 ** layers.rng.uniform(3, 10))
+    cluster.run(seed, clock_runs=True, stall=Stall(late, turns, until_ns))
+    return late, [rank for rank in cluster.ranks if rank != late], played
+
+
+@pytest.mark.parametrize("case", RAISING)
+def test_the_others_finish_and_name_a_rank_that_stops(case):
+    changes, options = RAISING[case]
+    first_calls = set()
+    for seed in SEEDS:
+        cluster = four_ranks(**changes)
+        late, others, _ = stop_a_rank(Layers(cluster, seed, **options), seed, 12, NEVER)
+        for rank in others:
+            error = cluster.error(rank)
+            assert isinstance(error, ep.PeerTimeoutError), f"seed {seed}"
+            # Through a relay, its whole node is under suspicion.
+            is_named = late in error.ranks if case == "forwarded" else error.ranks == [late]
+            assert is_named, f"seed {seed}: {error}"
+            first_calls.add(cluster.statuses[rank].lost_in_call[late])
+    assert len(first_calls) > 3, "the rank always stopped at much the same point"
+
+
+@pytest.mark.parametrize("case", RAISING)
+def test_sixty_layers_spend_one_timeout_on_a_lost_rank(case):
+    changes, options = RAISING[case]
+    cluster = four_ranks(sms=1, **changes)  # The one block keeps the statistics.
+    Layers(cluster, 0, **options).play(60, [0, 1, 2])
+    cluster.run(0, clock_runs=True)
+    for rank in (0, 1, 2):
+        assert 3 in cluster.error(rank).ranks
+        assert "call 1 (dispatch)" in str(cluster.error(rank))
+        assert TIMEOUT <= cluster.waits(rank).sum(axis=0).max() < 2 * TIMEOUT
+
+
+def reference_from(sources, config, batch):
+    ids = [
+        own if rank in sources else np.full_like(own, -1) for rank, own in enumerate(batch.topk_idx)
+    ]
+    return batch._replace(topk_idx=ids).reference_dispatch(config, layout="batched")
+
+
+def check_masked_layer(config, late, others, batch, got, ys, out):
+    """Each result is the reference's, with or without the late rank's tokens and experts."""
+    handles = []
+    for rank, own in enumerate(got):
+        sources = {*own["source"][own["source"] >= 0] // config.max_tokens}
+        expected = reference_from(sources if rank == late else sources | {*others}, config, batch)
+        compare.dispatch(own, expected[rank], f"rank {rank}")
+        handles.append(expected[rank].handle)
+
+    # The reference takes every rank's choices from the first handle.
+    choices = batch.reference_dispatch(config)[0].handle.choices
+    handles = [dataclasses.replace(handle, choices=choices) for handle in handles]
+    silent = [np.zeros_like(y) if rank == late else y for rank, y in enumerate(ys)]
+    sums = [reference.combine(config, y, handles) for y in (ys, silent)]
+    for rank in others:
+        assert any(np.array_equal(out[rank], e[rank]) for e in sums), f"rank {rank}'s combine"
+
+
+@pytest.mark.parametrize("case", MASKING)
+@pytest.mark.parametrize("until_ns", [NEVER, 6 * 10**9], ids=["dead", "wakes at the deadline"])
+def test_the_others_mask_a_rank_that_stops_and_stay_right(case, until_ns):
+    masked = 0
+    for seed in SEEDS:
+        cluster = four_ranks(on_timeout="mask", **MASKING[case])
+        layers = Layers(cluster, seed, layout="batched")
+        late, others, played = stop_a_rank(layers, seed, 6, until_ns)
+        for rank in others:
+            assert cluster.error(rank) is None
+            assert set(lost_ranks(cluster.statuses[rank])) <= {late}, f"seed {seed}"
+            masked += len(lost_ranks(cluster.statuses[rank]))
+        for layer in played:
+            check_masked_layer(cluster.config, late, others, *layer)
+
+        cluster.reset()
+        layers.play(2, None)
+        cluster.run(seed)
+    assert masked > len(SEEDS)
+
+
+def test_a_handle_from_before_a_reset_gives_zeros_and_an_error():
+    cluster = four_ranks()
+    layers = Layers(cluster, 0)
+    layers.play(1, None)
+    cluster.run(0)
+    cluster.reset()
+    stale = layers.combine.play(layers.rng, cluster.ranks)
+    cluster.run(0)
+    assert not any(out.any() for out in stale.results)
+    assert all("since the last reset()" in str(cluster.error(rank)) for rank in cluster.ranks)
+
+
+def test_the_load_adds_up_over_replays():
+    cluster = four_ranks()
+    played = Layers(cluster, 0).play(3, None)
+    cluster.run(0)
+    chosen = np.concatenate([ids.ravel() for batch, *_ in played for ids in batch.topk_idx])
+    for rank, heap in enumerate(cluster.machine.heaps):
+        experts = cluster.geometry.local_experts(rank)
+        load = np.ndarray(len(experts), np.int64, heap, cluster.geometry.buffer_offsets["load"])
+        assert load.tolist() == np.bincount(chosen, minlength=9)[experts].tolist()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"reduction": "exact"}, {"ranks_per_node": 2, "forward": True}],
+    ids=["exact", "relayed"],
+)
+def test_nonsense_from_peers_stays_in_bounds(changes):
+    """test_sanitizers.py runs this again, where any access out of bounds is caught."""
+    for seed in range(10):
+        cluster = four_ranks(**changes)
+        layers = Layers(cluster, seed, capacity=20)
+        dispatch, machine = layers.dispatch, cluster.machine
+        dispatch.launches = [[*chain(*steps.sends)] for steps in dispatch.steps]
+        dispatch.play(layers._batch(), cluster.ranks)
+        cluster.run(seed)
+
+        for rank, (heap, steps) in enumerate(zip(machine.heaps, dispatch.steps, strict=True)):
+            words = heap[cluster.geometry.buffer_offsets["inbox"] :].view(np.int32)
+            nonsense = layers.rng.choice(
+                [0, 1, 2, 5, 7, 65537, -1, 2**31 - 1, -(2**31)], len(words)
+            )
+            words[:] = np.where(layers.rng.random(len(words)) < 0.3, nonsense, words)
+            machine.launch(rank, *chain(*steps.awaits), steps.receive)
+        layers.combine.play(layers.rng, cluster.ranks)
+        cluster.run(seed)
+        for got in dispatch.outputs:
+            assert ((got["offsets"][:-1] + got["counts"] <= 20) & (got["counts"] >= 0)).all()
+        # The buffer is none the worse.
+        Layers(cluster, seed).play(1, None)
+        cluster.run(seed)
