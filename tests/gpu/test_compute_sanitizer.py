@@ -51,7 +51,8 @@ def test_compute_sanitizer_finds_nothing(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     program = f"import {__name__} as this; this.run_every_kernel()"
-    options = f"--tool {tool} --error-exitcode 9 --print-limit 20"
+    # cuda.bindings asks the driver for functions that it may not have, and each refusal would count.
+    options = f"--tool {tool} --error-exitcode 9 --report-api-errors no --print-limit 20"
     result = subprocess.run(
         ["compute-sanitizer", *options.split(), sys.executable, "-c", program],
         cwd=Path(__file__).parents[2],
