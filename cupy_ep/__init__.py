@@ -1,9 +1,10 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models, safe in CUDA graphs.
 
-The names below are the public API. Every other module and name may change.
+The names below are the public API. So is `cupy_ep.torch`, which has to be imported by name.
+Every other module and name may change.
 """
 
-from . import experts, reference
+from . import deep_ep, experts, plots, reference
 from .buffer import Buffer, Pending
 from .cluster import LocalCluster
 from .config import Config
@@ -35,9 +36,11 @@ __all__ = [
     "RoutingError",
     "Statistics",
     "capture",
+    "deep_ep",
     "experts",
     "get_dispatch_layout",
     "init",
+    "plots",
     "reference",
     "spawn",
 ]

@@ -10,11 +10,13 @@ from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Call, Endpoint
 from .calls.result import Options, empty_result
+from .calls.shortcut import Attempt
 from .config import Config
 from .errors import Error
 from .group import Group
 from .plan.status import lost_ranks
 from .results import Dispatched, Handle, Statistics
+from .runtime.ranges import annotated
 from .runtime.submission import Submission
 
 Result = TypeVar("Result")
@@ -29,6 +31,7 @@ class Pending(Generic[Result]):
         self._endpoint, self._call = endpoint, call
         self._send: Submission | None = work
 
+    @annotated
     def wait(self) -> Result:
         """Enqueues the receive and returns the result. The host does not wait."""
         if self._send is not None:
@@ -56,9 +59,9 @@ class Buffer:
         self._group: Group | None = group
 
     @classmethod
-    def _around(cls, endpoint: Endpoint) -> Buffer:
+    def _around(cls, endpoint: Endpoint, group: Group | None = None) -> Buffer:
         buffer = cls.__new__(cls)
-        buffer._endpoint, buffer._group = endpoint, None
+        buffer._endpoint, buffer._group = endpoint, group
         return buffer
 
     @property
@@ -76,6 +79,7 @@ class Buffer:
         """The GPU memory that this buffer takes, results not counted."""
         return self._endpoint.geometry.buffer_bytes
 
+    @annotated
     def dispatch(
         self,
         x: Any,
@@ -115,10 +119,17 @@ class Buffer:
             stream: By default the current stream of the framework that owns `x`.
         """
         options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
-        arrays = (x, topk_idx, topk_weights, scales, num_tokens, handle, out)
+        arrays = (x, topk_idx, topk_weights, scales, num_tokens)
+        attempt = Attempt.at_dispatch(self._endpoint, (options, sync), arrays, handle, out)
+        if out is not None and attempt.launch(stream):
+            out.handle._num_tokens = x.shape[0]
+            return out
         with Submission(self._endpoint.gpu, stream, x) as work:
-            return _run(work, DispatchCall(self._endpoint, work, options, sync, *arrays))
+            call = DispatchCall(self._endpoint, work, options, sync, *arrays, handle, out)
+            attempt.remember(work, call)
+            return _run(work, call)
 
+    @annotated
     def start_dispatch(
         self,
         x: Any,
@@ -145,6 +156,7 @@ class Buffer:
             call = DispatchCall(self._endpoint, work, options, sync, *arrays, may_wait=False)
             return Pending(self._endpoint, work, call)
 
+    @annotated
     def combine(
         self,
         y: Any,
@@ -165,9 +177,15 @@ class Buffer:
             out: [T, hidden] to write into.
             stream: By default the current stream of the framework that owns `y`.
         """
+        attempt = Attempt.at_combine(self._endpoint, y, handle, topk_weights, bias, out)
+        if attempt.launch(stream):
+            return out
         with Submission(self._endpoint.gpu, stream, y) as work:
-            return _run(work, CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out))
+            call = CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out)
+            attempt.remember(work, call)
+            return _run(work, call)
 
+    @annotated
     def start_combine(
         self,
         y: Any,
@@ -183,6 +201,7 @@ class Buffer:
             call = CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out)
             return Pending(self._endpoint, work, call)
 
+    @annotated
     def combine_weights(
         self, values: Any, handle: Handle, *, out: Any = None, stream: Any = None
     ) -> Any:

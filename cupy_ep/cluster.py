@@ -19,6 +19,7 @@ from .plan.kernels import Phase
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
+from .runtime.ranges import annotated
 from .runtime.streams import new_event
 from .runtime.submission import Submission
 
@@ -58,6 +59,7 @@ class LocalCluster:
         self.buffers = [Buffer._around(endpoint) for endpoint in self._endpoints]
         gpu.synchronize("making a LocalCluster")
 
+    @annotated
     def dispatch(
         self,
         x: Sequence[Any],
@@ -96,6 +98,7 @@ class LocalCluster:
             ]
             return self._run(work, calls)
 
+    @annotated
     def combine(
         self,
         y: Sequence[Any],
@@ -112,6 +115,7 @@ class LocalCluster:
             calls = [CombineCall(endpoint, work, *arrays) for endpoint, *arrays in ranks]
             return self._run(work, calls)
 
+    @annotated
     def combine_weights(
         self,
         values: Sequence[Any],

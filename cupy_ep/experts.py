@@ -13,11 +13,13 @@ from .plan.sizes import FP8, SCALE_CHANNELS, ceil_div
 from .results import Dispatched
 from .runtime.arrays import View, new_array
 from .runtime.devices import current_gpu
+from .runtime.ranges import annotated
 from .runtime.submission import Submission
 
 __all__ = ["swiglu"]
 
 
+@annotated
 def swiglu(got: Dispatched, gate_up: Any, down: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Each row through its expert: `(silu(x @ gate.T) * (x @ up.T)) @ down.T`.
 

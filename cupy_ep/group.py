@@ -5,20 +5,23 @@ from __future__ import annotations
 import dataclasses
 import socket
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from .calls import health
 from .calls.endpoint import Endpoint
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
-from .plan.kernels import Kernel
-from .plan.nodes import first_unmapped_pair, largest_node_size
+from .plan.constants import linked_kernels
+from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
 from .runtime.communicators import Communicator, as_communicator, gather, local_rank
 from .runtime.deadlines import attempt
 from .runtime.devices import choose_gpu, count_gpus
-from .runtime.symmetric import Heap
+from .runtime.libraries import cupy
+from .runtime.symmetric import Heap, Reserve
 
 _FIELDS_THAT_MAY_DIFFER = ("num_sms", "timeout")
+_SECONDS_TO_FINALIZE = 120
 
 
 def init(comm: Any = None) -> Group:
@@ -71,12 +74,10 @@ class Group:
             endpoint.close()
         if not self._in_step or any(endpoint.has_lost_peer for endpoint in self._endpoints):
             return
-
-        def close_heap() -> None:
-            self._gpu.enter()
-            heap.close()
-
-        if problem := attempt(close_heap, max(self._timeouts, default=Config.timeout)):
+        # The second step too can lack a rank: one that has just given up on the first.
+        patience = max(self._timeouts, default=Config.timeout)
+        problem = self._attempt(lambda: gather(self._comm, "closing"), patience)
+        if problem := problem or self._attempt(heap.close, _SECONDS_TO_FINALIZE):
             warnings.warn(f"rank {self.rank} closed its group alone: {problem}", stacklevel=2)
 
     def __enter__(self) -> Group:
@@ -87,43 +88,76 @@ class Group:
             self._give_up()
         self.close()
 
+    def _attempt(self, step: Callable[[], object], seconds: float) -> str | None:
+        def on_gpu() -> None:
+            self._gpu.enter()
+            step()
+
+        return attempt(on_gpu, seconds)
+
     def _give_up(self) -> None:
         """Stops waiting for the other ranks, on the GPU and in `close`."""
         self._in_step = False
         for endpoint in self._endpoints:
             endpoint.cancel_waits()
 
-    def _connect(self, config: Config) -> Endpoint:
-        """Collective. Whatever goes wrong here, goes wrong on every rank."""
+    def _connect(self, config: Config, reserve: Reserve | None = None) -> Endpoint:
+        """Collective. Whatever goes wrong here, goes wrong on every rank.
+
+        A buffer that fits in `reserve` can be made during a capture, in which ranks cannot meet.
+        """
         check_config(config)
         heap = self._open_heap()
-        self._gpu.synchronize("making a Buffer")
-        fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
-        _require_same("configs", self._comm, fields)
+        if not (reserve and cupy.cuda.get_current_stream().is_capturing()):
+            self._gpu.synchronize("making a Buffer")
+            fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
+            _require_same("configs", self._comm, fields)
 
         with self._gpu.current():
             config = _with_nodes(config, heap.mapped)
-            region = heap.allocate(config.buffer_bytes(self.size), self._sharers)
-            if region is None:
-                raise out_of_memory(config, self.size, self._sharers)
-            endpoint = Endpoint(
-                config, self._gpu, self.rank, region.addresses, region, self._sharers, nvshmem=True
-            )
-            self._admit(heap, endpoint.planner.network.kernels)
-        # No rank may send until every rank's flags are zero.
-        self._gpu.synchronize("making a Buffer")
-        gather(self._comm, "finishing a buffer")
+            nbytes = config.buffer_bytes(self.size)
+            if reserve and (addresses := reserve.take(nbytes)):
+                where = self._gpu, self.rank, addresses, reserve, self._sharers
+                endpoint = Endpoint(config, *where, nvshmem=True, is_zeroed=True)
+            else:
+                endpoint = self._allocate(heap, config, nbytes)
         self._endpoints = [e for e in self._endpoints if not e.is_closed or e.has_lost_peer]
         self._endpoints.append(endpoint)
         self._timeouts.add(config.timeout)
         self._buffers_made = endpoint.number = self._buffers_made + 1
         return endpoint
 
-    def _admit(self, heap: Heap, kernels: list[Kernel]) -> None:
+    def _allocate(self, heap: Heap, config: Config, nbytes: int) -> Endpoint:
+        self._gpu.require_no_capture("making a Buffer")
+        region = heap.allocate(nbytes, self._sharers)
+        if region is None:
+            raise out_of_memory(config, self.size, self._sharers)
+        where = self._gpu, self.rank, region.addresses, region, self._sharers
+        endpoint = Endpoint(config, *where, nvshmem=True)
+        self._admit(heap, endpoint.geometry.nodes)
+        # No rank may send until every rank's flags are zero.
+        gather(self._comm, "finishing a buffer")
+        return endpoint
+
+    def _reserve(self, nbytes: int, ranks_per_node: int) -> Reserve | None:
+        """Collective: zeroed memory for later buffers, if there is room."""
+        heap = self._open_heap()
+        self._gpu.synchronize("making a Buffer")
+        nbytes = min(gather(self._comm, "reserving memory", nbytes))
+        with self._gpu.current():
+            if not nbytes or not (region := heap.allocate(nbytes, self._sharers)):
+                return None
+            cupy.cuda.runtime.memset(region.addresses[self.rank], 0, nbytes)
+            self._admit(heap, Nodes(self.size, min(ranks_per_node, self.size)))
+        self._gpu.synchronize("making a Buffer")
+        gather(self._comm, "finishing a reserve")
+        return Reserve(region, nbytes)
+
+    def _admit(self, heap: Heap, nodes: Nodes) -> None:
         """Collective. Not left to the first call, which may be captured: NVSHMEM synchronizes."""
         modules, problem = [], None
         try:
-            modules = [self._gpu.module_of(kernel) for kernel in kernels]
+            modules = [self._gpu.module_of(kernel) for kernel in linked_kernels(nodes)]
         except Error as error:
             problem = f"rank {self.rank}: {error}"
         if problem := next(filter(None, gather(self._comm, "linking", problem)), None):

@@ -3,13 +3,16 @@
 from typing import Any
 
 from .plan.checks import check_integer
+from .plan.formats import ArraySpec
 from .plan.layout import LayoutShape, layout_launches
 from .results import DispatchLayout
+from .runtime.arrays import new_array
 from .runtime.devices import current_gpu
-from .runtime.libraries import cupy
+from .runtime.ranges import annotated
 from .runtime.submission import Submission
 
 
+@annotated
 def get_dispatch_layout(
     topk_idx: Any,
     num_experts: int,
@@ -34,8 +37,8 @@ def get_dispatch_layout(
     with Submission(gpu, stream, topk_idx) as work:
         ids = work.input("topk_idx", topk_idx, any_offset=True)
         shape = LayoutShape.of(ids, num_experts, num_ranks, ranks_per_node)
-        counts = cupy.empty(shape.num_counts, "int32")
-        in_rank = cupy.empty((ids.shape[0], shape.num_ranks), "bool")
+        counts = new_array(ArraySpec((shape.num_counts,), "int32"))
+        in_rank = new_array(ArraySpec((ids.shape[0], shape.num_ranks), "bool"))
         outputs = work.own(counts), work.own(in_rank)
         wide = ids.dtype == "int64"
         work.launch(*layout_launches(shape, sms, len(in_rank), ids.address, wide, *outputs))

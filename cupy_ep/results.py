@@ -15,6 +15,7 @@ class Handle:
         self._routing = routing  # On the GPU; see routing.cuh.
         self._direct = direct  # The DirectShare of a direct result, or None.
         self._num_tokens: int | None = None  # None until a dispatch fills it.
+        self._shortcuts: dict[Any, Any] = {}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -72,10 +73,12 @@ class Statistics:
 
     Attributes:
         tokens_per_expert: [local experts], with those that a `capacity` dropped.
+        tokens_per_source: [ranks]: the tokens that came from each.
         dispatch_wait_ns: [ranks]: how long dispatches have waited for each source.
         combine_wait_ns: The same for combines.
     """
 
     tokens_per_expert: Any
+    tokens_per_source: Any
     dispatch_wait_ns: Any
     combine_wait_ns: Any

@@ -117,18 +117,20 @@ __device__ void summarize(const Params& p, const Receive& receive, const RowMap&
   if (lane_id() == 0 && needed > p.out.layout.capacity) {
     p.self.status->rows_needed = max(p.self.status->rows_needed, needed);
   }
+  // Tokens by source, then by expert.
+  auto* load = reinterpret_cast<u64*>(receive.own_buffer() + kLoadOffset);
   for (int source = lane_id(); source < kRanks; source += kLanes) {
     const int first = map.first_arrival[source];
     Span span{first, map.first_arrival[source + 1] - first};
+    atomicAdd(load + source, u64(span.count));
     if (replies_per_expert(p) && span.count > 0) {
       span = {header_of(receive, source).first_reply[0], map.rows_from(source)};
     }
     p.routing.spans()[source] = span;
   }
   write_counts(p.out, map, local_experts);
-  auto* load = reinterpret_cast<u64*>(receive.own_buffer() + kLoadOffset);
   for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
-    atomicAdd(load + expert, u64(map.end_of(expert) - map.begin_of(expert)));
+    atomicAdd(load + kRanks + expert, u64(map.end_of(expert) - map.begin_of(expert)));
   }
 }
 

@@ -14,6 +14,7 @@ class _HomewardCall:
     """Follows a handle's routing backwards."""
 
     steps: Steps
+    scratch = None
     result: Any
 
     def __init__(self, endpoint: Endpoint, work: Submission, handle: Any) -> None:

@@ -73,7 +73,8 @@ class DispatchCall:
         planner = endpoint.planner
         direct = self._handle._direct.plan if self._handle._direct and may_wait else None
         scratch_bytes = planner.scratch_bytes(tokens.rows)
-        scratch = work.own(cupy.empty(scratch_bytes, "uint8")) if scratch_bytes else 0
+        self.scratch = cupy.empty(scratch_bytes, "uint8") if scratch_bytes else None
+        scratch = work.own(self.scratch) if scratch_bytes else 0
         self.steps = planner.dispatch(form, tokens, self._addresses, self._routing, scratch, direct)
         work.load(self.steps.launches)
 
@@ -137,6 +138,7 @@ class DispatchCall:
             if field == "scales" and form.scale_order == "column":
                 view = work.view(name, array)
                 view.require_column_major(name, form.scale_column_stride)
+                work.outputs.append(view)
             else:
                 view = work.output(name, array)
             check_array(name, view, spec.shape, (spec.dtype,))

@@ -14,7 +14,7 @@ from ..errors import Error
 from ..plan import exchange, status
 from ..plan.constants import Tuning
 from ..plan.kernels import Launch
-from ..plan.sizes import Geometry
+from ..plan.sizes import Geometry, control_offsets
 from ..plan.traffic import Traffic
 from ..results import Handle
 from ..runtime.devices import Gpu
@@ -30,6 +30,7 @@ class Call(Protocol):
     """A prepared dispatch or combine."""
 
     steps: exchange.Steps
+    scratch: Any  # Memory that its launches need, and that nobody else holds.
     result: Any  # Complete once `receive` has been asked for.
 
     def receive(self, work: Submission) -> Launch: ...
@@ -46,6 +47,7 @@ class Endpoint:
         sharers: int,
         *,
         nvshmem: bool,
+        is_zeroed: bool = False,
     ) -> None:
         """`buffers` has each rank's address as mapped here, and `memory` keeps them valid.
 
@@ -68,11 +70,12 @@ class Endpoint:
         ctypes.memset(pinned.ptr, 0, ctypes.sizeof(status_type))
         self.status = status_type.from_address(pinned.ptr)
         self._status_memory = pinned
-        self._memory: tuple[Any, ...] = memory, pinned
+        self.memory: tuple[Any, ...] = memory, pinned
 
         self.address = buffers[rank]
         self._initial = exchange.initial_bytes(self.geometry, rank, buffers, nvshmem)
-        self.write(self._initial)
+        # Only the state: in memory that was zeroed beforehand, a peer's flag may be there already.
+        self.write(self._initial[: control_offsets(len(buffers))["flags"] if is_zeroed else None])
         sms = exchange.sm_budget(gpu.sms, sharers, config.num_sms)
         tuning = Tuning.for_architecture(gpu.architecture)
         self.planner = exchange.Planner(
@@ -81,7 +84,7 @@ class Endpoint:
 
     @property
     def is_closed(self) -> bool:
-        return not self._memory
+        return not self.memory
 
     @property
     def has_lost_peer(self) -> bool:
@@ -108,8 +111,7 @@ class Endpoint:
 
     def enter(self, work: Submission) -> None:
         """Puts `work` after this buffer's earlier calls."""
-        work.join(self.order)
-        work.hold(self._memory)
+        work.join(self.order, self.memory)
         if work.is_captured and (endpoints := captured_endpoints.get()) is not None:
             endpoints.add(self)
 
@@ -141,10 +143,11 @@ class Endpoint:
     def write(self, start: bytes) -> None:
         """Over the start of the buffer."""
         data, runtime = np.frombuffer(start, np.uint8), cupy.cuda.runtime
+        where = self.address, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice
+        # On a stream that is never captured, so that this also works during a capture.
         with self.gpu.current():
-            runtime.memcpy(self.address, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice)
-            # The copy may still be under way, and not all streams would wait for it.
-            cupy.cuda.Stream.null.synchronize()
+            runtime.memcpyAsync(*where, self.gpu.idle_stream.ptr)
+            self.gpu.idle_stream.synchronize()
 
     def restart(self, call: int) -> None:
         self.write(exchange.restarted_bytes(self._initial, self.read_state(), call))
@@ -159,4 +162,4 @@ class Endpoint:
 
     def close(self) -> None:
         """Enqueued work and graphs hold the memory for as long as they need it."""
-        self._memory = ()
+        self.memory = ()

@@ -5,10 +5,11 @@ from typing import Any
 
 from ..errors import Error
 from ..plan.checks import check_integer
+from ..plan.formats import ArraySpec
 from ..plan.sizes import control_offsets
 from ..plan.status import mark_named
 from ..results import Statistics
-from ..runtime.libraries import cupy
+from ..runtime.arrays import View, as_cupy, new_array
 from ..runtime.submission import Submission
 from .endpoint import Endpoint
 
@@ -58,17 +59,21 @@ def restart(endpoints: list[Endpoint], settled: list[tuple[int, bool]]) -> None:
 def statistics(endpoint: Endpoint, clear: bool, stream: Any) -> Statistics:
     endpoint.require_open()
     geometry = endpoint.geometry
-    first, load = control_offsets(geometry.num_ranks)["waits"], geometry.buffer_offsets["load"]
-    experts = len(geometry.local_experts(endpoint.rank))
+    ranks, experts = geometry.num_ranks, len(geometry.local_experts(endpoint.rank))
+    first = control_offsets(ranks)["waits"]
+    size = (geometry.buffer_offsets["load"] - first) // 8 + ranks + experts
     with Submission(endpoint.gpu, stream) as work:
         endpoint.enter(work)
-        nbytes = load + 8 * experts - first
-        memory = cupy.cuda.UnownedMemory(endpoint.address + first, nbytes, None, endpoint.gpu.index)
-        counters = cupy.ndarray(nbytes // 8, "int64", cupy.cuda.MemoryPointer(memory, 0))
-        work.own(copy := counters.copy())
+        counters = as_cupy(
+            View(endpoint.address + first, (size,), "int64", 8, None, endpoint.gpu.index, None)
+        )
+        work.own(copy := new_array(ArraySpec((size,), "int64")))
+        copy[...] = counters
         if clear:
             counters.fill(0)
-    dispatch, combine = copy[: 2 * geometry.num_ranks].reshape(2, -1)
     return Statistics(
-        tokens_per_expert=copy[-experts:], dispatch_wait_ns=dispatch, combine_wait_ns=combine
+        tokens_per_expert=copy[-experts:],
+        tokens_per_source=copy[-experts - ranks : -experts],
+        dispatch_wait_ns=copy[:ranks],
+        combine_wait_ns=copy[ranks : 2 * ranks],
     )

@@ -70,7 +70,7 @@ def new_result(
             arrays[name] = new_column_major(spec, form.scale_column_stride, pointers.get(name))
         else:
             arrays[name] = new_array(spec, pointers.get(name))
-    addresses = {name: work.own(array) for name, array in arrays.items()}
+    addresses = {name: work.own(array, endpoint.order) for name, array in arrays.items()}
     return Dispatched(**arrays, handle=handle), addresses
 
 

@@ -122,6 +122,10 @@ def network_kernel(name: str, nodes: Nodes, nvshmem: bool) -> Kernel:
     return Kernel(name, own | common, links_nvshmem=nvshmem and nodes.has_network)
 
 
+def linked_kernels(nodes: Nodes) -> list[Kernel]:
+    return [network_kernel(name, nodes, True) for name in ("ship", "collect") if nodes.has_network]
+
+
 def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) -> Kernel:
     constants = {
         "kThreads": tuning.threads,

@@ -295,7 +295,9 @@ class Planner:
 
     def _dispatch_signature(self, form: ResultFormat, direct: DirectMemory | None) -> int:
         per_expert = self.replies_per_expert(form.rows)
-        return _signature("dispatch", form.payload, per_expert, direct and direct.number)
+        return _signature(
+            "dispatch", self.geometry, form.payload, per_expert, direct and direct.number
+        )
 
 
 def _row_layout(rows: Rows, capacity: int) -> dict[str, int]:

@@ -29,11 +29,6 @@ class Network:
         )
         self._wave_tokens = tuning.wave_tokens_of(geometry)
 
-    @property
-    def kernels(self) -> list[Kernel]:
-        """Those that put, and that wait for signals."""
-        return [self._ship, self._collect] if self._geometry.nodes.has_network else []
-
     def waves_for(self, tokens: int) -> int:
         return max(1, ceil_div(tokens, self._wave_tokens))
 
@@ -82,7 +77,7 @@ class Network:
         )
 
     def _ships(self, crossing: Crossing, is_last_wave: bool, wave_bytes: int = 0) -> Phase:
-        if not self.kernels:
+        if not self._geometry.nodes.has_network:
             return []
         launch = self._ship.launch(
             min(ceil_div(32 * self._geometry.num_ranks, self._ship.threads), self._sms),

@@ -211,7 +211,7 @@ class Geometry:
         return _offsets(
             {
                 "control": control_offsets(self.num_ranks)["end"],
-                "load": 8 * self.most_local_experts,
+                "load": 8 * (self.num_ranks + self.most_local_experts),
                 "inbox": 2 * self.mailboxes * self.mailbox_bytes,
                 "outbox": outboxes * self.outbox_bytes,
                 "relay": 2 * self.forwards * self.nodes.most_clients * self.mailbox_bytes,

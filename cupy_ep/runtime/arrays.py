@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from ..plan.formats import ArraySpec
 from ..plan.sizes import FP8
 from .dlpack import CUDA_DEVICE_TYPES, Fp8Array, tensor_in
+from .exports import result_type
 from .libraries import cupy
 
 
@@ -56,6 +58,8 @@ def view_of(name: str, array: Any, dlpack_stream: int) -> View:
         return _view_of_cupy(array, _name_of(array.dtype))
     if isinstance(array, Fp8Array):
         return _view_of_cupy(array.bytes, FP8)
+    if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(f"{name} must be a concrete array, got a tracer: call this outside jax.jit")
     if hasattr(array, "__dlpack__"):
         return _view_of_dlpack(name, array, dlpack_stream)
     if hasattr(array, "__cuda_array_interface__"):
@@ -124,14 +128,21 @@ def contiguous_copy(view: View) -> View:
     return view._replace(address=copy.data.ptr, strides=None, owner=copy)
 
 
+def as_cupy(view: View) -> Any:
+    """The same memory, for a dtype that CuPy has."""
+    device = cupy.cuda.runtime.getDevice() if view.device is None else view.device
+    memory = cupy.cuda.UnownedMemory(view.address, view.nbytes, view.owner, device)
+    return cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0), view.strides)
+
+
 def new_array(spec: ArraySpec, pointer: Any = None) -> Any:
     """At `pointer`, or in new memory."""
     if spec.dtype == FP8:
-        return Fp8Array(cupy.ndarray(spec.shape, "uint8", pointer))
-    return cupy.ndarray(spec.shape, spec.dtype, pointer)
+        return Fp8Array(result_type()(spec.shape, "uint8", pointer))
+    return result_type()(spec.shape, spec.dtype, pointer)
 
 
 def new_column_major(spec: ArraySpec, column_stride: int, pointer: Any = None) -> Any:
     *batches, rows, columns = spec.shape
-    storage = cupy.ndarray((*batches, columns, column_stride), spec.dtype, pointer)
+    storage = result_type()((*batches, columns, column_stride), spec.dtype, pointer)
     return storage[..., :rows].swapaxes(-1, -2)

@@ -2,6 +2,7 @@
 
 import ctypes
 import tempfile
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
@@ -75,21 +76,31 @@ class Gpu:
 
     def launch(self, launch: Launch, stream: Any, *, early: bool = True) -> None:
         """An `early` kernel takes its SMs while the one before it still runs."""
+        self.prepare(launch, early=early)(stream)
+
+    def prepare(self, launch: Launch, *, early: bool = True) -> Callable[[Any], None]:
+        """A function that launches on a stream, with the parameters as they are then."""
         # Through the driver, because RawKernel cannot pass launch attributes.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
         config.sharedMemBytes = launch.kernel.shared_bytes
-        config.hStream = stream.ptr
         if early:
             config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        arguments = ctypes.c_void_p(ctypes.addressof(launch.params))
-        function = self.load(launch.kernel)
-        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+        function, arguments = self.load(launch.kernel), ctypes.pointer(launch.params)
+        aimed_at = 0
+
+        def launch_on(stream: Any) -> None:
+            nonlocal aimed_at
+            if stream.ptr != aimed_at:
+                config.hStream = aimed_at = stream.ptr
+            checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+
+        return launch_on
 
     @cached_property
     def idle_stream(self) -> Any:
-        """Nothing runs on it, and it is never captured."""
+        """No kernel runs on it, and it is never captured."""
         return cupy.cuda.Stream(non_blocking=True)
 
     def current(self) -> Any:

@@ -29,6 +29,7 @@ cupy: Any = _Library("cupy")
 driver: Any = _Library("cuda.bindings.driver")
 nvrtc: Any = _Library("cuda.bindings.nvrtc")
 nvjitlink: Any = _Library("cuda.bindings.nvjitlink")
+nvtx: Any = _Library("cupy.cuda.nvtx")
 pathfinder: Any = _Library("cuda.pathfinder")
 # Not nvshmem.core, which imports PyTorch when it is installed.
 nvshmem: Any = _Library("nvshmem.bindings")

@@ -40,13 +40,27 @@ def as_stream(stream: Any, device: int) -> Any:
     )
 
 
+def of_torch(device: int) -> Any:
+    """PyTorch's current stream."""
+    # What PyTorch's own compiled code calls: the public way takes several microseconds.
+    return _stream_at(sys.modules["torch"]._C._cuda_getCurrentRawStream(device), device)
+
+
+def default_for(array: Any, device: int) -> Any:
+    """Where a call goes: to its first array's framework, but never past CuPy's capture."""
+    producer, own = producer_of(array, device), cupy.cuda.get_current_stream(device)
+    if producer is None or producer.ptr == own.ptr:
+        return own
+    return own if capture_of(own)[0] and not capture_of(producer)[0] else producer
+
+
 def producer_of(array: Any, device: int) -> Any | None:
     """The stream on which the array's framework is working, if that can be known."""
     if isinstance(getattr(array, "bytes", array), cupy.ndarray):
         return cupy.cuda.get_current_stream()
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        return _stream_at(torch.cuda.current_stream(device).cuda_stream, device)
+        return of_torch(device)
     if not hasattr(array, "__dlpack__"):
         pointer = getattr(array, "__cuda_array_interface__", {}).get("stream")
         return None if pointer is None else _stream_at(pointer, device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from ..plan.checks import check_array
@@ -12,12 +13,16 @@ from ..plan.sizes import VECTOR_BYTES
 from . import lifetimes, streams
 from .arrays import View, contiguous_copy, new_array, view_of
 from .devices import Gpu
+from .exports import result_type
 from .libraries import checked, cupy, driver
 
 # An array that a call uses is held until the GPU is done with it, in case its memory belongs to
 # another stream. Larger ones are held only if that is known to be so: a host that runs many layers
 # ahead would otherwise pin a worst-case result for each.
 ALWAYS_HELD_BYTES = 64 << 20
+
+# Set by an adapter whose framework keeps its own graphs' memory valid.
+memory_is_borrowed = ContextVar("memory_is_borrowed", default=False)
 
 
 class Submission:
@@ -27,7 +32,9 @@ class Submission:
         """Without a `stream`, work goes where the framework that owns `like` puts its own."""
         self.gpu = gpu
         self.stream: Any = None
+        self.outputs: list[View] = []
         self._requested = stream, like
+        self._buffers: list[Any] = []
         self._held: list[Any] = []
         self._safe_on_this_stream: list[Any] = []
         self._orders: list[streams.CallOrder] = []
@@ -37,8 +44,7 @@ class Submission:
     def __enter__(self) -> Submission:
         runtime = cupy.cuda.runtime
         self._outer_device = runtime.getDevice()
-        if self._outer_device != self.gpu.index:
-            runtime.setDevice(self.gpu.index)
+        runtime.setDevice(self.gpu.index)  # Even if it is current: a new thread has no context.
         try:
             self._choose_stream()
         except BaseException:
@@ -54,7 +60,7 @@ class Submission:
         stream, like = self._requested
         self._cupy_stream = cupy.cuda.get_current_stream()
         if stream is None:
-            self.stream = streams.producer_of(like, self.gpu.index) or self._cupy_stream
+            self.stream = streams.default_for(like, self.gpu.index)
         else:
             self.stream = streams.as_stream(stream, self.gpu.index)
         self.capture, self._graph = streams.capture_of(self.stream)
@@ -68,9 +74,11 @@ class Submission:
                 order.record(self.stream, self.capture, event)
             if self.is_captured:
                 kept = lifetimes.kept_with_graph(self.capture, self._graph)
-                kept += self._held + self._safe_on_this_stream
+                kept += self._buffers
+                if not memory_is_borrowed.get():
+                    kept += self._held + self._safe_on_this_stream
             else:
-                lifetimes.keep_until(event, self._held)
+                lifetimes.keep_until(event, self._held + self._buffers)
         finally:
             self.stream.__exit__(None, None, None)
             checked(driver.cuThreadExchangeStreamCaptureMode(self._outer_mode))
@@ -81,9 +89,14 @@ class Submission:
     def is_captured(self) -> bool:
         return self.capture != streams.NOT_CAPTURING
 
-    def join(self, order: streams.CallOrder) -> None:
+    def join(self, order: streams.CallOrder, buffer: Any) -> None:
+        """Follows a buffer's earlier calls, and holds its memory."""
         order.join(self.stream, self.capture)
         self._orders.append(order)
+        self._buffers.append(buffer)
+
+    def hold_in_graph(self, owner: Any) -> None:
+        self._safe_on_this_stream.append(owner)
 
     def hold(self, owner: Any) -> None:
         self._held.append(owner)
@@ -136,6 +149,7 @@ class Submission:
                 f"{name} must be contiguous and aligned to {VECTOR_BYTES} bytes, "
                 f"got strides {view.strides} at address {view.address:#x}"
             )
+        self.outputs.append(view)
         return view
 
     def result(self, out: Any, spec: ArraySpec, inputs: Mapping[str, View]) -> tuple[Any, int]:
@@ -148,11 +162,17 @@ class Submission:
         view.require_apart("out", inputs)
         return out, view.address
 
-    def own(self, array: Any) -> int:
-        """The address of a CuPy array that was allocated in this submission."""
+    def own(self, array: Any, order: streams.CallOrder | None = None) -> int:
+        """The address of a CuPy array that was allocated in this submission.
+
+        Other frameworks that take it will follow `order`, or else this submission.
+        """
         array = getattr(array, "bytes", array)
         # Outside a capture, CuPy's pool reuses the memory only for later work on this stream.
-        self._safe_on_this_stream.append(array)
+        self.hold_in_graph(array)
+        if isinstance(array, result_type()):
+            self._orders = self._orders or [streams.CallOrder()]
+            array._order = order or self._orders[-1]
         return array.data.ptr
 
     def load(self, launches: list[Launch]) -> None:

@@ -20,6 +20,20 @@ class Region:
         self.addresses = addresses  # As mapped here; 0 for a peer that cannot be mapped.
 
 
+class Reserve:
+    """A zeroed region that is handed out in pieces, each once. All ranks must ask alike."""
+
+    def __init__(self, region: Region, nbytes: int) -> None:
+        self._region, self._nbytes, self._used = region, nbytes, 0
+
+    def take(self, nbytes: int) -> list[int] | None:
+        first = self._used
+        if first + nbytes > self._nbytes:
+            return None
+        self._used += nbytes
+        return [address and address + first for address in self._region.addresses]
+
+
 class _Allocation(NamedTuple):
     address: int
     nbytes: int

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Crossings, Exchange, Experts
+from cupy_ep.cli.bench.cases import CASES, Crossings, Exchange, Experts, Host
 from cupy_ep.plan import constants, experts, kernels
 from cupy_ep.plan.constants import Path, Tuning
 from cupy_ep.plan.formats import ArraySpec, Payload
@@ -33,7 +33,7 @@ def kernels_of(case, architecture):
             experts.matmul_kernel("bfloat16", *sizes, True),
             experts.matmul_kernel("bfloat16", *sizes[::-1], False),
         ]
-    if isinstance(case, Crossings):
+    if isinstance(case, Crossings | Host):
         case = case.exchange
     if not isinstance(case, Exchange):
         case = case.exchange
@@ -91,7 +91,11 @@ def test_every_kernel_builds_without_a_warning(architecture):
 
 
 def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
-    cases = [case for name, case in CASES.items() if not name.startswith(("length", "nodes"))]
+    cases = [
+        case
+        for name, case in CASES.items()
+        if not name.startswith(("length", "nodes", "tokens", "host"))
+    ]
     cases += [CASES["nodes-8x1"], CASES["nodes-2x4-prefill-forward"]]
     for kernel, log in build_all(cases, 90):
         assert " 0 bytes stack frame, 0 bytes spill stores" in log, f"{kernel.name}: {log}"

@@ -26,7 +26,7 @@ def test_the_import_loads_no_framework_and_no_cuda_library():
     program = "import sys; before = {*sys.modules}; import cupy_ep; print(*{*sys.modules} - before)"
     loaded = {name.partition(".")[0] for name in python("-c", program).stdout.split()}
     assert "cupy_ep" in loaded
-    assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py"} & loaded
+    assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py", "numba", "matplotlib"} & loaded
 
 
 @needs_nvrtc
@@ -41,6 +41,16 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert result.returncode == 0, result.stderr
     for words in ("No GPU here", "NVRTC compiled dispatch_send", "The NumPy reference matches"):
         assert words in result.stdout
+
+
+@needs_nvrtc
+def test_doctor_gives_a_remedy_for_each_failure():
+    result = python("-m", "cupy_ep", "doctor")
+    assert result.returncode == 1
+    assert "FAILED  GPU: no usable NVIDIA GPU" in result.stdout
+    assert result.stdout.count("FAILED") == result.stdout.count("Remedy: ")
+    for subject in ("NVRTC", "nvJitLink", "NVSHMEM", "device link"):
+        assert f"ok      {subject}: " in result.stdout
 
 
 @needs_nvrtc

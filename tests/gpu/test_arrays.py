@@ -90,7 +90,7 @@ def test_a_pytorch_graph_needs_no_warm_up(batch, torch):
         (buffer,) = cluster.buffers
         with torch.cuda.graph(graph):
             got = buffer.dispatch(*inputs)
-            y = torch.from_dlpack(got.x.__dlpack__(stream=-1)) * 2
+            y = torch.from_dlpack(got.x) * 2
             assert buffer.combine(y, got.handle, out=out) is out
         del got, y
         for _ in range(3):
@@ -115,9 +115,81 @@ def test_work_goes_on_pytorchs_current_stream(alone, batch, torch):
     compare.dispatches([fetch(got)], batch.reference_dispatch(alone.config))
 
 
-def test_jax_arrays_eagerly_and_in_a_capture(alone, batch):
+def test_a_consumer_follows_the_stream_that_the_call_ran_on(alone, batch, torch):
+    x, ids, weights = (from_numpy(torch, array) for array in batch.of_rank(0)[:3])
+    got = alone.dispatch(x, ids, weights)
+    torch.from_dlpack(got.counts).zero_().clone()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        alone.dispatch(x, ids, weights, out=got)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        counts = torch.from_dlpack(got.counts[:]).cpu().numpy()
+    np.testing.assert_array_equal(counts, batch.reference_dispatch(alone.config)[0].counts)
+
+
+@pytest.mark.parametrize("capturer", ["cupy_ep", "torch"])
+def test_a_capture_survives_bfloat16_and_fp8_there_and_back(alone, batch, torch, capturer):
+    x, ids = (from_numpy(torch, array) for array in batch.of_rank(0)[:2])
+    own, torchs = torch.zeros_like(x), torch.cuda.CUDAGraph()
+    with ep.capture() if capturer == "cupy_ep" else torch.cuda.graph(torchs) as graph:
+        got = alone.dispatch(own, ids, quantize="fp8", layout="rank", capacity=8)
+        fp8, scales = torch.from_dlpack(got.x), torch.from_dlpack(got.scales)
+        again = alone.dispatch(fp8, torch.from_dlpack(got.topk_idx), scales=scales, layout="rank")
+        out = alone.combine(own, got.handle)
+        tensor = torch.from_dlpack(out)
+    assert (fp8.dtype, fp8.data_ptr()) == (torch.float8_e4m3fn, got.x.bytes.data.ptr)
+    assert (tensor.dtype, tensor.data_ptr()) == (torch.bfloat16, out.data.ptr)
+    own.copy_(x)
+    torchs.replay() if capturer == "torch" else graph.launch()
+    (expected,) = batch.reference_dispatch(alone.config, quantize="fp8", layout="rank")
+    rows = int(expected.num_rows[0])
+    compare.same_bits(fetch(again)["x"][:rows], expected.x[:rows])
+
+
+def test_numba_arrays_go_in_and_out_without_a_copy():
+    cuda = pytest.importorskip("numba.cuda")
+    config = small_config(dtype="float16")
+    batch, stream = samples.batch(np.random.default_rng(0), config, [8]), cuda.stream()
+    inputs = [cuda.to_device(array, stream) for array in batch.of_rank(0)[:3]]
+    out = cuda.device_array((8, config.hidden), "float16", stream=stream)
+    with ep.LocalCluster(config, 1) as cluster:
+        got = cluster.buffers[0].dispatch(*inputs)
+        y = cuda.as_cuda_array(got.x)
+        assert y.__cuda_array_interface__["data"][0] == got.x.data.ptr
+        assert cluster.buffers[0].combine(y, got.handle, out=out) is out
+    (expected,) = batch.reference_dispatch(config)
+    compare.combines(
+        [out.copy_to_host()], reference.combine(config, [expected.x], [expected.handle])
+    )
+
+
+@pytest.fixture
+def jax():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
+    return pytest.importorskip("jax")
+
+
+def test_fp8_and_bfloat16_go_to_jax_and_back_without_a_copy(alone, batch, jax):
+    inputs = [jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]]
+    got = alone.dispatch(*inputs, quantize="fp8", layout="rank", sync=True)
+    fp8, scales, ids = map(jax.dlpack.from_dlpack, (got.x, got.scales, got.topk_idx))
+    assert (fp8.dtype, fp8.unsafe_buffer_pointer()) == ("float8_e4m3fn", got.x.bytes.data.ptr)
+    again = alone.dispatch(fp8, ids, scales=scales, layout="rank", sync=True)
+    compare.same_bits(fetch(again)["x"], np.asarray(fp8))
+
+    out = alone.combine(fp8.astype("bfloat16"), got.handle)
+    array = jax.dlpack.from_dlpack(out)
+    assert (array.dtype, array.unsafe_buffer_pointer()) == ("bfloat16", out.data.ptr)
+    assert np.asarray(array).any()
+
+
+def test_a_call_under_jit_is_refused(alone, batch, jax):
+    with pytest.raises(TypeError, match=r"x must be a concrete array.*outside jax.jit"):
+        jax.jit(alone.dispatch)(*batch.of_rank(0)[:2])
+
+
+def test_jax_arrays_eagerly_and_in_a_capture(alone, batch, jax):
     inputs = jax.block_until_ready([jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]])
     eager = alone.dispatch(*inputs)
     with ep.capture() as graph:

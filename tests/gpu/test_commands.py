@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -39,8 +40,17 @@ def test_bench_counts_one_put_and_one_signal_for_each_peer(tmp_path):
         assert (case[step]["puts"], case[step]["signals"]) == (8, 8)
 
 
+def test_bench_draws_the_sweep(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert main(["bench", "--plot", str(tmp_path / "sweep.svg")]) == 0
+    assert (tmp_path / "sweep.svg").read_text().count("tokens a rank") == 2
+
+
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
 def test_example(example):
+    for module in {"qwen3_moe": ["transformers"], "jax_layer": ["jax"]}.get(example.stem, []):
+        if not find_spec(module):
+            pytest.skip(f"needs {module}")
     paths = os.pathsep.join([str(ROOT), *sys.path])
     subprocess.run(
         [sys.executable, example], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=300

@@ -51,7 +51,7 @@ def test_compute_sanitizer_finds_nothing(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     program = f"import {__name__} as this; this.run_every_kernel()"
-    # cuda.bindings asks the driver for functions that it may not have, and each refusal would count.
+    # cuda.bindings asks the driver for functions that it may not have: each refusal would count.
     options = f"--tool {tool} --error-exitcode 9 --report-api-errors no --print-limit 20"
     result = subprocess.run(
         ["compute-sanitizer", *options.split(), sys.executable, "-c", program],

@@ -1,6 +1,7 @@
 """Lost peers, different calls, masks, resets and statistics."""
 
 import time
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -187,6 +188,8 @@ def test_the_load_adds_up_under_replay(ranks):
     expected = np.bincount(np.concatenate(chosen).ravel())[4:].tolist()
     assert inside.tokens_per_expert.get().tolist() == expected
     assert ranks.buffers[1].statistics(clear=True).tokens_per_expert.get().tolist() == expected
+    came = [(np.concatenate(chosen[source::2]) < 4).any(axis=1).sum() for source in (0, 1)]
+    assert ranks.buffers[0].statistics().tokens_per_source.get().tolist() == came
     assert not ranks.buffers[1].statistics().tokens_per_expert.get().any()
 
 
@@ -201,12 +204,15 @@ def hold_rank_2_back(group):
         buffer.statistics(clear=True)
         for _ in range(10):
             graph.launch()
-        return buffer.statistics().combine_wait_ns.get() / 1e9
+        return buffer.statistics()
 
 
 def test_the_waits_show_a_slow_rank():
-    by_rank = ep.spawn(hold_rank_2_back, 3)
+    statistics = ep.spawn(hold_rank_2_back, 3)
+    by_rank = [own.combine_wait_ns.get() / 1e9 for own in statistics]
     for seconds in by_rank[:2]:
         assert 0.7 < seconds[2] < 2
         assert max(seconds[:2]) < seconds[2] / 2
     assert max(by_rank[2]) < 0.4
+    if find_spec("matplotlib"):
+        assert len(ep.plots.draw_statistics(statistics).axes[1].patches) == 8

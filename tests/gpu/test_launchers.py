@@ -118,7 +118,13 @@ def assert_healthy(output, nodes):
     assert output.count(f"8 ranks in {nodes} node(s)") == 4
     assert output.count("forwarded") == 2
     assert " 0 puts" not in output
-    assert "Every result is right." in output
+    for words in (
+        "ok      NVSHMEM: 3.",
+        "ok      mapped ranks: 0, 1, 2",
+        "ok      MPS",
+        "is right.",
+    ):
+        assert words in output
 
 
 def test_doctor_under_mpirun():

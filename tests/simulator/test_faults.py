@@ -163,8 +163,10 @@ def test_the_load_adds_up_over_replays():
     chosen = np.concatenate([ids.ravel() for batch, *_ in played for ids in batch.topk_idx])
     for rank, heap in enumerate(cluster.machine.heaps):
         experts = cluster.geometry.local_experts(rank)
-        load = np.ndarray(len(experts), np.int64, heap, cluster.geometry.buffer_offsets["load"])
-        assert load.tolist() == np.bincount(chosen, minlength=9)[experts].tolist()
+        load = np.ndarray(4 + len(experts), np.int64, heap, cluster.geometry.buffer_offsets["load"])
+        came = [[np.isin(ids, experts).any(axis=1).sum() for ids in b.topk_idx] for b, *_ in played]
+        assert load[:4].tolist() == np.sum(came, axis=0).tolist()
+        assert load[4:].tolist() == np.bincount(chosen, minlength=9)[experts].tolist()
 
 
 @pytest.mark.parametrize(

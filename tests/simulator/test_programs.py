@@ -23,7 +23,7 @@ POWER_OF_TWO, UE8M0 = (
 # Ranks, config, payloads as (options, given), and tuning. Each payload is a build.
 SHAPES = {
     "small": (2, Config(8, 2, 384, 12), [PLAIN, ({}, "fp8")], BULK),
-    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [FP8], BULK),
+    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [FP8, ({}, (1, 1))], BULK),
     "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))], BULK),
     "exact": (3, Config(7, 5, 24, 10, reduction="exact"), [PLAIN], BULK),
     "long rows": (2, Config(4, 1, 2320, 4), [PLAIN, UE8M0], VECTORS),

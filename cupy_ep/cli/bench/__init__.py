@@ -9,17 +9,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...plots import new_figure
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
-from . import crossings, exchange, experts, layout
-from .cases import CASES, Crossings, Exchange, Experts, Layout
-from .tools import Figure
+from . import crossings, exchange, experts, host, layout, plot
+from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,
     Experts: experts,
     Layout: layout,
     Crossings: crossings,
+    Host: host,
 }
 
 
@@ -28,13 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; default: all"
     )
     parser.add_argument("--json", metavar="FILE", help="also write the results to this file")
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        nargs="?",
+        const="bench.png",
+        help="run the tokens-N cases, and draw time against tokens; default: bench.png",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    names = list(dict.fromkeys(options.cases or CASES))
+    names = list(dict.fromkeys([*options.cases, *(SWEEP if options.plot else ())] or CASES))
     if unknown := [name for name in names if name not in CASES]:
         raise ValueError(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
     gpu = current_gpu()
+    if options.plot:
+        # An empty picture at once, so that a bad path or format fails before the measurements.
+        (picture := new_figure(9, 3.6)).savefig(options.plot)
     report: dict[str, Any] = {"gpu": gpu.name, "cupy": cupy.__version__, "cases": {}}
 
     # Opened first, so that a bad path fails before the measurements and not after.
@@ -54,10 +65,13 @@ def run(options: argparse.Namespace) -> int:
             report["cases"][name] = {"case": dataclasses.asdict(CASES[name]), **steps}
         if file:
             json.dump(report, file, indent=2)
+    if options.plot:
+        plot.draw(picture, report)
+        picture.savefig(options.plot)
     return 0
 
 
-def _measure(name: str) -> list[Figure] | list[crossings.Counts]:
+def _measure(name: str) -> list[Any]:
     case = CASES[name]
     with cupy.cuda.Stream(non_blocking=True):
         figures = _MODULES[type(case)].measure(case)

@@ -65,13 +65,27 @@ class Crossings:
     exchange: Exchange
 
 
-Case = Exchange | Experts | Layout | Crossings
+@dataclass(frozen=True)
+class Host:
+    """The host's share of the calls of `exchange`, on one rank."""
+
+    exchange: Exchange
+
+
+Case = Exchange | Experts | Layout | Crossings | Host
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
 # Narrower, so that eight ranks of ten times the tokens fit on one GPU.
 _LONG = replace(_PREFILL, hidden=2048)
 _FAR_PREFILL = replace(_PREFILL, schedule="lockstep", ranks_per_node=4)
+# What --plot draws.
+SWEEP = {
+    f"tokens-{tokens}": replace(
+        _PREFILL, tokens=tokens, max_tokens=max(tokens, 128), schedule="lockstep"
+    )
+    for tokens in (1, 8, 32, 128, 512, 4096)
+}
 
 CASES: dict[str, Case] = {
     "decode": _DECODE,
@@ -91,11 +105,13 @@ CASES: dict[str, Case] = {
     "length-4096": _LONG,
     "length-16384": replace(_LONG, tokens=16384, max_tokens=16384),
     "length-40960": replace(_LONG, tokens=40960, max_tokens=40960),
+    **SWEEP,
     "layout": Layout(_PREFILL),
     "layout-32768": Layout(replace(_PREFILL, tokens=32768)),
     "layout-64-ranks": Layout(replace(_PREFILL, ranks=64)),
     "experts": Experts(_DECODE, 2048),
     "experts-h2048": Experts(replace(_DECODE, hidden=2048, experts=128), 768),
+    "host": Host(Exchange(32, ranks=1, experts=32, payload="bfloat16", layout="expert")),
     "nodes-8x1": Crossings(replace(_DECODE, ranks_per_node=1)),
     "nodes-4x2": Crossings(replace(_DECODE, ranks_per_node=2)),
     "nodes-4x2-forward": Crossings(replace(_DECODE, ranks_per_node=2, forward=True)),

@@ -1,19 +1,16 @@
-"""Checks a cluster: start it on every rank, with mpirun, srun or torchrun."""
+"""Round trips whose results each rank can check by itself."""
 
-import argparse
-import dataclasses
-import os
 from typing import Any
 
 import numpy as np
 
-from ..buffer import Buffer
-from ..config import Config
-from ..graph import capture
-from ..group import Group, init
-from ..plan.sizes import Geometry
-from ..runtime.communicators import gather
-from ..runtime.libraries import cupy
+from ...buffer import Buffer
+from ...config import Config
+from ...graph import capture
+from ...group import Group
+from ...plan.sizes import Geometry
+from ...runtime.communicators import gather
+from ...runtime.libraries import cupy
 
 _TOP_K = _LOCAL_EXPERTS = 8
 # Tokens and channels. The second is long enough to go in several waves.
@@ -21,45 +18,21 @@ _SHAPES = ((128, 7168), (2500, 512))
 _EAGER_CALLS, _REPLAYS = 3, 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ranks-per-node",
-        type=int,
-        metavar="N",
-        help="use puts between runs of N ranks; default: detected",
-    )
-    parser.add_argument(
-        "--init-method",
-        default="env://",
-        metavar="URL",
-        help="for torch.distributed, under torchrun",
-    )
+REMEDY = (
+    "SOME RESULTS ARE WRONG. If only those with puts are, try another NVSHMEM_REMOTE_TRANSPORT. "
+    "If those within a node are, check that the IOMMU and PCIe ACS allow peer access."
+)
 
 
-def run(options: argparse.Namespace) -> int:
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return _check_world(options.ranks_per_node)
-    from torch import distributed
-
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    distributed.init_process_group("gloo", options.init_method, rank=rank, world_size=size)
-    try:
-        return _check_world(options.ranks_per_node)
-    finally:
-        distributed.destroy_process_group()
-
-
-def _check_world(ranks_per_node: int | None) -> int:
-    with init() as group:
-        verdicts = []
-        for tokens, hidden in _SHAPES:
-            experts = _LOCAL_EXPERTS * group.size
-            config = Config(experts, _TOP_K, hidden, tokens, ranks_per_node=ranks_per_node)
-            for forward in (False, True):
-                verdicts.append(_check(group, dataclasses.replace(config, forward=forward)))
-        if group.rank == 0:
-            print("Every result is right." if all(verdicts) else "SOME RESULTS ARE WRONG.")
-    return 0 if all(verdicts) else 1
+def check_all(group: Group, ranks_per_node: int | None) -> bool:
+    verdicts = []
+    for tokens, hidden in _SHAPES:
+        shape = _LOCAL_EXPERTS * group.size, _TOP_K, hidden, tokens
+        for forward in (False, True):
+            verdicts.append(
+                _check(group, Config(*shape, ranks_per_node=ranks_per_node, forward=forward))
+            )
+    return all(verdicts)
 
 
 def _check(group: Group, config: Config) -> bool:
@@ -73,11 +46,11 @@ def _check(group: Group, config: Config) -> bool:
     wrong = [rank for rank, (is_right, _) in enumerate(by_rank) if not is_right]
     if group.rank == 0:
         print(
-            f"{group.size} ranks in {len(geometry.nodes.spans)} node(s) of {geometry.nodes.size}, "
-            f"{config.max_tokens} tokens, {'forwarded' if geometry.forwards else 'flat'}: "
-            f"{_EAGER_CALLS} eager and {_REPLAYS} replayed round trips, "
-            f"{sum(puts for _, puts in by_rank)} puts, "
-            + (f"WRONG on ranks {wrong}" if wrong else "right"),
+            f"{'FAILED' if wrong else 'ok':<8}round trips: {group.size} ranks in "
+            f"{len(geometry.nodes.spans)} node(s), {config.max_tokens} tokens, "
+            f"{'forwarded' if geometry.forwards else 'flat'}, {_EAGER_CALLS} eager and {_REPLAYS} "
+            f"replayed, {sum(puts for _, puts in by_rank)} puts"
+            + (f", wrong on ranks {wrong}" if wrong else ""),
             flush=True,
         )
     return not wrong

@@ -1,0 +1,66 @@
+"""The programs of deep_ep_programs.py, in four processes under torch.distributed."""
+
+import datetime
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from cupy_ep.runtime import mps
+
+from .test_launchers import SETTINGS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")]
+
+RANKS = 4
+# Processes are slow to start, so each set of them runs several programs.
+PROGRAMS = [
+    "normal_calls_of_any_length routing_by_rank_alone",
+    "worst_case_rows_in_a_graph",
+    "low_latency_formats masks",
+    "two_calls_in_flight a_gemm_in_a_graph_with_no_warm_up cupy_arrays_give_cupy_arrays",
+]
+
+
+def rank_main(rank, store, programs):
+    import torch
+
+    from . import deep_ep_programs
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    patience = datetime.timedelta(seconds=120)
+    torch.distributed.init_process_group("gloo", store, patience, RANKS, rank)
+    for name in programs.split():
+        getattr(deep_ep_programs, name)()
+        print(f"{name} passed", flush=True)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("programs", PROGRAMS)
+def test_programs(programs, tmp_path):
+    log = tmp_path / "log"
+    with mps.private_daemon() as changes, log.open("a") as output:
+        environment = {k: v for k, v in (os.environ | SETTINGS | changes).items() if v is not None}
+        processes = []
+        try:
+            for rank in range(RANKS):
+                call = f"rank_main({rank}, 'file://{tmp_path}/store', {programs!r})"
+                command = sys.executable, "-c", f"import {__name__} as this; this.{call}"
+                processes.append(
+                    subprocess.Popen(
+                        command,
+                        env=environment,
+                        cwd=Path(__file__).parents[2],
+                        stdout=output,
+                        stderr=output,
+                    )
+                )
+            codes = [process.wait(300) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    assert codes == [0] * RANKS, log.read_text()
+    assert log.read_text().count(" passed") == RANKS * len(programs.split())
