@@ -100,6 +100,8 @@ class Endpoint:
 
     def require_ready(self, *, replaying: bool = False) -> None:
         """Raises unless a new call, or a replay, may start."""
+        if self.memory and not self.status.any_lost and self.unreceived is None:
+            return
         self.require_open()
         self.require_peers()
         # A send that was only captured has not run, so it is in no replay's way.

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import sys
 import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
+from threading import get_ident
 from typing import Any
 
 from ..plan.sizes import VECTOR_BYTES
@@ -36,31 +38,31 @@ class Attempt:
         """
         if type(keeper) is not Handle or keeper._owner is not endpoint.identity or out is None:
             return
-        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-        kinds: list[Hashable] = []
-        kind: Hashable
+        ndarray, tensor = cupy.ndarray, getattr(sys.modules.get("torch"), "Tensor", ())
+        # A new thread gets its CUDA context on the long way.
+        kinds: list[Hashable] = [facts, get_ident()]
         addresses, self._has_tensors = [], False
         for array in arrays:
-            is_fp8 = type(array) is Fp8Array
-            if is_fp8:
-                array = array.bytes
             if array is None:
-                kind, address = None, 0
-            elif isinstance(array, cupy.ndarray):
+                kinds.append(None)
+                addresses.append(0)
+                continue
+            if is_fp8 := type(array) is Fp8Array:
+                array = array.bytes
+            if isinstance(array, ndarray) and array._c_contiguous:
                 memory = array.data
-                kind = array.shape, array.dtype, is_fp8, memory.device_id
-                address = memory.ptr if array._c_contiguous else 1
-            elif isinstance(array, tensor):
-                kind, self._has_tensors = (array.shape, array.dtype, array.get_device()), True
-                address = array.data_ptr() if array.is_contiguous() else 1
+                kinds.append((array.shape, array.dtype, is_fp8, memory.device_id))
+                address = memory.ptr
+            elif isinstance(array, tensor) and array.is_contiguous():
+                kinds.append((array.shape, array.dtype, array.get_device()))
+                address, self._has_tensors = array.data_ptr(), True
             else:
                 return
             if address % VECTOR_BYTES:
                 return
-            kinds.append(kind)
             addresses.append(address)
         self._endpoint, self._keeper, self._out = endpoint, keeper, out
-        self._arrays, self._addresses, self._key = arrays, addresses, (facts, *kinds)
+        self._arrays, self._addresses, self._key = arrays, addresses, tuple(kinds)
 
     @classmethod
     def at_dispatch(
@@ -100,20 +102,12 @@ class Attempt:
         if cupy.cuda.runtime.getDevice() != device or not shortcut.aim(self._addresses):
             return False
 
-        producers = [cupy.cuda.get_current_stream(device)]
-        if self._has_tensors:
-            producers.append(streams.of_torch(device))
-        if stream is not None:
-            stream = streams.as_stream(stream, device)
-        else:
-            first = self._arrays[0]
-            stream = producers[0 if isinstance(first, (cupy.ndarray, Fp8Array)) else -1]
-        others = [producer for producer in producers if producer.ptr != stream.ptr]
-        if any(one.ptr and one.is_capturing() for one in (stream, *others)):
-            return False
+        stream, others = self._streams(stream, device)
+        for one in (stream, *others):
+            if one.ptr and one.is_capturing():
+                return False
 
         endpoint.require_ready()
-        cupy.cuda.runtime.setDevice(device)  # A new thread has no context yet.
         endpoint.order.join(stream, streams.NOT_CAPTURING)
         for producer in others:
             streams.follow(stream, producer)
@@ -121,10 +115,26 @@ class Attempt:
             launch(stream)
         done = streams.new_event(stream)
         endpoint.order.record(stream, streams.NOT_CAPTURING, done)
-        # As a Submission does, it leaves large arrays to their own stream's allocator.
-        held = [self._out, *self._arrays] if others else shortcut.small(self._arrays, self._out)
-        lifetimes.keep_until(done, [endpoint.memory, self._keeper, self._also_held, shortcut, held])
+        held: Any = *self._arrays, self._out
+        if shortcut.large and not others:
+            # As a Submission does, it leaves these to their own stream's allocator.
+            held = [array for index, array in enumerate(held) if index not in shortcut.large]
+        owners = endpoint.memory, self._keeper, self._also_held, shortcut, held
+        lifetimes.keep_in_a_batch(stream, done, owners)
         return True
+
+    def _streams(self, stream: Any, device: int) -> tuple[Any, Sequence[Any]]:
+        """The call's, and the others on which the arrays' frameworks are working."""
+        producers = [cupy.cuda.get_current_stream(device)]
+        if self._has_tensors and (torchs := streams.of_torch(device)).ptr != producers[0].ptr:
+            producers.append(torchs)
+        if stream is not None:
+            stream = streams.as_stream(stream, device)
+        elif len(producers) == 1:
+            return producers[0], ()
+        else:
+            stream = streams.producer_of(self._arrays[0], device)
+        return stream, [producer for producer in producers if producer.ptr != stream.ptr]
 
     def remember(self, work: Submission, call: Call) -> None:
         """On the long way. A call that has come only once may never come again."""
@@ -147,10 +157,16 @@ class Shortcut:
         self.launches = [work.gpu.prepare(launch) for launch in launches]
         self._scratch = call.scratch
         self._addresses = addresses
-        self._sizes = [0 if a is None else getattr(a, "bytes", a).nbytes for a in arrays]
         # Not the result itself, which would then be freed only by the garbage collector.
         self.result = weakref.ref(out) if isinstance(out, Dispatched) else None
-        self._written = [(view.address, view.nbytes) for view in work.outputs]
+
+        sizes = [0 if array is None else getattr(array, "bytes", array).nbytes for array in arrays]
+        written = [view for view in work.outputs if view.nbytes]
+        self._edges = sorted(at for v in written for at in (v.address, v.address + v.nbytes))
+        inputs = sizes if self.result else sizes[:-1]
+        self._read = [(index, size) for index, size in enumerate(inputs) if size]
+        self._out_bytes = out_bytes = sum(view.nbytes for view in written)
+        self.large = {i for i, size in enumerate((*sizes, out_bytes)) if size > ALWAYS_HELD_BYTES}
 
         # The addresses differ from one another, so each shows where its array is a parameter.
         self._places = []
@@ -164,17 +180,13 @@ class Shortcut:
         """At these arrays; false if one of them overlaps what the call writes."""
         if addresses == self._addresses:
             return True
-        spans = list(zip(addresses, self._sizes, strict=True))
-        for start, nbytes in self._written if self.result else [spans.pop()]:
-            for first, size in spans:
-                if first < start + nbytes and start < first + size and size and nbytes:
-                    return False
+        edges = self._edges if self.result else [addresses[-1], addresses[-1] + self._out_bytes]
+        for index, size in self._read:
+            # Both of its ends must lie in the same gap between outputs.
+            gap = bisect_right(edges, addresses[index])
+            if gap % 2 or bisect_left(edges, addresses[index] + size) != gap:
+                return False
         for words, place, index in self._places:
             words[place] = addresses[index]
         self._addresses = addresses
         return True
-
-    def small(self, arrays: Sequence[Any], out: Any) -> list[Any]:
-        held = [a for a, size in zip(arrays, self._sizes, strict=True) if size <= ALWAYS_HELD_BYTES]
-        is_small = self.result and self._written[0][1] <= ALWAYS_HELD_BYTES
-        return [out, *held] if is_small else held

@@ -8,8 +8,10 @@ from typing import Any
 
 from .libraries import checked, driver
 
+_BATCH = 8
+
 _lock = threading.RLock()
-_until_event: deque[tuple[Any, list[Any]]] = deque()
+_until_event: deque[tuple[Any, list[Any], Any]] = deque()  # With the stream, if it is a batch.
 _by_capture: dict[int, "_GraphTenant"] = {}
 
 
@@ -61,7 +63,19 @@ def kept_with_graph(capture: int, graph: Any) -> list[Any]:
 def keep_until(event: Any, objects: list[Any]) -> None:
     with _lock:
         release_finished_calls()
-        _until_event.append((event, objects))
+        _until_event.append((event, objects, None))
+
+
+def keep_in_a_batch(stream: Any, event: Any, owner: Any) -> None:
+    """Asking CUDA about an event takes microseconds, so a stream's calls share the latest one."""
+    with _lock:
+        _, owners, theirs = _until_event[-1] if _until_event else (None, [], None)
+        if theirs is stream and len(owners) < _BATCH:
+            owners.append(owner)
+            _until_event[-1] = event, owners, stream
+        else:
+            release_finished_calls()
+            _until_event.append((event, [owner], stream))
 
 
 def release_finished_calls() -> None:

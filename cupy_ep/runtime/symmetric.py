@@ -1,8 +1,9 @@
 """NVSHMEM's symmetric memory."""
 
+import ctypes
 import weakref
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from ..errors import Error
 from . import bootstrap
@@ -11,6 +12,17 @@ from .devices import Gpu
 from .libraries import cupy, nvshmem, pathfinder
 
 _PROBE_BYTES = 512
+
+
+@cache
+def _collectives() -> Any:
+    """Through ctypes, which lets go of the GIL while they wait for other ranks. The bindings hold
+    it, and so stop a deadline, or a communicator that sends from a thread.
+    """
+    library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvshmem_host").abs_path)
+    library.nvshmem_malloc.argtypes = library.nvshmem_free.argtypes = [ctypes.c_size_t]
+    library.nvshmem_malloc.restype = ctypes.c_size_t
+    return library
 
 
 class Region:
@@ -64,11 +76,11 @@ class Heap:
     @cached_property
     def mapped(self) -> list[list[bool]]:
         """For each rank, whether it can map each rank's memory."""
-        probe = nvshmem.malloc(_PROBE_BYTES)
+        probe = _collectives().nvshmem_malloc(_PROBE_BYTES)
         if not all(gather(self._comm, "allocating a probe", probe != 0)):
             raise Error("NVSHMEM's heap is full: raise NVSHMEM_SYMMETRIC_SIZE, or free memory")
         own = [nvshmem.ptr(probe, rank) != 0 for rank in range(self._comm.size)]
-        nvshmem.free(probe)
+        _collectives().nvshmem_free(probe)
         return gather(self._comm, "mapping peers", own)
 
     def admit(self, module: int) -> None:
@@ -88,7 +100,7 @@ class Heap:
         fits = nbytes <= free_bytes // sharers + self._spare_bytes
         if not all(gather(self._comm, "looking for memory", fits)):
             return None
-        address = nvshmem.malloc(nbytes)
+        address = _collectives().nvshmem_malloc(nbytes)
         self._spare_bytes = max(0, self._spare_bytes - nbytes)
         if not all(gather(self._comm, "allocating a buffer", address != 0)):
             return None
@@ -105,7 +117,7 @@ class Heap:
         by_all = set.intersection(*map(set, gather(self._comm, "freeing buffers", dropped)))
         for number in sorted(by_all):
             address, nbytes, *_ = self._regions.pop(number)
-            nvshmem.free(address)
+            _collectives().nvshmem_free(address)
             self._spare_bytes += nbytes
 
     def close(self) -> None:
@@ -113,4 +125,4 @@ class Heap:
         if self._started_here and not any(held.outlives_heap for held in self._regions.values()):
             for module in self._modules:
                 nvshmem.cumodule_finalize(module)
-            nvshmem.hostlib_finalize()
+            _collectives().nvshmemx_hostlib_finalize()
