@@ -58,7 +58,7 @@ class Group:
         self._gpu = choose_gpu(local_rank(comm, hosts))
         place = [host, self._gpu.pci_address]
         self._sharers = gather(comm, "choosing a GPU", place).count(place)
-        self._heap: Heap | None = Heap(comm, self._gpu, one_host=len(set(hosts)) == 1)
+        self._heap: Heap | None = Heap(comm, self._gpu, len(set(hosts)) == 1, self._sharers)
 
     def close(self) -> None:
         """Closes the group's buffers and, if `init` started it, NVSHMEM. Collective.

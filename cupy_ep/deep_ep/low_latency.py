@@ -63,9 +63,8 @@ class Receive:
                 buffer.statistics(clear=True)
             self.pending.wait()
             if self.waits is not None:
-                kilohertz = cupy.cuda.Device().attributes["ClockRate"]
                 waited = getattr(buffer.statistics(), f"{self.phase}_wait_ns")
-                self.waits += waited * kilohertz // 1_000_000
+                self.waits += waited * buffer._endpoint.gpu.kilohertz // 1_000_000
             if self.finish:
                 self.finish()
 

@@ -1,7 +1,10 @@
 """Starts NVSHMEM, whose own sockets connect the ranks. Every failure says what to set."""
 
+import contextlib
+import fcntl
 import os
-from collections.abc import Callable, MutableMapping
+import time
+from collections.abc import Callable, Iterator, MutableMapping
 
 import numpy as np
 
@@ -45,6 +48,29 @@ def start(comm: Communicator, one_host: bool, enter_gpu: Callable[[], object]) -
     _on_all_ranks(comm, "open NVSHMEM's socket", listen, seconds)
     id_bytes[:] = gather(comm, "sharing NVSHMEM's address", id_bytes.tolist())[0]
     _on_all_ranks(comm, "start NVSHMEM", connect, seconds)
+
+
+@contextlib.contextmanager
+def turn_on_this_host(seconds: float = 60) -> Iterator[None]:
+    """For ranks that share a GPU. NVSHMEM has them meet in shared memory of a fixed name, and ends
+    the process if another group starts at the same moment. After `seconds` it goes on regardless.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder = os.open("/dev/shm", os.O_RDONLY)
+            stack.callback(os.close, folder)
+            deadline = time.monotonic() + seconds
+            while not _try_lock(folder) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _patience() -> float:

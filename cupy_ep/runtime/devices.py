@@ -99,6 +99,11 @@ class Gpu:
         return launch_on
 
     @cached_property
+    def kilohertz(self) -> int:
+        clock = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+        return checked(driver.cuDeviceGetAttribute(clock, self.index))
+
+    @cached_property
     def idle_stream(self) -> Any:
         """No kernel runs on it, and it is never captured."""
         return cupy.cuda.Stream(non_blocking=True)

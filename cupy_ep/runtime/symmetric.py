@@ -1,5 +1,6 @@
 """NVSHMEM's symmetric memory."""
 
+import contextlib
 import ctypes
 import weakref
 from functools import cache, cached_property
@@ -56,7 +57,7 @@ class _Allocation(NamedTuple):
 class Heap:
     """Every method is collective."""
 
-    def __init__(self, comm: Communicator, gpu: Gpu, one_host: bool) -> None:
+    def __init__(self, comm: Communicator, gpu: Gpu, one_host: bool, sharers: int) -> None:
         self._comm = comm
         self._allocations = 0
         self._spare_bytes = 0  # Freed, and still part of the heap.
@@ -65,7 +66,9 @@ class Heap:
         pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
         self._started_here = nvshmem.init_status() < nvshmem.Init_status.STATUS_IS_INITIALIZED
         if self._started_here:
-            bootstrap.start(comm, one_host, gpu.enter)
+            takes_turns = comm.rank == 0 and sharers > 1
+            with bootstrap.turn_on_this_host() if takes_turns else contextlib.nullcontext():
+                bootstrap.start(comm, one_host, gpu.enter)
         elif (nvshmem.my_pe(), nvshmem.n_pes()) != (comm.rank, comm.size):
             raise Error(
                 f"NVSHMEM is already running with this process as rank {nvshmem.my_pe()} of "

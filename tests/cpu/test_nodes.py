@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -105,6 +106,15 @@ def test_a_bootstrap_that_cannot_connect_says_what_to_set(interface, problem):
     )
     assert problem in result.stderr
     assert f"Set {bootstrap.INTERFACE} (there: {interface})" in result.stderr
+
+
+def test_groups_on_a_host_start_in_turn_but_never_wait_for_good():
+    start = time.monotonic()
+    with bootstrap.turn_on_this_host(), bootstrap.turn_on_this_host(0.3):
+        assert time.monotonic() - start >= 0.3
+    start = time.monotonic()
+    with bootstrap.turn_on_this_host():
+        assert time.monotonic() - start < 30
 
 
 def plan(tmp_path, *arguments):
