@@ -1,5 +1,6 @@
 """NVSHMEM's symmetric memory."""
 
+import atexit
 import contextlib
 import ctypes
 import weakref
@@ -24,6 +25,14 @@ def _collectives() -> Any:
     library.nvshmem_malloc.argtypes = library.nvshmem_free.argtypes = [ctypes.c_size_t]
     library.nvshmem_malloc.restype = ctypes.c_size_t
     return library
+
+
+def _skip_exit_handlers() -> None:
+    """A process that ends with NVSHMEM still running can crash in C libraries' exit handlers."""
+    libc = ctypes.CDLL(None)
+    # These run in the opposite order: after Python has ended, and before any library's own.
+    libc.on_exit(libc._exit, None)
+    getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
 
 
 class Region:
@@ -69,6 +78,7 @@ class Heap:
             takes_turns = comm.rank == 0 and sharers > 1
             with bootstrap.turn_on_this_host() if takes_turns else contextlib.nullcontext():
                 bootstrap.start(comm, one_host, gpu.enter)
+            atexit.register(_skip_exit_handlers)
         elif (nvshmem.my_pe(), nvshmem.n_pes()) != (comm.rank, comm.size):
             raise Error(
                 f"NVSHMEM is already running with this process as rank {nvshmem.my_pe()} of "
@@ -129,3 +139,4 @@ class Heap:
             for module in self._modules:
                 nvshmem.cumodule_finalize(module)
             _collectives().nvshmemx_hostlib_finalize()
+            atexit.unregister(_skip_exit_handlers)

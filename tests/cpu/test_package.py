@@ -29,6 +29,16 @@ def test_the_import_loads_no_framework_and_no_cuda_library():
     assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py", "numba", "matplotlib"} & loaded
 
 
+def test_skipping_exit_handlers_keeps_the_exit_code_and_all_output():
+    result = python(
+        "-c",
+        "import ctypes; from cupy_ep.runtime.symmetric import _skip_exit_handlers;"
+        "libc = ctypes.CDLL(None); libc.on_exit(libc.abort, None); _skip_exit_handlers();"
+        "print(end='Python '); libc.printf(b'C'); raise SystemExit(7)",
+    )
+    assert (result.returncode, result.stdout) == (7, "Python C")
+
+
 @needs_nvrtc
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     builder = hatchling.builders.wheel.WheelBuilder(str(ROOT))
