@@ -17,6 +17,16 @@ needs_nvrtc = pytest.mark.skipif(
 )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The whole suite takes every core, unless there is a GPU: some tests need that alone."""
+    is_open = getattr(config.option, "numprocesses", 0) is None and not config.option.usepdb
+    is_whole = not config.option.file_or_dir and not hasattr(config, "workerinput")
+    if is_open and is_whole and why_no_gpu():
+        config.option.numprocesses, config.option.dist = "auto", "worksteal"
+    return (yield)
+
+
 def pytest_collection_modifyitems(items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if on_gpu and (reason := why_no_gpu()):

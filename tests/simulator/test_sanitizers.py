@@ -45,7 +45,7 @@ def run_sanitized(*arguments):
     settings = {
         SANITIZE: "1",
         "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
     }
     return subprocess.run(
         [sys.executable, *arguments],

@@ -25,10 +25,11 @@ needs_compiler = pytest.mark.skipif(
 # The process that test_sanitizers.py starts has this set, and the sanitizer's library loaded.
 SANITIZE = "CUPY_EP_TEST_SANITIZE"
 _COMMON = ["-std=c++20", "-shared", "-fPIC", "-fcf-protection=none", "-fno-strict-aliasing"]
-_KERNEL = ["-O1", "-ffp-contract=off", "-fvisibility=hidden", "-fno-gnu-unique"]
+_KERNEL = ["-Og", "-pipe", "-ffp-contract=off", "-fvisibility=hidden", "-fno-gnu-unique"]
 # AddressSanitizer cannot follow the fibers' stacks; UBSan checks the indices of arrays on them.
 _SANITIZERS = [
-    "-g",
+    "-O0",  # Compiling takes longer than running.
+    "-g1",
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover",
     "--param=asan-stack=0",
@@ -62,7 +63,9 @@ def _workshop():
 
 def _compile(source, library, flags):
     command = [COMPILER, *_COMMON, *flags, str(source), "-o", str(library)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    # The compiler itself need not run under the sanitizer.
+    environment = os.environ | {"LD_PRELOAD": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
 
