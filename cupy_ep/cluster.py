@@ -20,7 +20,7 @@ from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
 from .runtime.ranges import annotated
-from .runtime.streams import new_event
+from .runtime.streams import forked
 from .runtime.submission import Submission
 
 
@@ -226,15 +226,11 @@ class LocalCluster:
             for launches in by_rank:
                 work.launch(*launches)
             return
-        fork = new_event(work.stream)
-        for stream in self._side_streams:
-            stream.wait_event(fork)
-        for stream, launches in zip([work.stream, *self._side_streams], by_rank, strict=True):
-            for number, launch in enumerate(launches):
-                # Launched early, the ranks' blocks would crowd onto the first SMs to come free.
-                self._gpu.launch(launch, stream, early=number > 0)
-        for stream in self._side_streams:
-            work.stream.wait_event(new_event(stream))
+        with forked(work.stream, self._side_streams) as streams:
+            for stream, launches in zip(streams, by_rank, strict=True):
+                for number, launch in enumerate(launches):
+                    # Launched early, the ranks' blocks would crowd onto the first SMs to come free.
+                    self._gpu.launch(launch, stream, early=number > 0)
 
 
 class _SharedMemory:

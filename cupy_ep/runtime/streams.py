@@ -1,6 +1,8 @@
 """Streams from any framework, and order between them."""
 
+import contextlib
 import sys
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -79,6 +81,17 @@ def new_event(stream: Any) -> Any:
     event = cupy.cuda.Event(disable_timing=True)
     event.record(stream)
     return event
+
+
+@contextlib.contextmanager
+def forked(main: Any, sides: Sequence[Any]) -> Iterator[list[Any]]:
+    """Yields all streams. `sides` follow `main` at the start, and it follows them at the end."""
+    fork = new_event(main)
+    for side in sides:
+        side.wait_event(fork)
+    yield [main, *sides]
+    for side in sides:
+        main.wait_event(new_event(side))
 
 
 def follow(stream: Any, earlier: Any) -> None:

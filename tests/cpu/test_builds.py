@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Crossings, Exchange, Experts, Host
+from cupy_ep.cli.bench.cases import CASES, Exchange, Experts, Layout
 from cupy_ep.plan import constants, experts, kernels
 from cupy_ep.plan.constants import Path, Tuning
 from cupy_ep.plan.formats import ArraySpec, Payload
@@ -33,10 +33,8 @@ def kernels_of(case, architecture):
             experts.matmul_kernel("bfloat16", *sizes, True),
             experts.matmul_kernel("bfloat16", *sizes[::-1], False),
         ]
-    if isinstance(case, Crossings | Host):
-        case = case.exchange
-    if not isinstance(case, Exchange):
-        case = case.exchange
+    is_layout, case = isinstance(case, Layout), getattr(case, "exchange", case)
+    if is_layout:
         return [*layout_kernels(LayoutShape(case.ranks, case.experts, case.top_k, case.ranks))]
 
     geometry, tuning = Geometry.of(case.config, case.ranks), Tuning.for_architecture(architecture)

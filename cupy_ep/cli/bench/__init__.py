@@ -12,8 +12,8 @@ from typing import Any
 from ...plots import new_figure
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
-from . import crossings, exchange, experts, host, layout, plot
-from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout
+from . import crossings, exchange, experts, host, layout, plot, processes
+from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout, Processes
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,
@@ -21,6 +21,7 @@ _MODULES: dict[type, Any] = {
     Layout: layout,
     Crossings: crossings,
     Host: host,
+    Processes: processes,
 }
 
 

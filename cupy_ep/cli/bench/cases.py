@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...config import Config
+from ..models import MODELS
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Exchange:
     skew: str | None = None  # A few "hot experts", or every token to "one rank".
     ranks_per_node: int | None = None
     forward: bool | None = None
+    whole_calls: bool = False  # If concurrent: no join between a call's sends and its receives.
 
     @property
     def config(self) -> Config:
@@ -72,10 +74,19 @@ class Host:
     exchange: Exchange
 
 
-Case = Exchange | Experts | Layout | Crossings | Host
+@dataclass(frozen=True)
+class Processes:
+    """The calls of `exchange`, with a process and a `Buffer` for each rank."""
+
+    exchange: Exchange
+
+
+Case = Exchange | Experts | Layout | Crossings | Host | Processes
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
+_DECODE_EXPERT = replace(_DECODE, schedule="concurrent", payload="given", layout="expert")
+_DECODE_DIRECT = replace(_DECODE_EXPERT, layout="rank", direct=True)
 # Narrower, so that eight ranks of ten times the tokens fit on one GPU.
 _LONG = replace(_PREFILL, hidden=2048)
 _FAR_PREFILL = replace(_PREFILL, schedule="lockstep", ranks_per_node=4)
@@ -91,12 +102,21 @@ CASES: dict[str, Case] = {
     "decode": _DECODE,
     "decode-32": replace(_DECODE, tokens=32),
     "decode-1": replace(_DECODE, tokens=1),
-    "decode-expert": replace(_DECODE, schedule="concurrent", payload="given", layout="expert"),
-    "decode-direct": replace(_PREFILL, tokens=128, max_tokens=128, direct=True),
+    "decode-expert": _DECODE_EXPERT,
+    "decode-direct": _DECODE_DIRECT,
+    "decode-direct-whole": replace(_DECODE_DIRECT, whole_calls=True),
+    "decode-alone": replace(_DECODE, ranks=1),
+    "decode-skewed": replace(_DECODE, skew="hot experts"),
+    "decode-one-rank": replace(_DECODE, skew="one rank"),
     "decode-bf16": replace(_DECODE, payload="bfloat16"),
     "decode-h4096": replace(_DECODE, hidden=4096, experts=128),
     "decode-h2048": replace(_DECODE, hidden=2048, experts=512, top_k=10),
+    **{
+        name.lower(): replace(_DECODE, **MODELS[name]._asdict())
+        for name in ("Kimi-K2", "Qwen3-30B", "gpt-oss-120b", "Mixtral-8x7B", "Llama-4-Scout")
+    },
     "prefill": _PREFILL,
+    "prefill-cast": replace(_PREFILL, payload="cast"),
     "prefill-expert": replace(_PREFILL, layout="expert"),
     "prefill-direct": replace(_PREFILL, direct=True),
     "prefill-4sm": replace(_PREFILL, direct=True, num_sms=4),
@@ -112,6 +132,8 @@ CASES: dict[str, Case] = {
     "experts": Experts(_DECODE, 2048),
     "experts-h2048": Experts(replace(_DECODE, hidden=2048, experts=128), 768),
     "host": Host(Exchange(32, ranks=1, experts=32, payload="bfloat16", layout="expert")),
+    "processes": Processes(replace(_DECODE, layout="expert")),
+    "processes-1": Processes(replace(_DECODE, layout="expert", tokens=1)),
     "nodes-8x1": Crossings(replace(_DECODE, ranks_per_node=1)),
     "nodes-4x2": Crossings(replace(_DECODE, ranks_per_node=2)),
     "nodes-4x2-forward": Crossings(replace(_DECODE, ranks_per_node=2, forward=True)),

@@ -6,12 +6,12 @@ Nothing is timed: on one GPU a put is a copy by one warp, which says nothing abo
 from typing import NamedTuple
 
 from ...cluster import LocalCluster
-from ...graph import capture
 from ...plan.constants import Tuning
 from ...plan.traffic import Flows, Forecast, Traffic
 from .cases import Crossings
-from .exchange import Baseline, Workload, check
+from .exchange import capture_steps
 from .tools import require
+from .workload import Baseline, Workload
 
 
 class Counts(NamedTuple):
@@ -41,18 +41,13 @@ def measure(crossings: Crossings) -> list[Counts]:
     case = crossings.exchange
     work = Workload(case)
     with LocalCluster(case.config, case.ranks, schedule=case.schedule) as cluster:
-        got = cluster.empty_dispatched(work.x, **work.options)
-        y = work.expert_outputs(got)
-        with capture() as dispatch:
-            work.dispatch(cluster, got)
-        with capture() as combine:
-            out = cluster.combine(y, [own.handle for own in got])
+        dispatch, combine, got, y, out = capture_steps(work, cluster)
         totals = []
         for graph in (dispatch, combine):
             graph.launch()
             cluster.check()
             totals.append([buffer._endpoint.traffic() for buffer in cluster.buffers])
-        check(work, Baseline(work, y), got, out)
+        Baseline(work, y).check_all(got, out)
 
     ids = [case.routing(rank) for rank in range(case.ranks)]
     forecast = Forecast(work.geometry, Tuning(), got[0].handle._form.payload, ids)

@@ -1,129 +1,68 @@
-"""Checks and times a dispatch and a combine."""
+"""Checks and times a dispatch and a combine on a LocalCluster."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import reference
 from ...cluster import LocalCluster
-from ...graph import capture
-from ...plan.sizes import Geometry
+from ...graph import Graph, capture
+from ...plan.constants import JUNCTION
 from ...results import Dispatched
-from ...runtime.dlpack import Fp8Array
+from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
+from ...runtime.streams import forked
 from ..timing import median_microseconds
 from .cases import Exchange
-from .tools import ROUNDS, Figure, copy_floors, fill_randomly, random_bfloat16, require
+from .tools import ROUNDS, Figure, copy_floors
+from .workload import Baseline, Workload
 
 _BASELINE_ROUNDS = 5
 
 
-class Workload:
-    """A case's inputs on the GPU, and where the reference puts each row."""
-
-    def __init__(self, case: Exchange) -> None:
-        self.case, self.geometry = case, Geometry.of(case.config, case.ranks)
-        ranks = range(case.ranks)
-        ids = [case.routing(rank) for rank in ranks]
-        weights = [
-            np.random.default_rng(rank).random(ids[rank].shape, np.float32) for rank in ranks
-        ]
-        self.topk_idx = [cupy.asarray(own) for own in ids]
-        self.topk_weights = [cupy.asarray(own) for own in weights]
-
-        # Rows do not depend on their width, so the reference runs on narrow ones.
-        narrow = dataclasses.replace(case.config, hidden=8)
-        tokens = [np.zeros((case.tokens, 8), "bfloat16")] * case.ranks
-        self.options: dict[str, Any] = {"layout": case.layout}
-        if case.layout == "expert":
-            # The worst case would not fit on smaller GPUs.
-            self.options["capacity"] = case.tokens * case.top_k * 5 // 4
-        self.expected = reference.dispatch(narrow, tokens, ids, weights, **self.options)
-
-        # All ranks' tokens as they must arrive: the rows, then any scales.
-        self.arriving = self._make_tokens()
-
-    def _make_tokens(self) -> list[Any]:
-        case = self.case
-        count = case.ranks * case.tokens
-        x = random_bfloat16((count, case.hidden), 0)
-        self.x = cupy.split(x, case.ranks)
-        if case.payload == "bfloat16":
-            return [x]
-        if case.payload == "cast":
-            self.options["quantize"] = "fp8"
-            fp8, scales = reference.quantize(x.get())
-            return [cupy.asarray(fp8.view(np.uint8)), cupy.asarray(scales)]
-        fp8 = random_bfloat16((count, case.hidden // 2), 1).view("uint8")
-        scales = random_bfloat16((count, self.geometry.scales_per_row), 2).astype("float32")
-        self.x = [Fp8Array(own) for own in cupy.split(fp8, case.ranks)]
-        self.options["scales"] = cupy.split(scales, case.ranks)
-        return [fp8, scales]
-
-    def dispatch(self, cluster: LocalCluster, out: Any = None) -> list[Dispatched]:
-        return cluster.dispatch(self.x, self.topk_idx, self.topk_weights, out=out, **self.options)
-
-    def expert_outputs(self, got: list[Dispatched]) -> list[Any]:
-        y = [own.y for own in got]
-        if not self.case.direct:
-            y = [cupy.empty((*own.source.shape, self.case.hidden), "bfloat16") for own in got]
-        return [fill_randomly(own, 3 + rank) for rank, own in enumerate(y)]
-
-    def rows_of(self, rank: int) -> tuple[Any, Any]:
-        """The rows that hold a token, and those tokens' numbers among all ranks'."""
-        source = self.expected[rank].source.ravel()
-        (rows,) = np.nonzero(source >= 0)
-        home, token = np.divmod(source[rows], self.case.max_tokens)
-        return rows, home * self.case.tokens + token
+class Captured(NamedTuple):
+    dispatch: Graph
+    combine: Graph
+    got: list[Dispatched]
+    y: list[Any]
+    out: list[Any]
 
 
-class Baseline:
-    """Plain CuPy: a gather and a scatter-add, with the cast and all indices made beforehand."""
+def _side_by_side(cluster: LocalCluster, call: Callable[[int], object]) -> None:
+    """Each rank's whole call on a stream of its own, with one fork and one join.
 
-    def __init__(self, work: Workload, y: list[Any]) -> None:
-        self._work, self._y = work, [own.reshape(-1, work.case.hidden) for own in y]
-        self._indices, self._weights = [], []
-        for rank, expected in enumerate(work.expected):
-            rows, tokens = work.rows_of(rank)
-            weights = (
-                np.ones(len(rows))
-                if expected.offsets is None
-                else expected.topk_weights.ravel()[rows]
-            )
-            self._indices.append((cupy.asarray(rows), cupy.asarray(tokens)))
-            self._weights.append(cupy.asarray(weights[:, None], "float32"))
-
-    def gather(self, rank: int) -> list[Any]:
-        return [array.view("uint32")[self._indices[rank][1]] for array in self._work.arriving]
-
-    def dispatch(self) -> None:
-        for rank in range(len(self._y)):
-            self.gather(rank)
-
-    def combine(self) -> Any:
-        out = cupy.zeros((len(self._work.arriving[0]), self._work.case.hidden), "float32")
-        for y, (rows, tokens), weights in zip(self._y, self._indices, self._weights, strict=True):
-            cupy.add.at(out, tokens, y[rows].astype("float32") * weights)
-        return out
+    A LocalCluster joins after the sends too, since CUDA need not run branches at the same time.
+    """
+    main, gpu, junction = (
+        cupy.cuda.get_current_stream(),
+        current_gpu(),
+        JUNCTION.launch(1, unused=0),
+    )
+    gpu.launch(junction, main)
+    with forked(main, cluster._side_streams) as branches:
+        for rank, stream in enumerate(branches):
+            with stream:
+                call(rank)
+    gpu.launch(junction, main)
 
 
-def check(work: Workload, baseline: Baseline, got: list[Dispatched], out: list[Any]) -> None:
-    for rank, (ours, expected) in enumerate(zip(got, work.expected, strict=True)):
-        for field in ("counts", "offsets", "num_rows", "source", "topk_idx", "topk_weights"):
-            if (wanted := getattr(expected, field)) is not None:
-                require(
-                    np.array_equal(getattr(ours, field).get(), wanted), f"rank {rank}'s {field}"
-                )
-        rows = cupy.asarray(work.rows_of(rank)[0])
-        arrays = getattr(ours.x, "bytes", ours.x), ours.scales
-        for array, wanted in zip(arrays, baseline.gather(rank), strict=False):
-            words = array.reshape(-1, array.shape[-1]).view("uint32")
-            require((words[rows] == wanted).all(), f"rank {rank}'s rows")
-    wanted = baseline.combine()
-    error = abs(cupy.concatenate(out).astype("float32") - wanted).max(axis=1)
-    # Two roundings to bfloat16, of the ranks' sums and of the total.
-    require((error <= 2**-6 * abs(wanted).max(axis=1)).all(), "the combined tokens")
+def capture_steps(work: Workload, cluster: LocalCluster) -> Captured:
+    case = work.case
+    got = cluster.empty_dispatched(work.x, direct=case.direct, **work.options)
+    y = work.expert_outputs(got)
+    out = [cupy.empty((case.tokens, case.hidden), "bfloat16") for _ in got]
+    handles, buffers = [own.handle for own in got], cluster.buffers
+    with capture() as dispatch:
+        if case.whole_calls:
+            _side_by_side(cluster, lambda r: work.dispatch_on(buffers[r], r, got[r]))
+        else:
+            work.dispatch(cluster, got)
+    with capture() as combine:
+        if case.whole_calls:
+            _side_by_side(cluster, lambda r: buffers[r].combine(y[r], handles[r], out=out[r]))
+        else:
+            cluster.combine(y, handles, out=out)
+    return Captured(dispatch, combine, got, y, out)
 
 
 def _count_bytes(work: Workload) -> tuple[list[int], list[int]]:
@@ -149,17 +88,12 @@ def _count_bytes(work: Workload) -> tuple[list[int], list[int]]:
 def measure(case: Exchange) -> list[Figure]:
     work = Workload(case)
     with LocalCluster(case.config, case.ranks, schedule=case.schedule) as cluster:
-        got = cluster.empty_dispatched(work.x, direct=case.direct, **work.options)
-        y = work.expert_outputs(got)
-        with capture() as dispatch:
-            work.dispatch(cluster, got)
-        with capture() as combine:
-            out = cluster.combine(y, [own.handle for own in got])
+        dispatch, combine, got, y, out = capture_steps(work, cluster)
         dispatch.launch()
         combine.launch()
         cluster.check()
         baseline = Baseline(work, y)
-        check(work, baseline, got, out)
+        baseline.check_all(got, out)
         times = median_microseconds([dispatch.launch, combine.launch], ROUNDS)
         cluster.check()
     memory, link = _count_bytes(work)

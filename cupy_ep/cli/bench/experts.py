@@ -9,8 +9,8 @@ from ...cluster import LocalCluster
 from ...graph import capture
 from ..timing import median_microseconds
 from .cases import Experts
-from .exchange import Workload
 from .tools import ROUNDS, Figure, copy_floors, random_bfloat16, require
+from .workload import Workload
 
 
 def measure(case: Experts) -> list[Figure]:
