@@ -198,7 +198,9 @@ class Buffer:
     ) -> Pending[Any]:
         """The send of `combine`. The buffer takes no other call until `wait()`."""
         with Submission(self._endpoint.gpu, stream, y) as work:
-            call = CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out)
+            call = CombineCall(
+                self._endpoint, work, y, handle, topk_weights, bias, out, is_split=True
+            )
             return Pending(self._endpoint, work, call)
 
     @annotated

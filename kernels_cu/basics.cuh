@@ -53,10 +53,20 @@ __device__ inline T* from_lane(T* pointer, int lane) {
 }
 
 // The whole warp calls visit(address) for each lane's address that is not null, in lane order.
-template <class T, class Visit>
+// Only the first kCount lanes may have one. Eight shuffles at a time, so that none waits behind a
+// store.
+template <int kCount, class T, class Visit>
 __device__ inline void for_each_address(T* address, Visit visit) {
-  for (u32 lanes = lanes_where(address != nullptr); lanes; lanes = without_first(lanes)) {
-    visit(from_lane(address, first_lane(lanes)));
+  constexpr int kBatch = kCount < 8 ? kCount : 8;
+#pragma unroll 1
+  for (int base = 0; base < kCount; base += kBatch) {
+    T* batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = from_lane(address, base + i);
+#pragma unroll
+    for (T* each : batch) {
+      if (each) visit(each);
+    }
   }
 }
 

@@ -11,6 +11,7 @@ struct Params {
   const char* y;  // [capacity, kRowBytes]
   Routing routing;
   int capacity;
+  int leaves_own_rows;  // For the receive to read where they are.
   u32 signature;
 };
 
@@ -22,7 +23,7 @@ __device__ void send_chunk(const Params& p, const Send& send, Copy& copy, int in
   const Arrival arrival = p.routing.arrivals()[index];
   const Term term = k < kTopK ? p.routing.terms()[index * kTopK + k] : Term{kNone, {}};
   const int row = term.row;
-  if (!arrival.is_valid()) return;
+  if (!arrival.is_valid() || (p.leaves_own_rows && arrival.source == p.self.rank)) return;
   char* reply = nullptr;
   if (row != kNone) {
     reply = kReplyPerExpert ? reply_of_expert(send, p.routing, arrival.source, term.reply)
@@ -44,6 +45,8 @@ __device__ void send_chunk(const Params& p, const Send& send, Copy& copy, int in
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_copy(const __grid_constant__ Params p) {
   Copy copy;
+  prefetch_control(p.self);
+  p.routing.prefetch_arrivals();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 

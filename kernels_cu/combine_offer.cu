@@ -12,6 +12,8 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     combine_offer(const __grid_constant__ Params p) {
+  prefetch_control(p.self);
+  p.routing.prefetch_arrivals();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 

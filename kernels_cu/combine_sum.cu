@@ -15,7 +15,7 @@ struct Params {
 };
 
 constexpr int kSpans = ceil_div(WeightedSum::kPerRow, kSpanPieces);
-constexpr int kSpanBytes = kSpanPieces * kSumUnits * kLanes * sizeof(Vector);
+constexpr int kSpanBytes = kSpanPieces * WeightedSum::kPieceBytes;
 
 // An arrival's entries in the handle. Lane k holds term number k.
 struct Job {
@@ -37,7 +37,7 @@ __device__ void send_span(const Params& p, const Send& send, const Job& job, int
       in_range(job.term.row, p.capacity) ? p.y + i64(job.term.row) * kRowBytes : nullptr;
   // Registers hold only a piece of a few rows, so all the rest is asked for at once.
   const int offset = span * kSpanBytes;
-  if (row) ptx::prefetch_bulk(row + offset, min(kSpanBytes, kRowBytes - offset));
+  if (row) ptx::prefetch_bulk<kEvictsLoads>(row + offset, min(kSpanBytes, kRowBytes - offset));
 
   char* reply = reply_of_rank(send, job.arrival);
   const int end = min((span + 1) * kSpanPieces, WeightedSum::kPerRow);
@@ -51,6 +51,8 @@ __device__ void send_span(const Params& p, const Send& send, const Job& job, int
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_sum(const __grid_constant__ Params p) {
+  prefetch_control(p.self);
+  p.routing.prefetch_arrivals();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 

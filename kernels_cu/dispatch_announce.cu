@@ -1,6 +1,7 @@
 // Before a direct dispatch, an exchange of its own: one block tells every peer how many tokens this
 // rank has for each expert and rank. The flag also says that this rank's result may be overwritten.
 
+#include "cache.cuh"
 #include "exchange.cuh"
 #include "tally.cuh"
 
@@ -17,6 +18,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     dispatch_announce(const __grid_constant__ Params p) {
   __shared__ Tally tally;
   tally.clear();
+  prefetch_control(p.self);
+  prefetch(p.ids.data, 0, i64(p.ids.rows) * p.ids.row_bytes());
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 

@@ -2,6 +2,7 @@
 // copies the token there: from its slot, from a sender that kept it, or in a direct dispatch from
 // the one row that the sender filled.
 
+#include "cache.cuh"
 #include "exchange.cuh"
 #include "result.cuh"
 #include "routing.cuh"
@@ -60,24 +61,34 @@ struct Delivery {
   }
 };
 
+__device__ char* payload_of(const Result& out, int row) {
+  return row == kNone ? nullptr : out.x + i64(row) * kPayloadBytes;
+}
+
 // Lane k fills the row of the token's choice number k.
 __device__ void place(const Result& out, const RowMap& map, const Delivery& token,
                       const char* contents, Copy& copy, int chunk) {
   if constexpr (!kDirect) copy.start(contents, chunk);
+  ScaleCopy scales;
+  if (kScalesInSlot && chunk == 0) scales.start(contents + kScalesOffset);
   const int k = lane_id();
   const Choice choice = k < kTopK ? token.ticket().choices[k] : Choice{};
   int row = max(token.row(map, out.layout, k, choice), kNone);
-  if (kScalesInSlot && chunk == 0) copy_scales(out, contents + kScalesOffset, row);
+  if constexpr (!kDirect) copy.finish(payload_of(out, row), chunk);
+  if (kScalesInSlot && chunk == 0) scales.finish(out, row);
 
   if constexpr (kDirect) {
     const u32 rows = lanes_where(row != kNone);
     if (!without_first(rows)) return;
-    const i64 filled = from_lane(row, first_lane(rows));
+    const int filled = from_lane(row, first_lane(rows));
     if (k == first_lane(rows)) row = kNone;
-    copy.start(out.x + filled * kPayloadBytes, chunk);
-    if (!kScalesInSlot && chunk == 0) copy_scales(out, out.scales + filled * kScaleBytes, row);
+    copy.start(payload_of(out, filled), chunk);
+    if (!kScalesInSlot && chunk == 0) {
+      scales.start(out.scales + i64(filled) * kScaleBytes);
+      scales.finish(out, row);
+    }
+    copy.finish(payload_of(out, row), chunk);
   }
-  copy.finish(row == kNone ? nullptr : out.x + i64(row) * kPayloadBytes, chunk);
 }
 
 // One thread records one of a token's choices, in the result and in the handle.
@@ -139,6 +150,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   __shared__ Arrived arrived;
   __shared__ RowMap map;
   Copy copy;
+  prefetch_control(p.self);
   ptx::await_previous_kernel();
 
   const Receive receive(p.self, p.signature);
@@ -155,7 +167,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll 1
   for (u64 chunk = grid_warp_id(); chunk < chunks; chunk += grid_warps()) {
     const Delivery token(receive, map, chunk / Copy::kChunks);
-    place(p.out, map, token, token.contents(receive, map, arrived), copy, chunk % Copy::kChunks);
+    const char* contents = token.contents(receive, map, arrived);
+    place(p.out, map, token, contents, copy, chunk % Copy::kChunks);
+    // A row that its sender kept has other readers, and a few rows are not worth the time.
+    if (!kDirect && !map.keeps_rows[token.source] && chunks > gridDim.x) {
+      discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(token.slot, chunk % Copy::kChunks);
+    }
   }
 #pragma unroll 1
   for (u32 entry = spare_thread_id(); entry < map.num_arrivals() * kTopK; entry += grid_threads()) {

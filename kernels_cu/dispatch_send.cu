@@ -3,6 +3,7 @@
 // for the announcements, from which it knows each token's final row. With a network, a long send
 // runs in waves, so that one is on the wire while the next is packed.
 
+#include "cache.cuh"
 #include "headers.cuh"
 #include "quantize.cuh"
 #include "route.cuh"
@@ -49,7 +50,7 @@ __device__ void send_ticket(const Params& p, int token, float weight, const Rout
   write_tickets(route.slot, route.leads, first_mention == k ? own : Choice{}, token);
   if constexpr (kForward) {
     const bool leads_parcel = route.leads && is_forwarded(p.self.rank, route.rank);
-    for_each_address(leads_parcel ? route.slot : nullptr, [&](char* slot) {
+    for_each_address<kTopK>(leads_parcel ? route.slot : nullptr, [&](char* slot) {
       auto& ticket = *reinterpret_cast<ForwardedTicket*>(slot + kTicketOffset);
       const Place place = slot == route.slot ? Place::of(route.rank, route.slot_index) : Place{};
       if (k < kTopK) ticket.places[k] = place;
@@ -64,34 +65,76 @@ __device__ void send_ticket(const Params& p, int token, float weight, const Rout
   p.routing.replies()[entry] = reply;
 }
 
+// A block's work. With few tokens several blocks share each run, since one SM's stores are slow.
+struct Share {
+  Run run;
+  u32 blocks = 1;  // That have this run.
+
+  __device__ Share(const Params& p, int wave) {
+    const Run tokens = p.ids.all().part(wave, kWaveTokens);
+    if (!p.counted.counts) blocks = clamp(gridDim.x / max(tokens.end, 1), 1, kMostBlocksAToken);
+    run = tokens.part(blockIdx.x / blocks, ceil_div(tokens.end - tokens.begin, gridDim.x / blocks));
+  }
+};
+
+// A warp's way through the parts of a run's tokens. The loads of a part start as soon as the warp
+// is done with the one before, so that they are under way while its route is worked out.
 template <class Copy>
-__device__ void send_part(const Params& p, const Send& send, const Tally& tally, Copy& copy,
-                          int token, int in_window, int part) {
-  // All loads start before the route is worked out.
-  if (part < Copy::kChunks) copy.start(p.x + i64(token) * kInputBytes, part);
-  Piece<kHasGivenScales ? kScaleBytes : 1, 1> scales;
-  const char* given_scales = p.scales + (kHasGivenScales ? i64(token) * kScaleBytes : 0);
-  float weight = 1.0f;
-  if (part == kTicketPart) {
-    if (p.weights && lane_id() < kTopK) weight = p.weights[token * kTopK + lane_id()];
-    if (kHasGivenScales) scales.load(given_scales, 0);
+struct Parts {
+  __device__ explicit Parts(const Share& share)
+      : run(share.run),
+        number_(warp_id() * share.blocks + blockIdx.x % share.blocks),
+        step_(kWarps * share.blocks) {}
+
+  __device__ void start(const Params& p) {
+    token_ = run.begin + number_ / kParts;
+    part_ = number_ % kParts;
+    if (token_ >= run.end) return;
+    if (part_ < Copy::kChunks) copy.start(p.x + i64(token_) * kInputBytes, part_);
+    if (part_ != kTicketPart) return;
+    weight_ = p.weights && lane_id() < kTopK ? p.weights[token_ * kTopK + lane_id()] : 1.0f;
+    if (kHasGivenScales) scales_.load(given_scales(p), 0);
   }
 
-  Route route(send, p.targets, tally, in_window);
-  if (!kDirect && p.keep_rows) route.keep_row(send, token);
-  if (part == kTicketPart) {
-    send_ticket(p, token, weight, route);
-    for (int index = 0; kHasGivenScales && index < scales.kPerRow; ++index) {
-      if (index > 0) scales.load(given_scales, index);
-      for_each_address(route.scales, [&](char* to) { scales.store(to, index); });
+  __device__ void send_window(const Params& p, const Send& send, const Tally& tally, Run window) {
+#pragma unroll 1
+    while (token_ < window.end) {
+      Route route(send, p.targets, tally, token_ - window.begin);
+      if (!kDirect && p.keep_rows) route.keep_row(send, token_);
+      finish(p, route);
+      number_ += step_;
+      start(p);
     }
   }
-  if constexpr (kQuantize) {
-    if (part < Copy::kChunks) copy.finish(route.payload, route.scales, part);
-  } else {
-    copy.finish(route.payload, part);
+
+  const Run run;
+  Copy copy;
+
+ private:
+  __device__ void finish(const Params& p, const Route& route) {
+    if (part_ == kTicketPart) {
+      send_ticket(p, token_, weight_, route);
+      for (int index = 0; kHasGivenScales && index < scales_.kPerRow; ++index) {
+        if (index > 0) scales_.load(given_scales(p), index);
+        for_each_address<kTopK>(route.scales, [&](char* to) { scales_.store(to, index); });
+      }
+    }
+    if constexpr (kQuantize) {
+      if (part_ < Copy::kChunks) copy.finish(route.payload, route.scales, part_);
+    } else {
+      copy.finish(route.payload, part_);
+    }
   }
-}
+
+  __device__ const char* given_scales(const Params& p) const {
+    return p.scales + i64(token_) * kScaleBytes;
+  }
+
+  u32 number_, step_;
+  int token_, part_;
+  float weight_;
+  Piece<kHasGivenScales ? kScaleBytes : 1, 1> scales_;
+};
 
 __device__ void summarize(const Params& p, const Send& send, const Tally& tally) {
   send_headers(send, tally, p.keep_rows);
@@ -105,51 +148,46 @@ __device__ void summarize(const Params& p, const Send& send, const Tally& tally)
   p.routing.summary().resets = p.self.state->resets;
 }
 
-// The start of the run's rows travels to the cache while their routes are worked out.
-__device__ void prefetch_rows(const void* rows, int row_bytes, Run run) {
-  const int ahead = threadIdx.x * kCacheLineBytes;
-  if (rows && ahead < i64(run.end - run.begin) * row_bytes) {
-    ptx::prefetch(static_cast<const char*>(rows) + i64(run.begin) * row_bytes + ahead);
-  }
+__device__ void prefetch_tokens(const Params& p, Run run) {
+  const auto prefetch_rows = [&](const void* rows, i64 row_bytes) {
+    prefetch(rows, run.begin * row_bytes, run.end * row_bytes);
+  };
+  prefetch_rows(p.ids.data, p.ids.row_bytes());
+  prefetch_rows(p.weights, kTopK * sizeof(float));
+  prefetch_rows(p.scales, kScaleBytes);
+  prefetch_rows(p.x, kInputBytes);
 }
 
-// Returns the signature for the rows' own exchange.
-__device__ u32 await_announcements(const Params& p, Arrived& arrived) {
+__device__ void await_announcements(const Params& p, Arrived& arrived) {
   const Receive announced(p.self, p.signature);
   announced.await_peers(arrived, kDispatch);
   find_first_rows(announced, p.targets.layout);
-  // With counts missing, rows land in the wrong places, and no peer may take them for good.
-  bool is_whole = true;
-  for (int peer = 0; peer < kRanks; ++peer) is_whole &= arrived[peer] != nullptr;
-  return is_whole ? p.signature : p.signature ^ kCutOff;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+// Few enough registers that a block can get ready beside one of the kernel before.
+extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     dispatch_send(const __grid_constant__ Params p) {
   __shared__ Tally tally;
   __shared__ Arrived arrived;
-  Copy copy;
   tally.clear();
+  prefetch_control(p.self);
+
+  // Only a count on the device keeps a block from knowing its tokens early.
+  if (p.ids.live_count) ptx::await_previous_kernel();
+  const int wave = kHasNetwork ? p.wave : 0;
+  const bool is_last_wave = !kHasNetwork || (wave + 1) * gridDim.x == p.counted.runs;
+  Parts<Copy> parts{Share(p, wave)};
+  const Run run = parts.run;
+  prefetch_tokens(p, run);
   ptx::await_previous_kernel();
   if constexpr (!kDirect) ptx::admit_next_kernel();
 
-  const int wave = kHasNetwork ? p.wave : 0;
-  const bool is_last_wave = !kHasNetwork || (wave + 1) * gridDim.x == p.counted.runs;
-  const Run run = p.ids.all().part(wave, kWaveTokens).part_of_block();
-  prefetch_rows(p.x, kInputBytes, run);
-  prefetch_rows(p.weights, kTopK * sizeof(float), run);
-  prefetch_rows(p.scales, kScaleBytes, run);
+  parts.start(p);
   if (p.counted.counts) tally.skip(p.counted, wave * gridDim.x + blockIdx.x);
-  const Send send(p.self, kDirect ? await_announcements(p, arrived) : p.signature);
+  if constexpr (kDirect) await_announcements(p, arrived);
+  const Send send(p.self, p.signature);
 
-  const auto send_window = [&](Run window) {
-    const int first = max(run.begin, window.begin);
-#pragma unroll 1
-    for (int part = warp_id(); part < (window.end - first) * kParts; part += kWarps) {
-      const int token = first + u32(part) / kParts;
-      send_part(p, send, tally, copy, token, token - window.begin, u32(part) % kParts);
-    }
-  };
+  const auto send_window = [&](Run window) { parts.send_window(p, send, tally, window); };
   const auto reject = [&](int token, i64 id) {
     if (token >= run.begin) report_bad_input(p.self, kBadExpert, id);
   };
@@ -163,6 +201,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       summarize(p, send, tally);
     }
   }
-  copy.precede_release();
-  if (is_last_wave) send.publish();
+  parts.copy.precede_release();
+  if (is_last_wave) send.publish<kDirect>();
 }

@@ -32,7 +32,8 @@ struct Exchange : Flags {
 
 struct Send : Exchange {
   __device__ Send(const Endpoint& self, u32 signature)
-      : Exchange{{{self, self.state->call + 1, signature}}} {}
+      : Exchange{{{self, self.state->call + 1, signature}}},
+        early_neighbour_(neighbour(lane_id())) {}
 
   // Null for a lost peer: it may be any number of calls behind, and still reading this half.
   __device__ char* mailbox_at(int peer, int mailbox) const {
@@ -47,37 +48,44 @@ struct Send : Exchange {
   }
 
   // Every thread calls this after its last store. The last block flags all neighbours, idle or not.
+  // A send that kNeedsAll has waited for every peer, and its rows are wrong if any block lost one.
+  template <bool kNeedsAll = false>
   __device__ void publish() const {
     // Orders the block's stores before its count.
     __syncthreads();
-    if (warp_id() != 0) return;
+    if (warp_id() != 0 || !is_last_block()) return;
 
-    // Loaded here, so that no load stands between the two fences.
-    const int node = node_of(self.rank);
-    char* buffers[ceil_div(kRanksPerNode, kLanes)];
-#pragma unroll
-    for (int base = 0; base < kRanksPerNode; base += kLanes) {
-      const int index = base + lane_id();
-      buffers[base / kLanes] =
-          index < ranks_in(node) ? self.state->buffer_of[first_rank_of(node) + index] : nullptr;
+    bool has_lost_one = false;
+    for (int peer = lane_id(); kNeedsAll && peer < kRanks; peer += kLanes) {
+      has_lost_one |= has_lost(peer);
     }
-    if (!is_last_block()) return;
-
-#pragma unroll
-    for (char* buffer : buffers) {
-      if (buffer) raise_flag(buffer, self.rank);
+    const int reason = kNeedsAll && lanes_where(has_lost_one) ? kCutOff : kHasCome;
+#pragma unroll 1
+    for (int index = lane_id(); index < kRanksPerNode; index += kLanes) {
+      char* buffer = index < kLanes && reason == kHasCome ? early_neighbour_ : neighbour(index);
+      if (buffer) raise_flag(buffer, self.rank, reason);
     }
     // Every block was done with these before it counted itself.
     if (lane_id() != 0) return;
     self.state->call = call;
     self.state->hands_dealt = 0;
   }
+
+ private:
+  // The buffer of a rank of this node. Null if there is no such rank, or it is lost.
+  __device__ char* neighbour(int index) const {
+    const int node = node_of(self.rank);
+    return index < ranks_in(node) ? self.state->buffer_of[first_rank_of(node) + index] : nullptr;
+  }
+
+  // So that no load stands between the two fences. It also has `mailbox_at` find its own near.
+  char* early_neighbour_;
 };
 
 // The buffer of each peer whose message has come, else null. Lives in shared memory.
 using Arrived = char* [kRanks];
 
-// A receive changes no flag unless a peer is lost, so it may run more than once.
+// A receive changes no flag unless a peer is lost, so several kernels may wait for one call.
 struct Receive : Exchange {
   __device__ Receive(const Endpoint& self, u32 signature)
       : Exchange{{{self, self.state->call, signature}}} {}
@@ -87,8 +95,10 @@ struct Receive : Exchange {
   // Every thread calls this before it reads a mailbox.
   __device__ void await_peers(Arrived& arrived, int phase) const {
     // A thread for each half, so that the first look at the flags need not wait for `call` to load.
-#pragma unroll 1
-    for (int index = threadIdx.x; index < 2 * kRanks; index += kThreads) {
+#pragma unroll
+    for (int base = 0; base < 2 * kRanks; base += kThreads) {
+      const u32 index = base + threadIdx.x;
+      if (index >= 2 * kRanks) break;
       const int peer = index % kRanks;
       char* buffer = self.state->buffer_of[peer];
       const u64 seen = look_at(flags_in(own_buffer()) + index);

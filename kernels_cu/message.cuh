@@ -42,7 +42,7 @@ __device__ inline i64 offset_of_slot(int slot) { return kHeaderBytes + i64(slot)
 
 // Lane k holds a token's choice number k and the slot for it. One lane `leads` for each slot.
 __device__ inline void write_tickets(char* slot, bool leads, Choice choice, int token) {
-  for_each_address(leads ? slot : nullptr, [&](char* to) {
+  for_each_address<kTopK>(leads ? slot : nullptr, [&](char* to) {
     Ticket& ticket = *reinterpret_cast<Ticket*>(to + kTicketOffset);
     if (lane_id() < kTopK) ticket.choices[lane_id()] = to == slot ? choice : Choice{};
     if (lane_id() == 0) ticket.token = token;

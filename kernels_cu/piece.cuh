@@ -21,19 +21,21 @@ __device__ inline Vector load_unit(const Vector* address) {
   return ptx::load<kEvictFirst>(address);
 }
 
-template <class T>
+template <bool kEvictFirst, class T>
 __device__ inline void store_unit(T* address, const T& value) {
   *address = value;
 }
+template <bool kEvictFirst>
 __device__ inline void store_unit(Vector* address, const Vector& value) {
-  ptx::store(address, value);
+  ptx::store<kEvictFirst>(address, value);
 }
 
 // Piece number `index` of a row of kBytes, kUnits to a lane.
-template <int kBytes, int kUnits, bool kEvictFirst = false>
+template <int kBytes, int kUnits>
 struct Piece {
   using Type = UnitOfRow<kBytes>;
   static constexpr int kRowUnits = kBytes / sizeof(Type);
+  static constexpr int kPieceBytes = kUnits * kLanes * sizeof(Type);
   static constexpr int kPerRow = ceil_div(kRowUnits, kUnits* kLanes);
 
   Type units[kUnits];
@@ -46,6 +48,7 @@ struct Piece {
     return kRowUnits % (kUnits * kLanes) == 0 || place < kRowUnits;
   }
 
+  template <bool kEvictFirst = false>
   __device__ void load(const char* row, int index) {
     const auto* units_of_row = reinterpret_cast<const Type*>(row);
 #pragma unroll
@@ -55,11 +58,13 @@ struct Piece {
     }
   }
 
+  template <bool kEvictFirst = false>
   __device__ void store(char* row, int index) const {
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const int place = place_of(index, unit);
-      if (is_in_row(place)) store_unit(reinterpret_cast<Type*>(row) + place, units[unit]);
+      if (is_in_row(place))
+        store_unit<kEvictFirst>(reinterpret_cast<Type*>(row) + place, units[unit]);
     }
   }
 };

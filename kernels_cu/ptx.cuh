@@ -28,7 +28,7 @@ __device__ inline u32 count_acquire_release(u32* counter, u32 last) {
 }
 
 // From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.
-// It must not touch global memory before this returns.
+// It must not read or write global memory before this returns.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -73,14 +73,27 @@ __device__ inline Vector load(const Vector* address) {
   return v;
 }
 
+template <bool kEvictFirst>
 __device__ inline void store(Vector* address, const Vector& v) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.word[0]),
-               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
-               : "memory");
+#define STORE(hint)                                                                               \
+  asm volatile("st.global" hint ".v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.word[0]), \
+               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])                                     \
+               : "memory")
+  if constexpr (kEvictFirst) {
+    STORE(".cs");
+  } else {
+    STORE("");
+  }
+#undef STORE
 }
 
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Counts as a write of any bytes to the cache line, which then need not be written back to memory.
+__device__ inline void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 // ---- Bulk copies, which the copy engine of sm_90 and later runs in the background. Addresses and
@@ -95,10 +108,23 @@ __device__ inline u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }
 
+template <bool kEvictFirst>
+__device__ inline u64 cache_policy() {
+  u64 policy;
+  if constexpr (kEvictFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 // Only a hint, which older GPUs go without.
+template <bool kEvictFirst>
 __device__ inline void prefetch_bulk(const void* address, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
+               "r"(bytes), "l"(cache_policy<kEvictFirst>()));
 #endif
 }
 
@@ -110,12 +136,13 @@ __device__ inline void init_bulk_barrier(u64* barrier) {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+template <bool kEvictFirst>
 __device__ inline void start_bulk_load(char* to, const char* from, u32 bytes, u64* barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy<kEvictFirst>())
       : "memory");
 }
 
@@ -129,11 +156,12 @@ __device__ inline void await_bulk_load(u64* barrier, u32 parity) {
       : "memory");
 }
 
+template <bool kEvictFirst>
 __device__ inline void start_bulk_store(char* to, const char* from, u32 bytes) {
   asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;\n"
       "cp.async.bulk.commit_group;" ::"l"(to),
-      "r"(shared_address(from)), "r"(bytes)
+      "r"(shared_address(from)), "r"(bytes), "l"(cache_policy<kEvictFirst>())
       : "memory");
 }
 

@@ -35,7 +35,8 @@ struct QuantizingCopy {
     const int first = first_channel(chunk);
     const auto* from = reinterpret_cast<const Vector*>(row + first * kElementBytes);
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) loaded_[i] = first < kHidden ? from[i] : Vector{};
+    for (int i = 0; i < kVectors; ++i)
+      loaded_[i] = first < kHidden ? ptx::load<true>(from + i) : Vector{};
   }
 
   __device__ void finish(char* row, char* scales, int chunk) const {
@@ -58,16 +59,17 @@ struct QuantizingCopy {
 #pragma unroll
     for (int i = 0; i < kLaneChannels / 4; ++i) fp8.words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
     const int first = first_channel(chunk);
-    for_each_address(row, [&](char* to) {
-      if (first < kHidden) store_unit(reinterpret_cast<decltype(fp8.unit)*>(to + first), fp8.unit);
+    for_each_address<kTopK>(row, [&](char* to) {
+      if (first < kHidden)
+        store_unit<false>(reinterpret_cast<decltype(fp8.unit)*>(to + first), fp8.unit);
     });
 
+    // Each lane that shares a scale takes it to another place, so that a place gets one write.
 #pragma unroll
-    for (int i = 0; i < kChunkScales; ++i) {
-      const float scale = from_lane(divide.scale, i * kLanesPerScale);
-      const int index = chunk * kChunkScales + i;
-      if (scales && index * kScaleChannels < kHidden)
-        reinterpret_cast<float*>(scales)[index] = scale;
+    for (int base = 0; base < kTopK; base += kLanesPerScale) {
+      auto* to = reinterpret_cast<float*>(from_lane(scales, base + lane_id() % kLanesPerScale));
+      const int index = chunk * kChunkScales + lane_id() / kLanesPerScale;
+      if (to && index * kScaleChannels < kHidden) to[index] = divide.scale;
     }
   }
 

@@ -54,27 +54,40 @@ __device__ inline ScaleWord load_scale_word(const char* scales, int word) {
   return packed;
 }
 
-// The whole warp copies a token's scales to each lane's row that is not kNone.
-__device__ inline void copy_scales(const Result& out, const char* scales, int row) {
-  constexpr int kInFlight = kScaleWords > kLanes ? 2 : 1;
+// A warp copies a token's scales, as a RowCopy does its row. `finish` writes them to each lane's
+// row that is not kNone.
+struct ScaleCopy {
+  __device__ void start(const char* scales) { load(scales_ = scales, 0); }
+
+  __device__ void finish(const Result& out, int row) {
 #pragma unroll 1
-  for (int base = 0; base < kScaleWords; base += kInFlight * kLanes) {
-    ScaleWord words[kInFlight] = {};
+    for (int base = 0; base < kScaleWords; base += kInFlight * kLanes) {
+      if (base > 0) load(scales_, base);
+      for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
+        const ScaleRow to(out, from_lane(row, first_lane(lanes)));
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int word = base + i * kLanes + lane_id();
-      if (word < kScaleWords) words[i] = load_scale_word(scales, word);
-    }
-    for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
-      const ScaleRow to(out, from_lane(row, first_lane(lanes)));
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int word = base + i * kLanes + lane_id();
-        if (word < kScaleWords) to[word] = words[i];
+        for (int i = 0; i < kInFlight; ++i) {
+          const int word = base + i * kLanes + lane_id();
+          if (word < kScaleWords) to[word] = words_[i];
+        }
       }
     }
   }
-}
+
+ private:
+  static constexpr int kInFlight = kScaleWords > kLanes ? 2 : 1;
+
+  __device__ void load(const char* scales, int base) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int word = base + i * kLanes + lane_id();
+      if (word < kScaleWords) words_[i] = load_scale_word(scales, word);
+    }
+  }
+
+  const char* scales_ = nullptr;
+  ScaleWord words_[kInFlight] = {};
+};
 
 // One warp writes the counts. They describe the rows that fitted, so that a reader stays in bounds.
 __device__ inline void write_counts(const Result& out, const RowMap& map, int local_experts) {

@@ -1,6 +1,7 @@
 // A handle's data: all that dispatch leaves behind for combine.
 #pragma once
 
+#include "cache.cuh"
 #include "endpoint.cuh"
 #include "nodes.cuh"
 #include "placement.cuh"
@@ -16,8 +17,8 @@ struct alignas(16) RoutingSummary {
   __device__ int arrivals() const { return clamp(num_arrivals, 0, kRanks * kMaxTokens); }
 
   // None after a reset: a rank that was lost may never have got the tokens that went to it.
-  __device__ int tokens_coming_home(const Endpoint& self) const {
-    if (resets == self.state->resets) return num_tokens;
+  __device__ int tokens_coming_home(const Endpoint& self, u32 resets_by_now) const {
+    if (resets == resets_by_now) return num_tokens;
     if (threadIdx.x == 0) report_bad_input(self, kStaleHandle, 0);
     return 0;
   }
@@ -83,6 +84,16 @@ struct Routing {
   // The tokens that came here, ordered by RowMap::arrival_in_turn, with kTopK terms each.
   __device__ Arrival* arrivals() const { return at<Arrival>(kRoutingArrivalsOffset); }
   __device__ Term* terms() const { return at<Term>(kRoutingTermsOffset); }
+
+  // The first block asks for the parts that a combine's send, or its receive, starts with.
+  __device__ void prefetch_arrivals() const {
+    prefetch(base, 0, sizeof(RoutingSummary));
+    if (blockIdx.x == 0) prefetch(base, kRoutingSpansOffset, kRoutingParcelsOffset);
+  }
+  __device__ void prefetch_replies() const {
+    prefetch(base, 0, sizeof(RoutingSummary));
+    if (blockIdx.x == 0) prefetch(base, kRoutingRepliesOffset, kRoutingArrivalsOffset);
+  }
 
   // At a relay: the slots of each source's parcel, and the kTopK places to which each one went.
   __device__ int* parcel_slots() const { return at<int>(kRoutingParcelsOffset); }

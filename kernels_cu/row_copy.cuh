@@ -1,5 +1,5 @@
 // A warp copies one chunk of a row to several places: `start` begins to read it, and `finish`
-// writes it to each lane's address that is not null. Other work can go between the two.
+// writes it to each address of the first kTopK lanes that is not null. Other work can go between.
 #pragma once
 
 #include "piece.cuh"
@@ -7,12 +7,13 @@
 // Through the warp's registers.
 template <int kBytes>
 struct VectorCopy {
+  static constexpr int kChunkBytes = Piece<kBytes, 4>::kPieceBytes;
   static constexpr int kChunks = Piece<kBytes, 4>::kPerRow;
 
   __device__ void follow_acquire() {}
   __device__ void start(const char* row, int chunk) { piece_.load(row, chunk); }
   __device__ void finish(char* row, int chunk) {
-    for_each_address(row, [&](char* to) { piece_.store(to, chunk); });
+    for_each_address<kTopK>(row, [&](char* to) { piece_.store(to, chunk); });
   }
   __device__ void precede_release() {}
   __device__ void precede_exit() {}
@@ -25,6 +26,7 @@ struct VectorCopy {
 // far more bytes are in flight than registers could hold.
 template <int kBytes>
 struct BulkCopy {
+  static constexpr int kChunkBytes = kStageBytes;
   static constexpr int kChunks = ceil_div(kBytes, kStageBytes);
   static_assert(kStageBytes == 0 || kWarps * (kStageBytes + sizeof(u64)) <= kSharedBytes);
 
@@ -33,21 +35,26 @@ struct BulkCopy {
     __syncwarp();
   }
 
-  // Between the wait for a peer and the first copy of what it sent.
-  __device__ void follow_acquire() { ptx::fence_bulk_copies(); }
+  // Between the wait for a peer and a barrier that precedes the first copy of what it sent. One
+  // fence on that path orders the whole block, and the last warp is the one with time to spare.
+  __device__ void follow_acquire() {
+    if (warp_id() == kWarps - 1) ptx::fence_bulk_copies();
+  }
 
   __device__ void start(const char* row, int chunk) {
     ptx::await_bulk_reads();
     // Now the stage is free of every lane's stores.
     __syncwarp();
     if (lane_id() == 0) {
-      ptx::start_bulk_load(stage(), row + chunk * kStageBytes, bytes_of(chunk), barrier());
+      ptx::start_bulk_load<kEvictsLoads>(stage(), row + chunk * kStageBytes, bytes_of(chunk),
+                                         barrier());
     }
   }
 
   __device__ void finish(char* row, int chunk) {
     ptx::await_bulk_load(barrier(), loads_++ & 1);
-    if (row) ptx::start_bulk_store(row + chunk * kStageBytes, stage(), bytes_of(chunk));
+    if (row)
+      ptx::start_bulk_store<kEvictsStores>(row + chunk * kStageBytes, stage(), bytes_of(chunk));
   }
 
   // Between the last copy and Send::publish, whose release covers only ordinary stores.

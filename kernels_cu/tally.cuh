@@ -28,6 +28,7 @@ struct Ids {
 
   __device__ int asked_count() const { return live_count ? *live_count : rows; }
   __device__ int count() const { return clamp(asked_count(), 0, rows); }
+  __device__ int row_bytes() const { return kTopK * (are_wide ? sizeof(i64) : sizeof(int)); }
   __device__ Run all() const { return {0, count()}; }
 
   __device__ i64 operator[](int entry) const {

@@ -6,7 +6,8 @@
 
 // A lane holds kSumUnits vectors of the sum, and has kSumRows rows in flight.
 struct WeightedSum {
-  using RowPiece = Piece<kRowBytes, kSumUnits, kEvictFirst>;
+  using RowPiece = Piece<kRowBytes, kSumUnits>;
+  static constexpr int kPieceBytes = RowPiece::kPieceBytes;
   static constexpr int kPerRow = RowPiece::kPerRow;
 
   int index;
@@ -21,7 +22,7 @@ struct WeightedSum {
       u32 loading = lanes;
 #pragma unroll
       for (int i = 0; i < kSumRows; ++i, loading = without_first(loading)) {
-        if (loading) pieces[i].load(from_lane(row, first_lane(loading)), index);
+        if (loading) pieces[i].load<kEvictsLoads>(from_lane(row, first_lane(loading)), index);
       }
 #pragma unroll
       for (int i = 0; i < kSumRows; ++i, lanes = without_first(lanes)) {
@@ -32,7 +33,7 @@ struct WeightedSum {
 
   __device__ void add_row(const char* row) {
     RowPiece piece;
-    piece.load(row, index);
+    piece.load<kEvictsLoads>(row, index);
     add(piece, 1.0f);
   }
 
@@ -40,7 +41,7 @@ struct WeightedSum {
     RowPiece rounded;
 #pragma unroll
     for (int unit = 0; unit < kSumUnits; ++unit) rounded.units[unit] = to_vector(sum[unit]);
-    rounded.store(row, index);
+    rounded.store<kEvictsStores>(row, index);
   }
 
  private:

@@ -42,6 +42,8 @@ class CombineCall(_HomewardCall):
         topk_weights: Any,
         bias: Any,
         out: Any,
+        *,
+        is_split: bool = False,
     ) -> None:
         super().__init__(endpoint, work, handle)
         geometry, planner = endpoint.geometry, endpoint.planner
@@ -77,7 +79,8 @@ class CombineCall(_HomewardCall):
         share = handle._direct
         direct = share.plan if share and share.holds("y", y_view.address) else None
         sums = Sums(count, address, biases, weights)
-        self._plan(work, planner.combine(rows, y_view.address, sums, self._routing, direct))
+        steps = planner.combine(rows, y_view.address, sums, self._routing, direct, is_split)
+        self._plan(work, steps)
 
 
 class CombineWeightsCall(_HomewardCall):

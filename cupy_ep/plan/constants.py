@@ -28,6 +28,10 @@ PHASES = ("dispatch", "combine")
 WAYS = ("to_peers", "to_relays", "from_relays")
 MOST_WAVES = 8
 
+# The kernels whose rows are the first to leave the L2 cache again: see cache.cuh.
+_EVICT_LOADS = ("dispatch_send", "combine_sum", "combine_relay", "combine_receive")
+_EVICT_STORES = ("dispatch_receive", "combine_receive")
+
 JUNCTION = Kernel("junction", {"kThreads": 32})
 
 
@@ -36,7 +40,6 @@ class SumTuning(NamedTuple):
     units: int  # Vectors of the sum that a lane holds.
     rows: int  # Rows that a lane has in flight.
     span: int  # Pieces that a warp sums for each look at the routing.
-    evict_first: bool = False  # Rows that were read make way for those still in the cache.
 
 
 class Tuning(NamedTuple):
@@ -53,12 +56,14 @@ class Tuning(NamedTuple):
     # With more tokens than this, a send keeps its rows and the receivers fetch them. That saves a
     # copy through memory, and costs a round trip over the link.
     keep_above: int = 256
+    # The most blocks that cast one token, when there are fewer tokens than SMs.
+    blocks_a_token: int = 8
     # The jobs that each warp of a combine's send takes before it has to ask for more.
     fixed_rounds: int = 4
     # With a network, the tokens that are packed, put or forwarded at a time. Ranks must agree.
     wave_tokens: int = 1024
-    send_sum: SumTuning = SumTuning(512, 4, 2, 1)
-    receive_sum: SumTuning = SumTuning(512, 2, 8, 1, evict_first=True)
+    send_sum: SumTuning = SumTuning(640, 4, 2, 1)
+    receive_sum: SumTuning = SumTuning(512, 2, 8, 1)
 
     @classmethod
     def for_architecture(cls, architecture: int) -> "Tuning":
@@ -134,6 +139,9 @@ def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) 
         "kMaxTokens": geometry.max_tokens,
         "kWaveTokens": tuning.wave_tokens_of(geometry),
         "kRowBytes": geometry.row_bytes,
+        "kCacheLineBytes": CACHE_LINE_BYTES,
+        "kEvictsLoads": name in _EVICT_LOADS,
+        "kEvictsStores": name in _EVICT_STORES,
         "kExact": geometry.exact,
         "kMostRepliesToOne": geometry.most_replies_to_one,
         "kMailboxes": geometry.mailboxes,
@@ -202,10 +210,10 @@ def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Pa
         **_message(geometry, payload, path),
         **_stages(0 if payload.cast else payload.row_bytes, tuning, first_rows_bytes),
         kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
+        kMostBlocksAToken=tuning.blocks_a_token if payload.cast else 1,
         kQuantize=payload.cast is not None,
         kScaleChannels=SCALE_CHANNELS,
         kPowerOfTwoScales=payload.cast in ("power_of_two", "ue8m0"),
-        kCacheLineBytes=CACHE_LINE_BYTES,
     )
 
 
@@ -235,7 +243,7 @@ def _sum_kernel(
     name: str, geometry: Geometry, tuning: Tuning, sums: SumTuning, **own: int
 ) -> Kernel:
     own |= {"kSumUnits": sums.units, "kSumRows": sums.rows, "kSpanPieces": sums.span}
-    own |= {"kThreads": sums.threads, "kEvictFirst": sums.evict_first}
+    own |= {"kThreads": sums.threads}
     return _exchange_kernel(name, geometry, tuning, **own)
 
 

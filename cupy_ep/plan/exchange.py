@@ -162,7 +162,12 @@ class Planner:
         scratch: int,
         direct: DirectMemory | None,
     ) -> list[Phase]:
-        blocks, waves = self._blocks_for(tokens.rows), self.network.waves_for(tokens.rows)
+        kernel = constants.dispatch_send(
+            self.geometry, self._tuning, form.payload, path_of(form, direct)
+        )
+        blocks_a_token = 1 if scratch else kernel.constants["kMostBlocksAToken"]
+        blocks = self._blocks_for(tokens.rows * blocks_a_token)
+        waves = self.network.waves_for(tokens.rows)
         ids = {
             "data": tokens.ids,
             "live_count": tokens.live_count,
@@ -170,9 +175,6 @@ class Planner:
             "are_wide": tokens.ids_are_wide,
         }
         counting = {"ids": ids, "counted": {"counts": scratch, "runs": blocks * waves}}
-        kernel = constants.dispatch_send(
-            self.geometry, self._tuning, form.payload, path_of(form, direct)
-        )
         may_keep = self.geometry.is_close_knit and not direct
         send = partial(
             kernel.launch,
@@ -230,23 +232,32 @@ class Planner:
         )
 
     def combine(
-        self, rows: Rows, y: int, sums: Sums, routing: int, direct: DirectMemory | None
+        self,
+        rows: Rows,
+        y: int,
+        sums: Sums,
+        routing: int,
+        direct: DirectMemory | None,
+        is_split: bool,
     ) -> Steps:
-        """`direct` is the result whose y this is, if any."""
+        """`direct` is the result whose y this is, if any. In a call that `is_split`, the caller
+        may reuse any other y after the send.
+        """
         geometry, tuning, per_expert = self.geometry, self._tuning, self.replies_per_expert(rows)
         # In other layouts a home rank would have to read a row for each expert over the link.
         direct = direct if rows.layout == "rank" and geometry.is_close_knit else None
         signature = _signature("combine", per_expert, direct and direct.number)
         common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
+        leaves_own_rows = rows.layout == "rank" and not (direct or is_split)
+        blocks = self._blocks_for(geometry.most_arrivals)
+        source = {"y": y, "capacity": rows.capacity, **common}
         if direct:
             send = self._plain("combine_offer").launch(1, **common)
+        elif per_expert or rows.layout == "rank":
+            kernel = constants.combine_copy(geometry, tuning, per_expert)
+            send = kernel.launch(blocks, leaves_own_rows=leaves_own_rows, **source)
         else:
-            if per_expert or rows.layout == "rank":
-                kernel = constants.combine_copy(geometry, tuning, per_expert)
-            else:
-                kernel = constants.combine_sum(geometry, tuning)
-            blocks = self._blocks_for(geometry.most_arrivals)
-            send = kernel.launch(blocks, y=y, capacity=rows.capacity, **common)
+            send = constants.combine_sum(geometry, tuning).launch(blocks, **source)
 
         bias, second_bias, *_ = *sums.biases, 0, 0
         receive = constants.combine_receive(geometry, tuning, per_expert, bool(direct)).launch(
@@ -256,7 +267,8 @@ class Planner:
             second_bias=second_bias,
             weights=sums.weights or routing + geometry.routing_offsets["weights"],
             y_of=direct.table + 8 * geometry.num_ranks if direct else 0,
-            capacity=direct.layout.capacity if direct else 0,
+            own_y=y if leaves_own_rows else 0,
+            capacity=direct.layout.capacity if direct else rows.capacity,
             rows=sums.rows,
             **common,
         )

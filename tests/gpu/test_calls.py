@@ -10,7 +10,7 @@ from cupy_ep import reference
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
 
-from .support import ClusterRanks, RoundTrip, fetch, handles, small_config, to_gpu
+from .support import ClusterRanks, RoundTrip, fetch, handles, poison, small_config, to_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -133,6 +133,17 @@ def test_two_micro_batches_overlap_on_two_buffers(ranks):
             for pending in [own.start_combine(y, h, out=out) for own, y, h, out in arguments]:
                 pending.wait()
             trip.verify()
+
+
+def test_y_may_be_reused_before_a_started_combine_is_waited_for(ranks):
+    trip = RoundTrip(ranks, [8, 8], layout="rank").load().dispatch()
+    arguments = zip(ranks.buffers, trip.y, handles(trip.got), trip.out, strict=True)
+    started = [own.start_combine(y, handle, out=out) for own, y, handle, out in arguments]
+    for y in trip.y:
+        poison(y)
+    for pending in started:
+        pending.wait()
+    trip.verify()
 
 
 def refused_calls(buffer, other):

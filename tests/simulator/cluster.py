@@ -203,7 +203,7 @@ class Dispatch:
 class Combine:
     """Of whatever `dispatch` played last. If that is direct, its own y is used."""
 
-    def __init__(self, dispatch, *, biases=0, new_weights=False):
+    def __init__(self, dispatch, *, biases=0, new_weights=False, is_split=False):
         self.dispatch, self.cluster = dispatch, dispatch.cluster
         self.cluster.calls.append(self)
         config, direct = self.cluster.config, dispatch.direct and dispatch.direct.plan
@@ -216,7 +216,8 @@ class Combine:
             sums = exchange.Sums(count, address(out), [*map(address, bias)], address(weights))
             routing = address(dispatch.routings[rank])
             self.arrays.append((y, out, bias, weights))
-            self.launches.append(planner.combine(rows, address(y), sums, routing, direct).launches)
+            steps = planner.combine(rows, address(y), sums, routing, direct, is_split)
+            self.launches.append(steps.launches)
 
     def play(self, rng, ranks=None):
         machine, config = self.cluster.machine, self.cluster.config
@@ -229,6 +230,7 @@ class Combine:
         self.ys = ys = [samples.expert_outputs(rng, config, got) for got in self.dispatch.expected]
         biases, weights = [], []
         self.results = results = []
+        ys_afterwards = []
         for rank in self.cluster.ranks if ranks is None else ranks:
             y, out, bias, new_weights = self.arrays[rank]
             machine.copy(rank, y, ys[rank])
@@ -237,12 +239,20 @@ class Combine:
             weights += [] if new_weights is None else [fill(rank, new_weights)]
             machine.launch(rank, *self.launches[rank])
             results.append(machine.snapshot(rank, out))
+            ys_afterwards.append(machine.snapshot(rank, y))
         if ranks is None:
             handles = [got.handle for got in self.dispatch.expected]
             expected = reference.combine(
                 config, ys, handles, topk_weights=weights or None, bias=biases
             )
-            self.cluster.checks.append(lambda: compare.combines(results, expected))
+
+            def check():
+                compare.combines(results, expected)
+                assert [y.tobytes() for y in ys_afterwards] == [y.tobytes() for y in ys], (
+                    "y changed"
+                )
+
+            self.cluster.checks.append(check)
         return self
 
 

@@ -18,6 +18,7 @@ STRIDE = 1 if settings().max_examples > 100 else 37
 
 def count_wrong(dtype, *edits):
     constants = {"kThreads": 32, "kHidden": 128, "kScaleChannels": 128, "kPowerOfTwoScales": False}
+    constants |= {"kTopK": 1, "kCacheLineBytes": 128}
     kernel = KernelOfTests("division", constants | element_constants(dtype))
     end = int(np.array(ml_dtypes.finfo(dtype).max, dtype).view(np.uint16)) + 1
     wrong, machine = np.zeros(1, "int64"), Machine(1, 0, edits)

@@ -13,13 +13,14 @@ from tests import compare, samples
 
 from .cluster import Cluster, Combine, Dispatch
 from .machine import Stall
-from .toolchain import needs_compiler
+from .toolchain import Edit, needs_compiler
 
 pytestmark = needs_compiler
 
 TOKENS = [6, 3, 5, 6]
 TIMEOUT = 4.5
 NEVER = 2**63
+DEADLINE_NS = 6 * 10**9
 SEEDS = range(16)
 
 RAISING = {
@@ -98,6 +99,28 @@ def test_sixty_layers_spend_one_timeout_on_a_lost_rank(case):
         assert TIMEOUT <= cluster.waits(rank).sum(axis=0).max() < 2 * TIMEOUT
 
 
+def unnoticed_wrong_results(seed, *edits):
+    """A rank announces a direct dispatch just as the others' time for it is up."""
+    config, rng = ep.Config(9, 3, 16, 6, timeout=TIMEOUT), np.random.default_rng(seed)
+    cluster = Cluster(config, 4, sms=2, edits=edits)
+    batch = samples.batch(rng, config, TOKENS)
+    dispatch = Dispatch(cluster, batch, direct=True, layout="rank").play(batch, cluster.ranks)
+    cluster.run(seed, clock_runs=True, stall=Stall(seed % 4, 1, DEADLINE_NS))
+    wrong = []
+    for rank, got in enumerate(dispatch.results):
+        try:
+            compare.dispatch(got, dispatch.expected[rank], f"rank {rank}")
+        except AssertionError:
+            wrong += [] if cluster.error(rank) else [rank]
+    return wrong
+
+
+def test_a_direct_send_that_lost_a_peer_fools_nobody():
+    assert not any(unnoticed_wrong_results(seed) for seed in range(40))
+    unchecked = Edit("exchange.cuh", "has_lost_one |= has_lost(peer);", "")
+    assert any(unnoticed_wrong_results(seed, unchecked) for seed in range(40))
+
+
 def reference_from(sources, config, batch):
     ids = [
         own if rank in sources else np.full_like(own, -1) for rank, own in enumerate(batch.topk_idx)
@@ -124,7 +147,7 @@ def check_masked_layer(config, late, others, batch, got, ys, out):
 
 
 @pytest.mark.parametrize("case", MASKING)
-@pytest.mark.parametrize("until_ns", [NEVER, 6 * 10**9], ids=["dead", "wakes at the deadline"])
+@pytest.mark.parametrize("until_ns", [NEVER, DEADLINE_NS], ids=["dead", "wakes at the deadline"])
 def test_the_others_mask_a_rank_that_stops_and_stay_right(case, until_ns):
     masked = 0
     for seed in SEEDS:

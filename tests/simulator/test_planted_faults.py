@@ -22,7 +22,7 @@ CONFIG = Config(9, 3, 264, 140)
 HOST_PARITY = Edit("call.cuh", "return call & 1;", "return self.timeout_ns & 1;")
 SKIPPED_SIGNAL = Edit(
     "dispatch_send.cu",
-    "  if (is_last_wave) send.publish();",
+    "  if (is_last_wave) send.publish<kDirect>();",
     "  if (p.ids.rows > 0) return send.publish();\n  if (threadIdx.x == 0) p.self.state->call++;",
 )
 SLOT_OFF_BY_ONE = Edit(
@@ -50,7 +50,7 @@ FAULTS = {
     "no signal from an idle rank": SKIPPED_SIGNAL,
     "no signal to an idle peer": Edit(
         "exchange.cuh",
-        "if (buffer) raise_flag(buffer, self.rank)",
+        "if (buffer) raise_flag(buffer, self.rank, reason)",
         "if (buffer && *reinterpret_cast<int*>(mailbox_in(buffer, self.rank)))"
         "  raise_flag(buffer, self.rank)",
     ),
@@ -59,6 +59,9 @@ FAULTS = {
         "row_copy.cuh",
         "await_bulk_stores();\n    ptx::fence_bulk_copies();",
         "await_bulk_stores();",
+    ),
+    "a line dropped with the ticket in it": Edit(
+        "cache.cuh", "byte + kCacheLineBytes <= kBytes", "byte < kBytes"
     ),
     "a stage reused while stores read it": Edit("row_copy.cuh", "ptx::await_bulk_reads();", ""),
 }

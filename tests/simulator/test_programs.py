@@ -23,6 +23,7 @@ POWER_OF_TWO, UE8M0 = (
 # Ranks, config, payloads as (options, given), and tuning. Each payload is a build.
 SHAPES = {
     "small": (2, Config(8, 2, 384, 12), [PLAIN, ({}, "fp8")], BULK),
+    "few tokens": (2, Config(6, 3, 1152, 2), [FP8], BULK),
     "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [FP8, ({}, (1, 1))], BULK),
     "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))], BULK),
     "exact": (3, Config(7, 5, 24, 10, reduction="exact"), [PLAIN], BULK),
@@ -111,7 +112,8 @@ def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
             dispatch = draw(st.sampled_from(dispatches))
             may_reweigh = cluster.planners[0].replies_per_expert(dispatch.forms[0].rows)
             new_weights = may_reweigh and draw(st.booleans())
-            call = Combine(dispatch, biases=draw(st.integers(0, 2)), new_weights=new_weights)
+            biases, is_split = draw(st.integers(0, 2)), draw(st.booleans())
+            call = Combine(dispatch, biases=biases, new_weights=new_weights, is_split=is_split)
         elif action == "combine weights":
             call = CombineWeights(draw(st.sampled_from(dispatches)))
         else:

@@ -17,7 +17,7 @@ from .toolchain import COMPILER, SANITIZE, Edit, needs_compiler
 
 pytestmark = needs_compiler
 
-# Each with what the sanitizer must say.
+# Each with what must be said: by the sanitizer, or by the scheduler if nothing is mapped there.
 FAULTS = {
     "slot off by one": (SLOT_OFF_BY_ONE, "heap-buffer-overflow"),
     "one bin too many": (
@@ -30,7 +30,7 @@ FAULTS = {
     ),
     "no barrier after the row map": (
         Edit("row_map.cuh", "number_arrivals();\n    __syncthreads();", "number_arrivals();"),
-        "heap-buffer-overflow",
+        "an invalid address",
     ),
 }
 

@@ -28,6 +28,7 @@ inline Vector load(const Vector* address) {
   return *address;
 }
 
+template <bool kEvictFirst>
 inline void store(Vector* address, const Vector& value) {
   sim::step();
   *address = value;
@@ -35,13 +36,25 @@ inline void store(Vector* address, const Vector& value) {
 
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
+// Whoever reads the line after this gets a wrong result.
+inline void discard_line(const void* line) {
+  sim::step();
+  __builtin_memset(const_cast<void*>(line), 0xdd, 128);
+}
+
+template <bool kEvictFirst>
 inline void prefetch_bulk(const void* address, u32 bytes) {
   prefetch(address);
   prefetch(static_cast<const char*>(address) + bytes - 1);
 }
 
 using sim::await_bulk_load, sim::await_bulk_reads, sim::await_bulk_stores, sim::dynamic_shared,
-    sim::fence_bulk_copies, sim::init_bulk_barrier, sim::start_bulk_load, sim::start_bulk_store;
+    sim::fence_bulk_copies, sim::init_bulk_barrier;
+
+template <bool kEvictFirst>
+constexpr auto start_bulk_load = sim::start_bulk_load;
+template <bool kEvictFirst>
+constexpr auto start_bulk_store = sim::start_bulk_store;
 
 inline u32 to_bfloat16(float value) {
   const u32 bits = __float_as_uint(value);
