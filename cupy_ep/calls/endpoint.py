@@ -12,10 +12,11 @@ import numpy as np
 from ..config import Config
 from ..errors import Error
 from ..plan import exchange, status
-from ..plan.constants import Tuning
 from ..plan.kernels import Launch
 from ..plan.sizes import Geometry, control_offsets
+from ..plan.state import host_structs, initial_bytes, restarted_bytes
 from ..plan.traffic import Traffic
+from ..plan.tuning import Tuning, sm_budget
 from ..results import Handle
 from ..runtime.devices import Gpu
 from ..runtime.libraries import cupy
@@ -65,7 +66,7 @@ class Endpoint:
         # The capture, if any, of a send whose receive is not enqueued yet.
         self.unreceived: int | None = None
 
-        status_type = exchange.host_structs(self.geometry)[1]
+        status_type = host_structs(self.geometry)[1]
         pinned = cupy.cuda.alloc_pinned_memory(ctypes.sizeof(status_type))
         ctypes.memset(pinned.ptr, 0, ctypes.sizeof(status_type))
         self.status = status_type.from_address(pinned.ptr)
@@ -73,10 +74,10 @@ class Endpoint:
         self.memory: tuple[Any, ...] = memory, pinned
 
         self.address = buffers[rank]
-        self._initial = exchange.initial_bytes(self.geometry, rank, buffers, nvshmem)
+        self._initial = initial_bytes(self.geometry, rank, buffers, nvshmem)
         # Only the state: in memory that was zeroed beforehand, a peer's flag may be there already.
         self.write(self._initial[: control_offsets(len(buffers))["flags"] if is_zeroed else None])
-        sms = exchange.sm_budget(gpu.sms, sharers, config.num_sms)
+        sms = sm_budget(gpu.sms, sharers, config.num_sms)
         tuning = Tuning.for_architecture(gpu.architecture)
         self.planner = exchange.Planner(
             self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms, tuning, nvshmem
@@ -136,7 +137,7 @@ class Endpoint:
 
     def read_state(self) -> Any:
         """The GPU must be idle for this and the next three."""
-        state, runtime = exchange.host_structs(self.geometry)[0](), cupy.cuda.runtime
+        state, runtime = host_structs(self.geometry)[0](), cupy.cuda.runtime
         where = ctypes.addressof(state), self.address
         with self.gpu.current():
             runtime.memcpy(*where, ctypes.sizeof(state), runtime.memcpyDeviceToHost)
@@ -152,7 +153,7 @@ class Endpoint:
             self.gpu.idle_stream.synchronize()
 
     def restart(self, call: int) -> None:
-        self.write(exchange.restarted_bytes(self._initial, self.read_state(), call))
+        self.write(restarted_bytes(self._initial, self.read_state(), call))
         status.forget_losses(self.status)
 
     def traffic(self) -> Traffic:

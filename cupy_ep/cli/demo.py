@@ -18,6 +18,7 @@ from ..plan.checks import check_integer
 from ..plan.experts import dequantize_kernel, matmul_kernel
 from ..plan.formats import Payload
 from ..plan.sizes import MAX_RANKS, Geometry
+from ..plan.tuning import Tuning
 from ..runtime import compiler
 from ..runtime.devices import count_gpus, why_no_gpu
 from ..runtime.libraries import cupy
@@ -112,7 +113,7 @@ def _layer_in_numpy(config: Config, num_ranks: int) -> list[list[Step]]:
 
 
 def _compile_kernels(config: Config, num_ranks: int) -> None:
-    geometry, tuning = Geometry.of(config, num_ranks), constants.Tuning()
+    geometry, tuning = Geometry.of(config, num_ranks), Tuning()
     payload = Payload.choose(geometry, None, None, "fp8", "float32")
     for kernel in (
         constants.dispatch_send(geometry, tuning, payload, constants.Path()),

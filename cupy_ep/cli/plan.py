@@ -10,10 +10,10 @@ import numpy as np
 
 from ..config import Config
 from ..plan.checks import check_integer
-from ..plan.constants import Tuning
 from ..plan.formats import Payload
 from ..plan.sizes import MAX_RANKS, MAX_TOKENS, Geometry
 from ..plan.traffic import Flows, Forecast
+from ..plan.tuning import Tuning
 from .models import MODELS, Model
 
 # Past so many router scores, ranks take turns with the routings that were drawn so far.

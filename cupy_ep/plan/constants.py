@@ -18,6 +18,7 @@ from .sizes import (
     control_offsets,
     round_up,
 )
+from .tuning import MOST_WAVES, SumTuning, Tuning
 
 # The codes in a Status.
 BAD_EXPERT, BAD_TOKEN_COUNT, STALE_HANDLE = 1, 2, 3
@@ -26,54 +27,12 @@ PHASES = ("dispatch", "combine")
 
 # How a call crosses the network.
 WAYS = ("to_peers", "to_relays", "from_relays")
-MOST_WAVES = 8
 
 # The kernels whose rows are the first to leave the L2 cache again: see cache.cuh.
 _EVICT_LOADS = ("dispatch_send", "combine_sum", "combine_relay", "combine_receive")
 _EVICT_STORES = ("dispatch_receive", "combine_receive")
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
-
-
-class SumTuning(NamedTuple):
-    threads: int
-    units: int  # Vectors of the sum that a lane holds.
-    rows: int  # Rows that a lane has in flight.
-    span: int  # Pieces that a warp sums for each look at the routing.
-
-
-class Tuning(NamedTuple):
-    """The choices that change a kernel's speed and never its result.
-
-    A kernel has at most one block for each SM that it may use.
-    """
-
-    threads: int = 512
-    # Each warp's shared memory for bulk copies, at most. With 0, rows go through registers.
-    stage_bytes: int = 7168
-    # With more tokens than this, a dispatch counts them in a kernel of its own.
-    count_above: int = 256
-    # With more tokens than this, a send keeps its rows and the receivers fetch them. That saves a
-    # copy through memory, and costs a round trip over the link.
-    keep_above: int = 256
-    # The most blocks that cast one token, when there are fewer tokens than SMs.
-    blocks_a_token: int = 8
-    # The jobs that each warp of a combine's send takes before it has to ask for more.
-    fixed_rounds: int = 4
-    # With a network, the tokens that are packed, put or forwarded at a time. Ranks must agree.
-    wave_tokens: int = 1024
-    send_sum: SumTuning = SumTuning(640, 4, 2, 1)
-    receive_sum: SumTuning = SumTuning(512, 2, 8, 1)
-
-    @classmethod
-    def for_architecture(cls, architecture: int) -> "Tuning":
-        # Older GPUs have no copy engine, and sm_120 has too little shared memory for the stages.
-        return cls() if 90 <= architecture < 120 else cls(threads=1024, stage_bytes=0)
-
-    def wave_tokens_of(self, geometry: Geometry) -> int:
-        if not geometry.nodes.has_network:
-            return geometry.max_tokens
-        return max(self.wave_tokens, ceil_div(geometry.max_tokens, MOST_WAVES))
 
 
 class Path(NamedTuple):

@@ -3,19 +3,15 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import constants
-from .constants import Tuning
 from .direct import DirectMemory, path_of
 from .formats import LAYOUTS, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .network import Crossing, Network
-from .sizes import NUM_TOKENS_OFFSET, Geometry, ceil_div, control_offsets
-
-# A receive holds its SMs while it waits. These stay free for the work that a peer may be waiting
-# for in turn, such as another buffer's send.
-SPARE_SMS = 4
+from .sizes import NUM_TOKENS_OFFSET, Geometry, ceil_div
+from .tuning import Tuning
 
 _RESULT_FIELDS = (
     "x",
@@ -27,12 +23,6 @@ _RESULT_FIELDS = (
     "topk_idx",
     "topk_weights",
 )
-
-
-def sm_budget(device_sms: int, ranks_at_once: int, limit: int | None) -> int:
-    """The SMs that each of the ranks that run together on one GPU may occupy."""
-    share = max(1, (device_sms - SPARE_SMS) // ranks_at_once)
-    return share if limit is None else min(share, limit)
 
 
 class Tokens(NamedTuple):
@@ -82,30 +72,6 @@ class Steps(NamedTuple):
 def _signature(*facts: object) -> int:
     """A digest of what ranks must agree on in a call."""
     return zlib.crc32(repr(facts).encode())
-
-
-@cache
-def host_structs(geometry: Geometry) -> tuple[Any, Any]:
-    """The ctypes twins of State and Status."""
-    kernel = constants.plain_kernel("combine_offer", geometry, Tuning())
-    return kernel.struct("State"), kernel.struct("Status")
-
-
-def restarted_bytes(initial: bytes, state: Any, call: int) -> bytes:
-    """For a reset: a new buffer's state and flags, with the counters of `state`."""
-    fresh = type(state).from_buffer_copy(initial)
-    fresh.call, fresh.resets, fresh.traffic = call, state.resets + 1, state.traffic
-    return bytes(fresh).ljust(control_offsets(len(state.buffer_of))["waits"], b"\0")
-
-
-def initial_bytes(geometry: Geometry, rank: int, buffers: Sequence[int], nvshmem: bool) -> bytes:
-    """The start of a new buffer, up to its inbox. `buffers` has each rank's, as mapped here."""
-    if nvshmem:
-        # A put names its target by the address of the same place in this rank's own buffer.
-        near = geometry.nodes.neighbours(rank)
-        buffers = [buffers[peer if peer in near else rank] for peer in range(len(buffers))]
-    state = host_structs(geometry)[0](buffer_of=tuple(buffers), held_up_in=2**32 - 1)
-    return bytes(state).ljust(geometry.buffer_offsets["inbox"], b"\0")
 
 
 class Planner:

@@ -23,7 +23,14 @@ SOURCE_DIRECTORY = next(
 
 @cache
 def read_sources() -> Mapping[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(SOURCE_DIRECTORY.glob("*.cu*"))}
+    """By the name that an #include gives them: folder/file."""
+    paths = sorted(SOURCE_DIRECTORY.glob("*/*.cu*"))
+    return {f"{path.parent.name}/{path.name}": path.read_text("utf-8") for path in paths}
+
+
+def kernel_files() -> dict[str, str]:
+    """Each kernel's name, and the source that has it."""
+    return {Path(name).stem: name for name in read_sources() if name.endswith(".cu")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +59,7 @@ class Kernel:
     def files(self) -> dict[str, str]:
         """The kernel's file, then all that it includes."""
         available = {**read_sources(), "constants.h": self.constants_header}
-        names = [f"{self.name}.cu"]
+        names = [kernel_files()[self.name]]
         for name in names:
             names += sorted(set(re.findall(r'#include "(.+)"', available[name])) - set(names))
         return {name: available[name] for name in names}

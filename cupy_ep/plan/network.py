@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 from . import constants
-from .constants import WAYS, Tuning
+from .constants import WAYS
 from .formats import Payload
 from .kernels import Kernel, Launch, Phase
 from .sizes import DISPATCH_NUMBER_OFFSET, Geometry, ceil_div
+from .tuning import Tuning
 
 
 class Crossing(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .constants import Tuning
 from .formats import Payload
 from .sizes import Geometry, ceil_div
+from .tuning import Tuning
 
 _Array = np.ndarray[Any, Any]
 

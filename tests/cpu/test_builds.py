@@ -9,11 +9,12 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, Exchange, Experts, Layout
 from cupy_ep.plan import constants, experts, kernels
-from cupy_ep.plan.constants import Path, Tuning
+from cupy_ep.plan.constants import Path
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.nodes import Nodes
 from cupy_ep.plan.sizes import FP8, Geometry
+from cupy_ep.plan.tuning import Tuning
 from cupy_ep.runtime import compiler
 from tests.conftest import needs_nvrtc
 
@@ -82,10 +83,18 @@ def test_every_kernel_builds_without_a_warning(architecture):
         CASES[name] for name in ("decode-direct", "nodes-2x4-prefill-forward", "layout", "experts")
     ]
     built = build_all(cases, architecture)
-    files = {name for name in kernels.read_sources() if name.endswith(".cu")}
-    assert {f"{kernel.name}.cu" for kernel, _ in built} == files
+    assert {kernel.name for kernel, _ in built} == set(kernels.kernel_files())
     assert [log for _, log in built if "warning" in log] == []
     assert_shared_memory_fits(built, architecture)
+
+
+def test_includes_run_one_way():
+    below = {"common": set(), "experts": {"common"}, "layout": {"common"}, "exchange": {"common"}}
+    below |= {folder: {"common", "exchange"} for folder in ("dispatch", "combine")}
+    below["network"] = {"common", "exchange", "dispatch", "combine"}
+    for name, text in kernels.read_sources().items():
+        folder = name.partition("/")[0]
+        assert set(re.findall(r'#include "(\w+)/', text)) <= {folder, *below[folder]}, name
 
 
 def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
@@ -117,7 +126,9 @@ def test_the_network_kernels_link_with_nvshmem(name, architecture):
 
 def test_a_failed_link_shows_the_linkers_words(monkeypatch):
     edit_source(
-        monkeypatch, "layout_clear.cu", "__device__ void gone();\n__global__ void f() { gone(); }"
+        monkeypatch,
+        "layout/layout_clear.cu",
+        "__device__ void gone();\n__global__ void f() { gone(); }",
     )
     with pytest.raises(ep.Error, match=r"(?s)cannot link layout_clear with NVSHMEM.*gone"):
         compiler.build(kernels.Kernel("layout_clear", {"kThreads": 32}, links_nvshmem=True), 90)
@@ -143,7 +154,9 @@ def test_the_key_changes_with_a_header_a_constant_and_the_architecture(monkeypat
     key = compiler.cache_key
     keys = [key(small_kernel(), 90), key(small_kernel(64), 90), key(small_kernel(), 80)]
     assert key(small_kernel(), 90) == keys[0]
-    edit_source(monkeypatch, "basics.cuh", "\n")  # Which the kernel includes through another.
+    edit_source(
+        monkeypatch, "common/basics.cuh", "\n"
+    )  # Which the kernel includes through another.
     assert len({*keys, key(small_kernel(), 90)}) == 4
 
 
@@ -165,6 +178,6 @@ def test_a_damaged_or_unwritable_cache_costs_a_compile(cache, monkeypatch):
 
 
 def test_a_failed_build_shows_the_compilers_words(monkeypatch):
-    edit_source(monkeypatch, "ptx.cuh", "#error on purpose\n")
+    edit_source(monkeypatch, "common/ptx.cuh", "#error on purpose\n")
     with pytest.raises(ep.Error, match=r"(?s)cannot compile layout_clear for sm_90.*on purpose"):
         compiler.build(small_kernel(), 90)

@@ -15,10 +15,10 @@ import cupy_ep as ep
 from cupy_ep.cli import main
 from cupy_ep.cli.bench.cases import CASES
 from cupy_ep.group import _with_nodes
-from cupy_ep.plan.constants import Tuning
 from cupy_ep.plan.formats import Payload
 from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.traffic import Forecast
+from cupy_ep.plan.tuning import Tuning
 from cupy_ep.runtime import bootstrap, communicators
 from cupy_ep.runtime.libraries import pathfinder
 from tests.conftest import needs_nvrtc

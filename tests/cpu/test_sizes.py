@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cupy_ep import Config
-from cupy_ep.plan import exchange
 from cupy_ep.plan.formats import Payload, Rows
 from cupy_ep.plan.sizes import Geometry, control_offsets
+from cupy_ep.plan.state import host_structs
+from cupy_ep.plan.tuning import SPARE_SMS, sm_budget
 
 MIB = 2**20
 
@@ -64,10 +65,7 @@ def test_every_message_fits_its_mailbox(geometry, quantize):
     assert geometry.header_bytes + geometry.max_tokens * slot.nbytes <= geometry.mailbox_bytes
     assert geometry.max_tokens * geometry.row_bytes <= geometry.mailbox_bytes
     assert geometry.buffer_offsets["inbox"] % 128 == geometry.mailbox_bytes % 128 == 0
-    assert (
-        len(bytes(exchange.host_structs(geometry)[0]()))
-        <= control_offsets(geometry.num_ranks)["flags"]
-    )
+    assert len(bytes(host_structs(geometry)[0]())) <= control_offsets(geometry.num_ranks)["flags"]
 
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 8), st.randoms())
@@ -83,6 +81,6 @@ def test_the_default_capacity_holds_any_routing(max_tokens, top_k, alignment, ra
 
 @given(st.integers(1, 128), st.none() | st.integers(1, 200))
 def test_ranks_that_share_a_gpu_fit_side_by_side(ranks, limit):
-    budget = exchange.sm_budget(132, ranks, limit)
+    budget = sm_budget(132, ranks, limit)
     assert 1 <= budget <= (limit or 132)
-    assert budget * ranks <= 132 - exchange.SPARE_SMS
+    assert budget * ranks <= 132 - SPARE_SMS

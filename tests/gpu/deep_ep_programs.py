@@ -119,6 +119,21 @@ def normal_calls_of_any_length():
     buffer.destroy()
 
 
+def comm_and_its_stream():
+    assert deep_ep.Buffer.is_sm90_compiled()
+    deep_ep.Buffer.set_num_sms(2)
+    config = deep_ep.Buffer.get_combine_config(4)
+    assert config.num_sms == 2
+    buffer = deep_ep.Buffer(
+        None, config.get_nvl_buffer_size_hint(2 * HIDDEN, 4), comm=dist.group.WORLD
+    )
+    options = {"async_finish": True, "allocate_on_comm_stream": True, "config": config}
+    normal_round_trip(buffer, Batch(2, [20, 3, 7, 33]), **options)
+    assert buffer.get_comm_stream().cuda_stream != torch.cuda.current_stream().cuda_stream
+    deep_ep.Buffer.set_num_sms(20)
+    buffer.destroy()
+
+
 def routing_by_rank_alone():
     buffer, batch = normal_buffer(), Batch(2, [20, 3, 7, 33])
     x, ids, weights, counts, _, _ = buffer.dispatch(batch.x, **layout_of(buffer, batch.ids))
@@ -201,7 +216,11 @@ def low_latency_formats():
 
     y, out = scale_rows(batch, x), torch.empty_like(batch.x)
     arguments = batch.ids, batch.weights, handle
-    assert buffer.low_latency_combine(y, *arguments, out=out)[0] is out
+    waits.zero_()
+    time.sleep(0.2 * (batch.rank == 3))
+    options = {"out": out, "combine_wait_recv_cost_stats": waits}
+    assert buffer.low_latency_combine(y, *arguments, **options)[0] is out
+    assert batch.rank == 3 or waits[3] > 10**7
     same(out, batch.scaled_sums())
     buffer.get_next_low_latency_combine_buffer(handle)[...] = y
     same(buffer.low_latency_combine(y * 0, *arguments, zero_copy=True)[0], batch.scaled_sums())

@@ -1,17 +1,10 @@
 import json
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from cupy_ep.cli import main
 
 pytestmark = pytest.mark.gpu
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("arguments", [[], ["-n", "3"]])
@@ -46,12 +39,9 @@ def test_bench_draws_the_sweep(tmp_path):
     assert (tmp_path / "sweep.svg").read_text().count("tokens a rank") == 2
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
-def test_example(example):
-    for module in {"qwen3_moe": ["transformers"], "jax_layer": ["jax"]}.get(example.stem, []):
-        if not find_spec(module):
-            pytest.skip(f"needs {module}")
-    paths = os.pathsep.join([str(ROOT), *sys.path])
-    subprocess.run(
-        [sys.executable, example], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=300
-    )
+def test_bench_times_whole_calls_and_processes(tmp_path):
+    path = tmp_path / "figures.json"
+    assert main(["bench", "decode-direct-whole", "processes-1", "--json", str(path)]) == 0
+    whole, processes = json.loads(path.read_text())["cases"].values()
+    assert whole["dispatch"]["time_us"] > 0
+    assert processes["both"]["time_us"] > 0

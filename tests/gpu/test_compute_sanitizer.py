@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.plan.kernels import read_sources
+from cupy_ep.plan.kernels import kernel_files
 from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 
@@ -42,8 +42,8 @@ def run_every_kernel():
             ranks.check()
 
     # The junction does nothing, and only a concurrent cluster's graph has it.
-    launched = {f"{kernel.name}.cu" for kernel in current_gpu()._functions} | {"junction.cu"}
-    assert launched == {name for name in read_sources() if name.endswith(".cu")}
+    launched = {kernel.name for kernel in current_gpu()._functions} | {"junction"}
+    assert launched == set(kernel_files())
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])

@@ -19,7 +19,7 @@ RANKS = 4
 # Processes are slow to start, so each set of them runs several programs.
 PROGRAMS = [
     "normal_calls_of_any_length routing_by_rank_alone",
-    "worst_case_rows_in_a_graph",
+    "worst_case_rows_in_a_graph comm_and_its_stream",
     "low_latency_formats masks",
     "two_calls_in_flight a_gemm_in_a_graph_with_no_warm_up cupy_arrays_give_cupy_arrays",
 ]

@@ -54,8 +54,8 @@ def mpirun(ranks):
     return "mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)
 
 
-def program(function):
-    return sys.executable, "-c", f"import {__name__} as this; this.{function.__name__}()"
+def program(function, module=__name__):
+    return sys.executable, "-c", f"import {module} as this; this.{function.__name__}()"
 
 
 def report(group):

@@ -10,10 +10,11 @@ import numpy as np
 
 from cupy_ep import reference
 from cupy_ep.plan import exchange, status
-from cupy_ep.plan.constants import SumTuning, Tuning
 from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
 from cupy_ep.plan.formats import ArraySpec, Payload, ResultFormat, Rows, result_arrays
 from cupy_ep.plan.sizes import Geometry, control_offsets
+from cupy_ep.plan.state import host_structs, initial_bytes, restarted_bytes
+from cupy_ep.plan.tuning import SumTuning, Tuning
 from tests import compare, samples
 
 from .machine import Machine, SimulationError, address, garbage
@@ -43,12 +44,10 @@ class Cluster:
         self.checks = []
         self.calls = []  # Launches know the calls' arrays only by address.
 
-        state_type, status_type = exchange.host_structs(geometry)
+        state_type, status_type = host_structs(geometry)
         self.statuses = [status_type() for _ in self.ranks]
         buffers = [address(heap) for heap in self.machine.heaps]
-        self._initial = [
-            exchange.initial_bytes(geometry, rank, buffers, nvshmem) for rank in self.ranks
-        ]
+        self._initial = [initial_bytes(geometry, rank, buffers, nvshmem) for rank in self.ranks]
         self.states = [state_type.from_buffer(heap) for heap in self.machine.heaps]
         for rank in self.ranks:
             self._write(rank, self._initial[rank])
@@ -91,7 +90,7 @@ class Cluster:
     def reset(self):
         call = max(state.call for state in self.states)
         for rank, (state, record) in enumerate(zip(self.states, self.statuses, strict=True)):
-            self._write(rank, exchange.restarted_bytes(self._initial[rank], state, call))
+            self._write(rank, restarted_bytes(self._initial[rank], state, call))
             status.forget_losses(record)
 
     def waits(self, rank):

@@ -1,7 +1,7 @@
 // Exercises the NVSHMEM stand-in: each rank passes kRounds messages to the next through one outbox.
 
+#include "common/ptx.cuh"
 #include "nvshmem.h"
-#include "ptx.cuh"
 
 struct Params {
   int* outbox;  // [kWords], symmetric

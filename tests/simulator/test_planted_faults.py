@@ -8,6 +8,7 @@ import pytest
 
 from cupy_ep import Config
 from tests import samples
+from tests.manual import snippet
 
 from .cluster import BULK, Cluster, Combine, Dispatch
 from .machine import SimulationError
@@ -126,3 +127,4 @@ def test_a_deadlock_says_who_waits_for_what():
     assert caught.match(
         r"rank 0, dispatch_receive, block \d.* waits for the flag of rank 1 in half 1"
     )
+    assert set(snippet("testing.md", "text").splitlines()) <= set(str(caught.value).splitlines())

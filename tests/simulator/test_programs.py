@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cupy_ep import Config
-from cupy_ep.plan.constants import Tuning
+from cupy_ep.plan.tuning import Tuning
 from tests import samples
 
 from .cluster import BULK, VECTORS, Cluster, Combine, CombineWeights, Dispatch

@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,19 +88,19 @@ def load_kernels(kernels, edits=()):
 
 @cache
 def _load(kernel, edits):
-    files = kernel.files | {"ptx.cuh": (HOST / "ptx.cuh").read_text()}
-    for edit in edits:
-        if edit.file in files:
-            assert files[edit.file].count(edit.old) == 1, f"{edit} no longer fits the source"
-            files[edit.file] = files[edit.file].replace(edit.old, edit.new)
-    files["main.cpp"] = f'#include "cuda.h"\n#include "{kernel.name}.cu"\n#include "entry.h"\n'
+    files = kernel.files | {"common/ptx.cuh": (HOST / "ptx.cuh").read_text()}
+    for edit, name in product(edits, files):
+        if Path(name).name == edit.file:
+            assert files[name].count(edit.old) == 1, f"{edit} no longer fits the source"
+            files[name] = files[name].replace(edit.old, edit.new)
+    files["main.cpp"] = f'#include "cuda.h"\n#include "{next(iter(files))}"\n#include "entry.h"\n'
 
     folder = _workshop() / hashlib.sha256(repr((files, kernel.links_nvshmem)).encode()).hexdigest()
     if not folder.exists():
-        folder.mkdir()
         for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
-        flags = [*_KERNEL, f"-I{HOST}", f"-DKERNEL={kernel.name}"]
+        flags = [*_KERNEL, f"-I{folder}", f"-I{HOST}", f"-DKERNEL={kernel.name}"]
         flags += ["-DOVER_NVSHMEM"] if kernel.links_nvshmem else []
         flags += _SANITIZERS if SANITIZE in os.environ else []
         _compile(folder / "main.cpp", folder / "kernel.so", flags)

@@ -6,8 +6,8 @@ Nothing is timed: on one GPU a put is a copy by one warp, which says nothing abo
 from typing import NamedTuple
 
 from ...cluster import LocalCluster
-from ...plan.constants import Tuning
 from ...plan.traffic import Flows, Forecast, Traffic
+from ...plan.tuning import Tuning
 from .cases import Crossings
 from .exchange import capture_steps
 from .tools import require

@@ -1,7 +1,7 @@
-// The host twin of kernels_cu/ptx.cuh, without the tensor cores.
+// The host twin of kernels_cu/common/ptx.cuh, without the tensor cores.
 #pragma once
 
-#include "basics.cuh"
+#include "common/basics.cuh"
 
 namespace ptx {
 

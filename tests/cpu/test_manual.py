@@ -1,0 +1,83 @@
+"""The manual's snippets that need no GPU, its links and its repeated figures."""
+
+import inspect
+import re
+import shlex
+
+import pytest
+
+import cupy_ep as ep
+from cupy_ep.cli import main
+from cupy_ep.cli.bench.cases import CASES
+from tests.manual import PAGES, ROOT, snippet, snippets
+
+# Each is run here or in tests/gpu/test_manual.py. The simulator's sample report is compared in
+# tests/simulator/test_planted_faults.py.
+TESTED = {
+    "README.md": ["sh", "python"],
+    "api.md": ["text", "text"],
+    "deepep.md": ["diff"],
+    "faults.md": ["python"],
+    "frameworks.md": ["python"],
+    "nodes.md": ["sh", "sh"],
+    "testing.md": ["text"],
+    "training.md": ["python"],
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_snippet_is_left_without_a_test(page):
+    assert [language for language, _ in snippets(page)] == TESTED.get(page, [])
+
+
+def test_ci_runs_the_readmes_commands_to_the_letter():
+    commands = [line.partition("#")[0].strip() for line in snippet("README.md", "sh").splitlines()]
+    assert len(commands) == 2
+    assert set(commands) <= set((ROOT / ".ci/run").read_text().splitlines())
+
+
+def test_the_api_page_has_each_calls_parameters():
+    text = "".join(text for _, text in snippets("api.md"))
+    calls = dict(re.findall(r"buffer\.(\w+)\((.*?)\) ->", text, re.DOTALL))
+    assert set(calls) == {"dispatch", "combine", "combine_weights"}
+    for name, parameters in calls.items():
+        written = inspect.signature(eval(f"lambda self, {' '.join(parameters.split())}: None"))
+        real = inspect.signature(getattr(ep.Buffer, name))
+        for ours, theirs in zip(written.parameters.values(), real.parameters.values(), strict=True):
+            assert (ours.name, ours.kind) == (theirs.name, theirs.kind)
+            # None stands for "as in handle or out", and otherwise for the default on the page.
+            assert theirs.default in (ours.default, None)
+
+
+def test_the_changed_import_gives_deepeps_names():
+    names = {}
+    exec(snippet("deepep.md", "diff").partition("+ ")[2], names)
+    assert {"Buffer", "Config", "EventHandle", "EventOverlap"} <= set(dir(names["deep_ep"]))
+
+
+def test_the_plan_command(capsys):
+    assert main(shlex.split(snippet("nodes.md", "sh", "cupy-ep plan"))[1:]) == 0
+    assert "forwarded" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (file or page)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def rows_of_cases(page):
+    rows = re.findall(r"^\| `([\w-]+)` \|(.*)", PAGES[page].read_text(), re.MULTILINE)
+    return {case: set(re.findall(r"\d+ / \d+", rest)) for case, rest in reversed(rows)}
+
+
+def test_the_readme_repeats_the_benchmarks_figures():
+    headline, every = rows_of_cases("README.md"), rows_of_cases("benchmarks.md")
+    assert headline
+    assert set(headline) <= set(CASES)
+    for case, figures in headline.items():
+        assert figures <= every[case], case
