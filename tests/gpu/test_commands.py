@@ -44,4 +44,4 @@ def test_bench_times_whole_calls_and_processes(tmp_path):
     assert main(["bench", "decode-direct-whole", "processes-1", "--json", str(path)]) == 0
     whole, processes = json.loads(path.read_text())["cases"].values()
     assert whole["dispatch"]["time_us"] > 0
-    assert processes["both"]["time_us"] > 0
+    assert all(processes[step]["time_us"] > 0 for step in ("alone", "in a row"))

@@ -8,10 +8,7 @@ from ...layout import get_dispatch_layout
 from ...runtime.libraries import cupy
 from ..timing import median_microseconds
 from .cases import Layout
-from .tools import ROUNDS, Figure, copy_floors, require
-
-# A graph's own launch takes longer than this work, so it is also timed as one step of many.
-_CALLS_IN_A_ROW = 20
+from .tools import REPEATS, ROUNDS, Figure, copy_floors, require
 
 
 def measure(case: Layout) -> list[Figure]:
@@ -22,7 +19,7 @@ def measure(case: Layout) -> list[Figure]:
     nbytes = ids.nbytes + sum(array.nbytes for array in vars(expected).values())
 
     figures = []
-    for step, calls in (("alone", 1), ("in a row", _CALLS_IN_A_ROW)):
+    for step, calls in REPEATS.items():
         with capture() as graph:
             for _ in range(calls):
                 got = get_dispatch_layout(on_gpu, exchange.experts, exchange.ranks)

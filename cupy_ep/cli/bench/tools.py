@@ -11,6 +11,8 @@ from ...runtime.libraries import cupy
 from ..timing import median_microseconds
 
 ROUNDS = 50
+# Where a graph's own launch weighs much, the work is also timed as one step of many.
+REPEATS = {"alone": 1, "in a row": 20}
 _COPY_THREADS = 512
 
 
