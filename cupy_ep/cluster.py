@@ -226,11 +226,12 @@ class LocalCluster:
             for launches in by_rank:
                 work.launch(*launches)
             return
+        # Launched early, a few blocks would crowd onto the first SMs to come free.
+        fills_gpu = self._endpoints[0].config.num_sms is None
         with forked(work.stream, self._side_streams) as streams:
             for stream, launches in zip(streams, by_rank, strict=True):
                 for number, launch in enumerate(launches):
-                    # Launched early, the ranks' blocks would crowd onto the first SMs to come free.
-                    self._gpu.launch(launch, stream, early=number > 0)
+                    self._gpu.launch(launch, stream, early=number > 0 or fills_gpu)
 
 
 class _SharedMemory:
