@@ -28,10 +28,6 @@ PHASES = ("dispatch", "combine")
 # How a call crosses the network.
 WAYS = ("to_peers", "to_relays", "from_relays")
 
-# The kernels whose rows are the first to leave the L2 cache again: see cache.cuh.
-_EVICT_LOADS = ("dispatch_send", "combine_sum", "combine_relay", "combine_receive")
-_EVICT_STORES = ("dispatch_receive", "combine_receive")
-
 JUNCTION = Kernel("junction", {"kThreads": 32})
 
 
@@ -99,8 +95,9 @@ def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) 
         "kWaveTokens": tuning.wave_tokens_of(geometry),
         "kRowBytes": geometry.row_bytes,
         "kCacheLineBytes": CACHE_LINE_BYTES,
-        "kEvictsLoads": name in _EVICT_LOADS,
-        "kEvictsStores": name in _EVICT_STORES,
+        # Whether rows are the first to leave the L2 cache again: see cache.cuh.
+        "kEvictsLoads": False,
+        "kEvictsStores": False,
         "kExact": geometry.exact,
         "kMostRepliesToOne": geometry.most_replies_to_one,
         "kMailboxes": geometry.mailboxes,
@@ -170,6 +167,7 @@ def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Pa
         **_stages(0 if payload.cast else payload.row_bytes, tuning, first_rows_bytes),
         kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
         kMostBlocksAToken=tuning.blocks_a_token if payload.cast else 1,
+        kEvictsLoads=True,
         kQuantize=payload.cast is not None,
         kScaleChannels=SCALE_CHANNELS,
         kPowerOfTwoScales=payload.cast in ("power_of_two", "ue8m0"),
@@ -185,6 +183,7 @@ def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path:
         **_message(geometry, payload, path),
         **_stages(payload.row_bytes, tuning),
         kResultScaleBytes=payload.scale_bytes,
+        kEvictsStores=True,
         kPackScales=payload.cast == "ue8m0",
     )
 
@@ -208,13 +207,13 @@ def _sum_kernel(
 
 @cache
 def combine_sum(geometry: Geometry, tuning: Tuning) -> Kernel:
-    own = {"kWeighted": True, "kFixedRounds": tuning.fixed_rounds}
+    own = {"kWeighted": True, "kEvictsLoads": True, "kFixedRounds": tuning.fixed_rounds}
     return _sum_kernel("combine_sum", geometry, tuning, tuning.send_sum, **own)
 
 
 @cache
 def combine_relay(geometry: Geometry, tuning: Tuning) -> Kernel:
-    own = {"kWeighted": False, "kFollowsCollect": False}
+    own = {"kWeighted": False, "kEvictsLoads": True, "kFollowsCollect": False}
     return _sum_kernel("combine_relay", geometry, tuning, tuning.receive_sum, **own)
 
 
@@ -228,4 +227,5 @@ def combine_copy(geometry: Geometry, tuning: Tuning, per_expert: bool) -> Kernel
 @cache
 def combine_receive(geometry: Geometry, tuning: Tuning, per_expert: bool, direct: bool) -> Kernel:
     flags = {"kReplyPerExpert": per_expert, "kWeighted": per_expert, "kDirect": direct}
+    flags |= {"kEvictsLoads": direct, "kEvictsStores": True}
     return _sum_kernel("combine_receive", geometry, tuning, tuning.receive_sum, **flags)

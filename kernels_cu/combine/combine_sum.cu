@@ -37,7 +37,7 @@ __device__ void send_span(const Params& p, const Send& send, const Job& job, int
       in_range(job.term.row, p.capacity) ? p.y + i64(job.term.row) * kRowBytes : nullptr;
   // Registers hold only a piece of a few rows, so all the rest is asked for at once.
   const int offset = span * kSpanBytes;
-  if (row) ptx::prefetch_bulk<kEvictsLoads>(row + offset, min(kSpanBytes, kRowBytes - offset));
+  if (row) ptx::prefetch_bulk(row + offset, min(kSpanBytes, kRowBytes - offset), kEvictsLoads);
 
   char* reply = reply_of_rank(send, job.arrival);
   const int end = min((span + 1) * kSpanPieces, WeightedSum::kPerRow);

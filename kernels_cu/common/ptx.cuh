@@ -108,23 +108,18 @@ __device__ inline u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }
 
-template <bool kEvictFirst>
-__device__ inline u64 cache_policy() {
-  u64 policy;
-  if constexpr (kEvictFirst) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+__device__ inline u64 cache_policy(bool evict_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
 }
 
 // Only a hint, which older GPUs go without.
-template <bool kEvictFirst>
-__device__ inline void prefetch_bulk(const void* address, u32 bytes) {
+__device__ inline void prefetch_bulk(const void* address, u32 bytes, bool evict_first) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
-               "r"(bytes), "l"(cache_policy<kEvictFirst>()));
+               "r"(bytes), "l"(cache_policy(evict_first)));
 #endif
 }
 
@@ -136,13 +131,13 @@ __device__ inline void init_bulk_barrier(u64* barrier) {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-template <bool kEvictFirst>
-__device__ inline void start_bulk_load(char* to, const char* from, u32 bytes, u64* barrier) {
+__device__ inline void start_bulk_load(char* to, const char* from, u32 bytes, u64* barrier,
+                                       bool evict_first) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy<kEvictFirst>())
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(evict_first))
       : "memory");
 }
 
@@ -156,12 +151,11 @@ __device__ inline void await_bulk_load(u64* barrier, u32 parity) {
       : "memory");
 }
 
-template <bool kEvictFirst>
-__device__ inline void start_bulk_store(char* to, const char* from, u32 bytes) {
+__device__ inline void start_bulk_store(char* to, const char* from, u32 bytes, bool evict_first) {
   asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;\n"
       "cp.async.bulk.commit_group;" ::"l"(to),
-      "r"(shared_address(from)), "r"(bytes), "l"(cache_policy<kEvictFirst>())
+      "r"(shared_address(from)), "r"(bytes), "l"(cache_policy(evict_first))
       : "memory");
 }
 

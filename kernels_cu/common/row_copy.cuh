@@ -11,7 +11,7 @@ struct VectorCopy {
   static constexpr int kChunks = Piece<kBytes, 4>::kPerRow;
 
   __device__ void follow_acquire() {}
-  __device__ void start(const char* row, int chunk) { piece_.load(row, chunk); }
+  __device__ void start(const char* row, int chunk, bool = false) { piece_.load(row, chunk); }
   __device__ void finish(char* row, int chunk) {
     for_each_address<kTopK>(row, [&](char* to) { piece_.store(to, chunk); });
   }
@@ -41,20 +41,20 @@ struct BulkCopy {
     if (warp_id() == kWarps - 1) ptx::fence_bulk_copies();
   }
 
-  __device__ void start(const char* row, int chunk) {
+  __device__ void start(const char* row, int chunk, bool evict_first = kEvictsLoads) {
     ptx::await_bulk_reads();
     // Now the stage is free of every lane's stores.
     __syncwarp();
     if (lane_id() == 0) {
-      ptx::start_bulk_load<kEvictsLoads>(stage(), row + chunk * kStageBytes, bytes_of(chunk),
-                                         barrier());
+      ptx::start_bulk_load(stage(), row + chunk * kStageBytes, bytes_of(chunk), barrier(),
+                           evict_first);
     }
   }
 
   __device__ void finish(char* row, int chunk) {
     ptx::await_bulk_load(barrier(), loads_++ & 1);
     if (row)
-      ptx::start_bulk_store<kEvictsStores>(row + chunk * kStageBytes, stage(), bytes_of(chunk));
+      ptx::start_bulk_store(row + chunk * kStageBytes, stage(), bytes_of(chunk), kEvictsStores);
   }
 
   // Between the last copy and Send::publish, whose release covers only ordinary stores.

@@ -46,6 +46,11 @@ struct Delivery {
 
   __device__ int token() const { return clamp(ticket().token, 0, kMaxTokens - 1); }
 
+  // False if the sender has put the row in place, or has kept it for several ranks to read.
+  __device__ bool is_in_inbox(const RowMap& map) const {
+    return !kDirect && !map.keeps_rows[source];
+  }
+
   // The slot that holds the row and its scales.
   __device__ const char* contents(const Receive& receive, const RowMap& map,
                                   const Arrived& arrived) const {
@@ -68,7 +73,7 @@ __device__ char* payload_of(const Result& out, int row) {
 // Lane k fills the row of the token's choice number k.
 __device__ void place(const Result& out, const RowMap& map, const Delivery& token,
                       const char* contents, Copy& copy, int chunk) {
-  if constexpr (!kDirect) copy.start(contents, chunk);
+  if constexpr (!kDirect) copy.start(contents, chunk, token.is_in_inbox(map));
   ScaleCopy scales;
   if (kScalesInSlot && chunk == 0) scales.start(contents + kScalesOffset);
   const int k = lane_id();
@@ -169,8 +174,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const Delivery token(receive, map, chunk / Copy::kChunks);
     const char* contents = token.contents(receive, map, arrived);
     place(p.out, map, token, contents, copy, chunk % Copy::kChunks);
-    // A row that its sender kept has other readers, and a few rows are not worth the time.
-    if (!kDirect && !map.keeps_rows[token.source] && chunks > gridDim.x) {
+    // A few rows are not worth the time.
+    if (token.is_in_inbox(map) && chunks > gridDim.x) {
       discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(token.slot, chunk % Copy::kChunks);
     }
   }

@@ -123,7 +123,8 @@ __device__ void prefetch_tokens(const Params& p, Run run) {
   prefetch_rows(p.ids.data, p.ids.row_bytes());
   prefetch_rows(p.weights, kTopK * sizeof(float));
   prefetch_rows(p.scales, kScaleBytes);
-  prefetch_rows(p.x, kInputBytes);
+  // A bulk copy asks for the whole row at once by itself.
+  if constexpr (kQuantize) prefetch_rows(p.x, kInputBytes);
 }
 
 __device__ void await_announcements(const Params& p, Arrived& arrived) {

@@ -78,7 +78,8 @@ struct Send : Exchange {
     return index < ranks_in(node) ? self.state->buffer_of[first_rank_of(node) + index] : nullptr;
   }
 
-  // So that no load stands between the two fences. It also has `mailbox_at` find its own near.
+  // Loaded at once, so that no load stands between the two fences. That also brings the addresses
+  // for `mailbox_at` into the L1 cache.
   char* early_neighbour_;
 };
 

@@ -42,8 +42,7 @@ inline void discard_line(const void* line) {
   __builtin_memset(const_cast<void*>(line), 0xdd, 128);
 }
 
-template <bool kEvictFirst>
-inline void prefetch_bulk(const void* address, u32 bytes) {
+inline void prefetch_bulk(const void* address, u32 bytes, bool) {
   prefetch(address);
   prefetch(static_cast<const char*>(address) + bytes - 1);
 }
@@ -51,10 +50,13 @@ inline void prefetch_bulk(const void* address, u32 bytes) {
 using sim::await_bulk_load, sim::await_bulk_reads, sim::await_bulk_stores, sim::dynamic_shared,
     sim::fence_bulk_copies, sim::init_bulk_barrier;
 
-template <bool kEvictFirst>
-constexpr auto start_bulk_load = sim::start_bulk_load;
-template <bool kEvictFirst>
-constexpr auto start_bulk_store = sim::start_bulk_store;
+inline void start_bulk_load(char* to, const char* from, u32 bytes, u64* barrier, bool) {
+  sim::start_bulk_load(to, from, bytes, barrier);
+}
+
+inline void start_bulk_store(char* to, const char* from, u32 bytes, bool) {
+  sim::start_bulk_store(to, from, bytes);
+}
 
 inline u32 to_bfloat16(float value) {
   const u32 bits = __float_as_uint(value);
