@@ -216,12 +216,15 @@ def low_latency_formats():
 
     y, out = scale_rows(batch, x), torch.empty_like(batch.x)
     arguments = batch.ids, batch.weights, handle
-    waits.zero_()
-    time.sleep(0.2 * (batch.rank == 3))
-    options = {"out": out, "combine_wait_recv_cost_stats": waits}
-    assert buffer.low_latency_combine(y, *arguments, **options)[0] is out
-    assert batch.rank == 3 or waits[3] > 10**7
+    assert buffer.low_latency_combine(y, *arguments, out=out)[0] is out
     same(out, batch.scaled_sums())
+    # Not in the first call, whose compile may make any rank the late one.
+    waits.zero_()
+    for _ in range(3):
+        time.sleep(0.2 * (batch.rank == 3))
+        buffer.low_latency_combine(y, *arguments, combine_wait_recv_cost_stats=waits)
+        torch.cuda.synchronize()
+    assert batch.rank == 3 or waits[3] > 10**7
     buffer.get_next_low_latency_combine_buffer(handle)[...] = y
     same(buffer.low_latency_combine(y * 0, *arguments, zero_copy=True)[0], batch.scaled_sums())
     with pytest.raises(NotImplementedError, match="use_logfmt"):
