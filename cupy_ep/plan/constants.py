@@ -207,7 +207,8 @@ def _sum_kernel(
 
 @cache
 def combine_sum(geometry: Geometry, tuning: Tuning) -> Kernel:
-    own = {"kWeighted": True, "kEvictsLoads": True, "kFixedRounds": tuning.fixed_rounds}
+    evicts = geometry.max_tokens <= tuning.cached_tokens
+    own = {"kWeighted": True, "kEvictsLoads": evicts, "kFixedRounds": tuning.fixed_rounds}
     return _sum_kernel("combine_sum", geometry, tuning, tuning.send_sum, **own)
 
 

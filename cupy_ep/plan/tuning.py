@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
     # With more tokens than this, a send keeps its rows and the receivers fetch them. That saves a
     # copy through memory, and costs a round trip over the link.
     keep_above: int = 256
+    # With a larger max_tokens the replies outgrow the L2 cache, so making way for them only costs.
+    cached_tokens: int = 512
     # The most blocks that cast one token, when there are fewer tokens than SMs.
     blocks_a_token: int = 8
     # The jobs that each warp of a combine's send takes before it has to ask for more.
