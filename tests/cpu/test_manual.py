@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import shlex
 
 import pytest
@@ -81,3 +82,11 @@ def test_the_readme_repeats_the_benchmarks_figures():
     assert set(headline) <= set(CASES)
     for case, figures in headline.items():
         assert figures <= every[case], case
+
+
+def test_the_readmes_plot_is_drawn_from_the_benchmarks_table():
+    pytest.importorskip("matplotlib")
+    dispatch, _ = runpy.run_path(str(ROOT / "docs/draw_speed.py"))["draw"]().axes
+    ours, theirs = dispatch.texts[2].get_text().removesuffix(" µs").split(" against ")
+    firsts = {pair.partition(" ")[0] for pair in rows_of_cases("README.md")["decode"]}
+    assert {ours, theirs} == firsts
