@@ -4,7 +4,7 @@ The names below are the public API. So is `cupy_ep.torch`, which has to be impor
 Every other module and name may change.
 """
 
-from . import deep_ep, experts, plots, reference
+from . import experts, plots, reference
 from .buffer import Buffer, Pending
 from .cluster import LocalCluster
 from .config import Config
@@ -13,8 +13,12 @@ from .graph import Graph, capture
 from .group import Group, init
 from .launcher import spawn
 from .layout import get_dispatch_layout
+from .plan.paths import Path
 from .results import Dispatched, DispatchLayout, Handle, Statistics
 from .runtime.dlpack import Fp8Array
+
+# isort: split
+from . import deep_ep  # Last, since it is built on the names above.
 
 __version__ = "0.1.0"
 
@@ -31,6 +35,7 @@ __all__ = [
     "Group",
     "Handle",
     "LocalCluster",
+    "Path",
     "PeerTimeoutError",
     "Pending",
     "RoutingError",

@@ -2,47 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from .calls import health
+from .calls import executor, health
+from .calls.call import Allocator, Call
 from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
-from .calls.endpoint import Call, Endpoint
-from .calls.result import Options, empty_result
-from .calls.shortcut import Attempt
+from .calls.endpoint import Endpoint, cancelling
+from .calls.result import empty_result
+from .calls.turns import Start
 from .config import Config
 from .errors import Error
 from .group import Group
+from .plan.checks import check_choice
+from .plan.formats import Options
+from .plan.paths import Path
 from .plan.status import lost_ranks
 from .results import Dispatched, Handle, Statistics
 from .runtime.ranges import annotated
 from .runtime.submission import Submission
+from .runtime.symmetric import Reserve
 
 Result = TypeVar("Result")
+
+_CALLS = ("dispatch", "start_dispatch", "combine", "start_combine", "combine_weights")
 
 
 class Pending(Generic[Result]):
     """A call whose send is enqueued. It holds no SM until `wait` enqueues the receive."""
 
-    def __init__(self, endpoint: Endpoint, work: Submission, call: Call) -> None:
-        _send(work, call)
-        endpoint.unreceived = work.capture
-        self._endpoint, self._call = endpoint, call
-        self._send: Submission | None = work
+    _result: Result
+
+    def __init__(self, work: Submission, call: Call, first: Any) -> None:
+        self._start = Start.new(is_seen=work.capture is None or work.capture.is_ours)
+        executor.send(work, call, self._start)
+        self._is_captured = work.capture is not None
+        self._rest: tuple[Call, Any, Any] | None = call, work.requested, first
 
     @annotated
     def wait(self) -> Result:
         """Enqueues the receive and returns the result. The host does not wait."""
-        if self._send is not None:
-            self._endpoint.require_open()
-            with self._send.sequel() as work:
-                if work.is_captured != self._send.is_captured:
+        if self._rest is not None:
+            call, stream, first = self._rest
+            with Submission(call.endpoint.gpu, stream, first) as work:
+                if (work.capture is not None) != self._is_captured:
                     raise Error("a call's start and its wait() must both be captured, or neither")
-                self._endpoint.enter(work)
-                self._endpoint.unreceived = self._send = None
-                _receive(work, self._call)
-        return self._call.result
+                call.endpoint.enter(work, resumes=self._start)
+                if work.capture and not work.capture.is_ours:
+                    self._start.is_seen = False
+                self._result, self._rest = executor.receive(work, call, self._start), None
+        return self._result
 
 
 class Buffer:
@@ -52,16 +62,17 @@ class Buffer:
     graphs. docs/api.md describes the arguments in full.
     """
 
-    def __init__(self, group: Group, config: Config) -> None:
+    def __init__(self, group: Group, config: Config, *, reserve: Reserve | None = None) -> None:
+        """Its memory comes from the group's `reserve`, if there is one with room."""
         if not isinstance(group, Group):
             raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
-        self._endpoint = group._connect(config)
+        self._endpoint = group._connect(config, reserve)
         self._group: Group | None = group
 
     @classmethod
-    def _around(cls, endpoint: Endpoint, group: Group | None = None) -> Buffer:
+    def _around(cls, endpoint: Endpoint) -> Buffer:
         buffer = cls.__new__(cls)
-        buffer._endpoint, buffer._group = endpoint, group
+        buffer._endpoint, buffer._group = endpoint, None
         return buffer
 
     @property
@@ -94,9 +105,11 @@ class Buffer:
         expert_alignment: int | None = None,
         capacity: int | None = None,
         sync: bool = False,
+        zero_unused: bool = False,
         num_tokens: Any = None,
         handle: Handle | None = None,
         out: Dispatched | None = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> Dispatched:
         """Sends each token to the ranks of its experts, and returns the tokens that came here.
@@ -113,21 +126,17 @@ class Buffer:
             expert_alignment: Each expert's rows start on a multiple of this; 1 by default.
             capacity: Rows of the result; the worst case by default.
             sync: Wait for the counts and return exactly sized arrays.
+            zero_unused: Zero the rows that hold no token.
             num_tokens: An int32 on the GPU: only so many of the T tokens are sent.
             handle: Repeat that dispatch's routing and layout, in place of `topk_idx`.
             out: An earlier or empty result to write into, handle included.
+            allocator: From a shape and a dtype's name, makes each array of a new result.
             stream: By default the current stream of the framework that owns `x`.
         """
-        options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
-        arrays = (x, topk_idx, topk_weights, scales, num_tokens)
-        attempt = Attempt.at_dispatch(self._endpoint, (options, sync), arrays, handle, out)
-        if out is not None and attempt.launch(stream):
-            out.handle._num_tokens = x.shape[0]
-            return out
-        with Submission(self._endpoint.gpu, stream, x) as work:
-            call = DispatchCall(self._endpoint, work, options, sync, *arrays, handle, out)
-            attempt.remember(work, call)
-            return _run(work, call)
+        inputs = x, topk_idx, topk_weights, scales, num_tokens
+        options = layout, quantize, scale_format, scale_order, expert_alignment, capacity
+        arguments = inputs, options, handle, out, sync, zero_unused, allocator
+        return self._call(DispatchCall, arguments, stream, x)
 
     @annotated
     def start_dispatch(
@@ -144,17 +153,18 @@ class Buffer:
         expert_alignment: int | None = None,
         capacity: int | None = None,
         sync: bool = False,
+        zero_unused: bool = False,
         num_tokens: Any = None,
         handle: Handle | None = None,
         out: Dispatched | None = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> Pending[Dispatched]:
         """The send of `dispatch`. The buffer takes no other call until `wait()`."""
-        options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
-        arrays = (x, topk_idx, topk_weights, scales, num_tokens, handle, out)
-        with Submission(self._endpoint.gpu, stream, x) as work:
-            call = DispatchCall(self._endpoint, work, options, sync, *arrays, may_wait=False)
-            return Pending(self._endpoint, work, call)
+        inputs = x, topk_idx, topk_weights, scales, num_tokens
+        options = layout, quantize, scale_format, scale_order, expert_alignment, capacity
+        arguments = inputs, options, handle, out, sync, zero_unused, allocator
+        return self._call(DispatchCall, arguments, stream, x, is_split=True)
 
     @annotated
     def combine(
@@ -164,7 +174,9 @@ class Buffer:
         *,
         topk_weights: Any = None,
         bias: Any = None,
+        weighted: bool = True,
         out: Any = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> Any:
         """Brings the experts' outputs home and returns each token's sum, [T, hidden].
@@ -174,16 +186,13 @@ class Buffer:
             handle: That dispatch's handle.
             topk_weights: [T, top_k] float32 in place of the dispatch's; exact reduction only.
             bias: [T, hidden] to add before rounding, or a tuple of two.
+            weighted: If False, a token's rows are only summed.
             out: [T, hidden] to write into.
+            allocator: Makes `out` if that is None, from a shape and a dtype's name.
             stream: By default the current stream of the framework that owns `y`.
         """
-        attempt = Attempt.at_combine(self._endpoint, y, handle, topk_weights, bias, out)
-        if attempt.launch(stream):
-            return out
-        with Submission(self._endpoint.gpu, stream, y) as work:
-            call = CombineCall(self._endpoint, work, y, handle, topk_weights, bias, out)
-            attempt.remember(work, call)
-            return _run(work, call)
+        arguments = y, handle, topk_weights, bias, out, weighted, allocator
+        return self._call(CombineCall, arguments, stream, y)
 
     @annotated
     def start_combine(
@@ -193,19 +202,24 @@ class Buffer:
         *,
         topk_weights: Any = None,
         bias: Any = None,
+        weighted: bool = True,
         out: Any = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> Pending[Any]:
         """The send of `combine`. The buffer takes no other call until `wait()`."""
-        with Submission(self._endpoint.gpu, stream, y) as work:
-            call = CombineCall(
-                self._endpoint, work, y, handle, topk_weights, bias, out, is_split=True
-            )
-            return Pending(self._endpoint, work, call)
+        arguments = y, handle, topk_weights, bias, out, weighted, allocator
+        return self._call(CombineCall, arguments, stream, y, is_split=True)
 
     @annotated
     def combine_weights(
-        self, values: Any, handle: Handle, *, out: Any = None, stream: Any = None
+        self,
+        values: Any,
+        handle: Handle,
+        *,
+        out: Any = None,
+        allocator: Allocator | None = None,
+        stream: Any = None,
     ) -> Any:
         """Brings a number for each row home, such as its weight's gradient: float32 [T, top_k].
 
@@ -213,10 +227,19 @@ class Buffer:
             values: float32, entry for entry with the dispatch's `topk_weights`.
             handle: That dispatch's handle.
             out: [T, top_k] to write into.
+            allocator: Makes `out` if that is None, from a shape and a dtype's name.
             stream: By default the current stream of the framework that owns `values`.
         """
-        with Submission(self._endpoint.gpu, stream, values) as work:
-            return _run(work, CombineWeightsCall(self._endpoint, work, values, handle, out))
+        return self._call(CombineWeightsCall, (values, handle, out, allocator), stream, values)
+
+    def path(self, call: str, /, *args: Any, **options: Any) -> Path:
+        """The way that a call would take, and why. Nothing is sent, allocated or compiled.
+
+        Args:
+            call: The name of one of the five calls above; the other arguments are that call's.
+        """
+        check_choice("call", call, _CALLS)
+        return getattr(_Rehearsal._around(self._endpoint), call)(*args, **options)
 
     def empty_dispatched(
         self,
@@ -230,6 +253,7 @@ class Buffer:
         expert_alignment: int | None = None,
         capacity: int | None = None,
         direct: bool = False,
+        allocator: Allocator | None = None,
     ) -> Dispatched:
         """An `out=` for dispatches with these arguments. Only shapes and dtypes are read from `x`
         and `scales`, which are needed only for tokens that are already quantized.
@@ -241,14 +265,11 @@ class Buffer:
             raise Error("in a LocalCluster, direct results come from its own empty_dispatched")
         options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
         share = self._group._share if direct and self._group else None
-        return empty_result(self._endpoint, options, x, scales, share)
+        return empty_result(self._endpoint, options, x, scales, share, allocator)
 
     def check(self) -> None:
         """Waits for the GPU, and raises what went wrong on it since the last check."""
-        self._endpoint.require_open()
-        self._endpoint.gpu.synchronize("check()")
-        if error := self._endpoint.take_error():
-            raise error
+        health.check([self._endpoint])
 
     def poll(self) -> None:
         """Raises if the GPU has so far lost a peer or met a different call. Never waits."""
@@ -270,7 +291,8 @@ class Buffer:
     def reset(self) -> None:
         """Brings every rank back, after masks or errors. Collective, and waits for the GPU.
 
-        Graphs and results stay valid. A handle serves `combine` again once a dispatch refills it.
+        A call that was only started is dropped. Graphs and results stay valid.
+        A handle serves `combine` again once a dispatch refills it.
         """
         if self._group is None:
             raise Error("in a LocalCluster, all ranks are reset by its own reset()")
@@ -281,9 +303,12 @@ class Buffer:
         return health.statistics(self._endpoint, clear, stream)
 
     def close(self) -> None:
-        """Waits for the GPU and gives up the memory. Not collective; a second call does nothing."""
+        """Waits for the GPU and gives up the memory. Not collective; a second call does nothing.
+
+        It warns of an error that no `check` has raised.
+        """
         if not self._endpoint.is_closed:
-            self._endpoint.gpu.synchronize("close()")
+            self._endpoint.gpu.synchronize("close()", cancelling([self._endpoint]))
             self._endpoint.close()
 
     def __enter__(self) -> Buffer:
@@ -294,19 +319,32 @@ class Buffer:
             self._endpoint.cancel_waits()
         self.close()
 
+    def _call(
+        self,
+        make: Callable[..., Call],
+        arguments: tuple[Any, ...],
+        stream: Any,
+        first: Any,
+        is_split: bool = False,
+    ) -> Any:
+        endpoint = self._endpoint
+        with Submission(endpoint.gpu, stream, first) as work:
+            endpoint.enter(work)
+            if is_split:
+                return Pending(work, make(work, endpoint, *arguments, True), first)
+            return executor.run(work, [make(work, endpoint, *arguments)])[0]
 
-def _send(work: Submission, call: Call) -> None:
-    for phase in call.steps.sends:
-        work.launch(*phase)
 
+class _Rehearsal(Buffer):
+    """Its calls stop when they have their plans, and return the paths."""
 
-def _receive(work: Submission, call: Call) -> None:
-    for phase in call.steps.awaits:
-        work.launch(*phase)
-    work.launch(call.receive(work))
-
-
-def _run(work: Submission, call: Call) -> Any:
-    _send(work, call)
-    _receive(work, call)
-    return call.result
+    def _call(
+        self,
+        make: Callable[..., Call],
+        arguments: tuple[Any, ...],
+        stream: Any,
+        first: Any,
+        is_split: bool = False,
+    ) -> Any:
+        with Submission(self._endpoint.gpu, stream, first) as work:
+            return make(work, self._endpoint, *arguments, *[True] * is_split).program.plan.path

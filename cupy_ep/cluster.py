@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .buffer import Buffer
-from .calls import health
+from .calls import executor, health
+from .calls.call import Allocator, Call
 from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
-from .calls.endpoint import Call, Endpoint
-from .calls.result import Options, empty_result
+from .calls.endpoint import Endpoint
+from .calls.result import empty_result
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
-from .plan.constants import JUNCTION
-from .plan.kernels import Phase
+from .plan.formats import Options
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
 from .runtime.ranges import annotated
-from .runtime.streams import forked
 from .runtime.submission import Submission
 
 
@@ -74,9 +73,11 @@ class LocalCluster:
         expert_alignment: int | None = None,
         capacity: int | Sequence[int | None] | None = None,
         sync: bool = False,
+        zero_unused: bool = False,
         num_tokens: Sequence[Any] | None = None,
         handle: Sequence[Handle] | None = None,
         out: Sequence[Dispatched] | None = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> list[Dispatched]:
         """`Buffer.dispatch` on every rank. `capacity` is one number, or a list."""
@@ -91,12 +92,11 @@ class LocalCluster:
             out=out,
         )
         common = (layout, quantize, scale_format, scale_order, expert_alignment)
-        with Submission(self._gpu, stream, x[0] if x else None) as work:
-            calls = [
-                DispatchCall(endpoint, work, Options(*common, rows), sync, *arrays)
-                for endpoint, rows, *arrays in ranks
-            ]
-            return self._run(work, calls)
+        arguments = [
+            (inputs, (*common, rows), own_handle, own_out, sync, zero_unused, allocator)
+            for rows, *inputs, own_handle, own_out in ranks
+        ]
+        return self._call(DispatchCall, arguments, stream, x)
 
     @annotated
     def combine(
@@ -106,14 +106,14 @@ class LocalCluster:
         *,
         topk_weights: Sequence[Any] | None = None,
         bias: Sequence[Any] | None = None,
+        weighted: bool = True,
         out: Sequence[Any] | None = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> list[Any]:
         """`Buffer.combine` on every rank."""
         ranks = self._by_rank(y=y, handle=handle, topk_weights=topk_weights, bias=bias, out=out)
-        with Submission(self._gpu, stream, y[0] if y else None) as work:
-            calls = [CombineCall(endpoint, work, *arrays) for endpoint, *arrays in ranks]
-            return self._run(work, calls)
+        return self._call(CombineCall, [(*own, weighted, allocator) for own in ranks], stream, y)
 
     @annotated
     def combine_weights(
@@ -122,13 +122,12 @@ class LocalCluster:
         handle: Sequence[Handle],
         *,
         out: Sequence[Any] | None = None,
+        allocator: Allocator | None = None,
         stream: Any = None,
     ) -> list[Any]:
         """`Buffer.combine_weights` on every rank."""
         ranks = self._by_rank(values=values, handle=handle, out=out)
-        with Submission(self._gpu, stream, values[0] if values else None) as work:
-            calls = [CombineWeightsCall(endpoint, work, *arrays) for endpoint, *arrays in ranks]
-            return self._run(work, calls)
+        return self._call(CombineWeightsCall, [(*own, allocator) for own in ranks], stream, values)
 
     def empty_dispatched(
         self,
@@ -142,6 +141,7 @@ class LocalCluster:
         expert_alignment: int | None = None,
         capacity: int | Sequence[int | None] | None = None,
         direct: bool = False,
+        allocator: Allocator | None = None,
     ) -> list[Dispatched]:
         """`Buffer.empty_dispatched` on every rank."""
         ranks = self._by_rank(capacity=self._for_each_rank(capacity), x=x, scales=scales)
@@ -149,8 +149,8 @@ class LocalCluster:
         share = _SharedMemory(len(ranks)) if direct else None
         try:
             return [
-                empty_result(endpoint, Options(*common, rows), own_x, own_scales, share)
-                for endpoint, rows, own_x, own_scales in ranks
+                empty_result(endpoint, Options(*common, rows), own_x, own_scales, share, allocator)
+                for endpoint, (rows, own_x, own_scales) in zip(self._endpoints, ranks, strict=True)
             ]
         finally:
             # Even if only some ranks got theirs, all number the next one alike.
@@ -160,11 +160,7 @@ class LocalCluster:
 
     def check(self) -> None:
         """Waits for the GPU, and raises the error of the lowest rank that has one."""
-        self._endpoints[0].require_open()
-        self._gpu.synchronize("check()")
-        for error in [endpoint.take_error() for endpoint in self._endpoints]:
-            if error:
-                raise error
+        health.check(self._endpoints)
 
     def poll(self) -> None:
         """`Buffer.poll` on every rank."""
@@ -196,7 +192,7 @@ class LocalCluster:
         return value if isinstance(value, list | tuple) else [value] * len(self._endpoints)
 
     def _by_rank(self, **lists: Any) -> list[tuple[Any, ...]]:
-        """For each rank its endpoint, then its entry of each list."""
+        """For each rank its entry of each list."""
         size = len(self._endpoints)
         for name, values in lists.items():
             if not isinstance(values, list | tuple | None):
@@ -206,32 +202,20 @@ class LocalCluster:
             if values is not None and len(values) != size:
                 raise ValueError(f"{name} must have {size} entries, one a rank, got {len(values)}")
         columns = [values or [None] * size for values in lists.values()]
-        return list(zip(self._endpoints, *columns, strict=True))
+        return list(zip(*columns, strict=True))
 
-    def _run(self, work: Submission, calls: Sequence[Call]) -> list[Any]:
-        if len({len(call.steps.sends) for call in calls}) > 1:
-            raise ValueError("out must be direct on all ranks or on none, got a mix")
-        ends = [JUNCTION.launch(1, unused=0)] if self._side_streams and work.is_captured else []
-        work.launch(*ends)
-        # Phase by phase, since CUDA may run a graph's branches one after another, and a receive
-        # that came before another rank's send would then wait in vain.
-        for phase in zip(*(call.steps.sends + call.steps.awaits for call in calls), strict=True):
-            self._launch(work, phase)
-        self._launch(work, [[call.receive(work)] for call in calls])
-        work.launch(*ends)
-        return [call.result for call in calls]
-
-    def _launch(self, work: Submission, by_rank: Sequence[Phase]) -> None:
-        if not self._side_streams:
-            for launches in by_rank:
-                work.launch(*launches)
-            return
-        # Launched early, a few blocks would crowd onto the first SMs to come free.
-        fills_gpu = self._endpoints[0].config.num_sms is None
-        with forked(work.stream, self._side_streams) as streams:
-            for stream, launches in zip(streams, by_rank, strict=True):
-                for number, launch in enumerate(launches):
-                    self._gpu.launch(launch, stream, early=number > 0 or fills_gpu)
+    def _call(
+        self, make: Callable[..., Call], by_rank: Sequence[tuple[Any, ...]], stream: Any, first: Any
+    ) -> list[Any]:
+        with Submission(self._gpu, stream, first[0] if first else None) as work:
+            calls = []
+            for endpoint, arguments in zip(self._endpoints, by_rank, strict=True):
+                endpoint.enter(work)
+                calls.append(make(work, endpoint, *arguments))
+            if len({len(call.program.plan.sends) for call in calls}) > 1:
+                raise ValueError("out must be direct on all ranks or on none, got a mix")
+            work.awaits_host = False  # All ranks' calls are here.
+            return executor.run(work, calls, self._side_streams)
 
 
 class _SharedMemory:

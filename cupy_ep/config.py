@@ -1,7 +1,7 @@
 """The shape of one MoE layer's exchange."""
 
-import math
 import numbers
+import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -73,7 +73,7 @@ class Config:
             )
         if isinstance(self.timeout, bool) or not isinstance(self.timeout, numbers.Real):
             raise TypeError(f"timeout must be a number of seconds, got {self.timeout!r}")
-        if not 0 < self.timeout < math.inf:
+        if not 0 < self.timeout <= sys.float_info.max:
             raise ValueError(f"timeout must be positive and finite, got {self.timeout}")
 
     def _integer(self, name: str, limit: int | None) -> None:

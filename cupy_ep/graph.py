@@ -7,11 +7,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .calls.endpoint import Endpoint, captured_endpoints
+from .calls.handles import note_run
+from .calls.turns import seen
 from .errors import Error
-from .runtime import lifetimes, streams
+from .runtime import captures, streams
 from .runtime.devices import Gpu, current_gpu
 from .runtime.libraries import cupy
+from .runtime.submission import Submission
 
 _thread = threading.local()
 
@@ -19,26 +21,32 @@ _thread = threading.local()
 class Graph:
     """What `capture` recorded."""
 
+    _capture: captures.Capture
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._endpoints: set[Endpoint] = set()
         self._graph: Any = None
 
     def launch(self, stream: Any = None) -> None:
-        """Replays on `stream`, or on CuPy's current one, after its buffers' earlier calls."""
+        """Replays on `stream`, or on CuPy's current one. It is ordered like a call."""
         if self._graph is None:
             raise Error("this graph cannot be launched: its capture has not ended, or it failed")
-        if stream is None:
-            stream = cupy.cuda.get_current_stream(self._gpu.index)
-        else:
-            stream = streams.as_stream(stream, self._gpu.index)
-        for endpoint in self._endpoints:
-            endpoint.require_ready(replaying=True)
-            endpoint.order.join(stream, streams.NOT_CAPTURING)
-        self._graph.launch(stream)
-        done = streams.new_event(stream)
-        for endpoint in self._endpoints:
-            endpoint.order.record(stream, streams.NOT_CAPTURING, done)
+        recorded = self._capture
+        with Submission(self._gpu, stream) as work:
+            if work.capture:
+                raise Error("a graph's launch cannot be part of a capture: make its calls instead")
+            for endpoint, turn in recorded.turns.items():
+                endpoint.enter(work, resumes=seen(turn.resumes))
+            work.footprint = recorded.footprint
+            work.follows |= recorded.frameworks
+            work.leads |= recorded.frameworks
+            work.order()
+            self._graph.launch(work.stream)
+            for endpoint, turn in recorded.turns.items():
+                endpoint.turn.started = seen(turn.started)
+            for handle, tokens in recorded.fills.items():
+                note_run(handle, tokens)
+            work.record([], {})
 
 
 @contextlib.contextmanager
@@ -49,31 +57,35 @@ def capture(stream: Any = None) -> Iterator[Graph]:
     as the graph. `stream` is CuPy's current stream in the block; by default a private one.
     """
     gpu = current_gpu()
+    cupy.cuda.runtime.setDevice(gpu.index)  # A new thread has no context.
     stream = _private_stream(gpu) if stream is None else streams.as_stream(stream, gpu.index)
     if stream.ptr == 0:
         raise ValueError("stream must not be the default stream, which CUDA cannot capture")
-    if captured_endpoints.get() is not None or stream.is_capturing():
+    if (
+        getattr(_thread, "is_capturing", False)
+        or captures.is_capturing(gpu.index)
+        or stream.is_capturing()
+    ):
         raise Error("a capture cannot start inside another")
 
-    graph = Graph(gpu)
-    with stream:
-        stream.begin_capture()
-        number, cuda_graph = streams.capture_of(stream)
-        token = captured_endpoints.set(graph._endpoints)
-        try:
-            with _keeping_allocations(lifetimes.kept_with_graph(number, cuda_graph)):
+    graph, outer = Graph(gpu), cupy.cuda.get_current_stream()
+    try:
+        _thread.is_capturing = True
+        with stream:
+            stream.begin_capture()
+            graph._capture = recorded = captures.adopt(stream)
+            with _keeping_allocations(recorded.kept):
                 yield graph
-        except BaseException:
-            # The block's own exception says more than CUDA's complaint about the capture.
-            with contextlib.suppress(RuntimeError):
-                stream.end_capture()
-            for endpoint in graph._endpoints:
-                if endpoint.unreceived == number:
-                    endpoint.unreceived = None
-            raise
-        finally:
-            captured_endpoints.reset(token)
-        graph._graph = stream.end_capture()
+            graph._graph = stream.end_capture()
+    except BaseException:
+        # The block's own exception says more than CUDA's complaint, also if no capture had begun.
+        with contextlib.suppress(RuntimeError):
+            stream.end_capture()
+        raise
+    finally:
+        _thread.is_capturing = False
+        captures.close(getattr(graph, "_capture", None))
+        outer.use()  # Leaving `with stream` forgets a stream that was made current by use().
 
 
 def _private_stream(gpu: Gpu) -> Any:

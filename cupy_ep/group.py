@@ -9,15 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 from .calls import health
-from .calls.endpoint import Endpoint
+from .calls.endpoint import Endpoint, cancelling
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
+from .plan.checks import check_integer
 from .plan.constants import linked_kernels
 from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
+from .runtime import captures
 from .runtime.communicators import Communicator, as_communicator, gather, local_rank
 from .runtime.deadlines import attempt
 from .runtime.devices import choose_gpu, count_gpus
 from .runtime.libraries import cupy
+from .runtime.streams import RelaxedCapture
 from .runtime.symmetric import Heap, Reserve
 
 _FIELDS_THAT_MAY_DIFFER = ("num_sms", "timeout")
@@ -42,6 +45,7 @@ class Group:
     Attributes:
         rank: This process's number, from 0.
         size: The number of ranks.
+        ranks_per_node: The longest runs of ranks that all map each other's memory.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -59,6 +63,35 @@ class Group:
         place = [host, self._gpu.pci_address]
         self._sharers = gather(comm, "choosing a GPU", place).count(place)
         self._heap: Heap | None = Heap(comm, self._gpu, len(set(hosts)) == 1, self._sharers)
+        self.ranks_per_node = largest_node_size(self._heap.mapped)
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, through the host. Collective."""
+        if not isinstance(data, bytes):
+            raise TypeError(f"data must be bytes, got {type(data).__name__}")
+        return [bytes.fromhex(own) for own in gather(self._comm, "in all_gather", data.hex())]
+
+    def reserve(self, nbytes: int, ranks_per_node: int | None = None) -> Reserve | None:
+        """Memory set aside for `Buffer(reserve=)`, or None if there is no room. Collective.
+
+        A buffer that fits in a reserve can be made during a capture, if it has this
+        `ranks_per_node`. Each takes its part for good: all is freed when the reserve has been
+        dropped and its buffers closed.
+        """
+        nbytes = check_integer("nbytes", nbytes, 0, None)
+        node_size = self.ranks_per_node if ranks_per_node is None else ranks_per_node
+        node_size = min(check_integer("ranks_per_node", node_size, 1, None), self.size)
+        heap = self._open_heap()
+        self._gpu.synchronize("reserve()")
+        nbytes = min(gather(self._comm, "reserving memory", nbytes))
+        with self._gpu.current():
+            if not nbytes or not (region := heap.allocate(nbytes, self._sharers)):
+                return None
+            cupy.cuda.runtime.memset(region.addresses[self.rank], 0, nbytes)
+            self._admit(heap, Nodes(self.size, node_size))
+        self._gpu.synchronize("reserve()")
+        gather(self._comm, "finishing a reserve")
+        return Reserve(heap, region, nbytes)
 
     def close(self) -> None:
         """Closes the group's buffers and, if `init` started it, NVSHMEM. Collective.
@@ -68,7 +101,7 @@ class Group:
         """
         if self._heap is None:
             return
-        self._gpu.synchronize("close()")
+        self._gpu.synchronize("close()", cancelling(self._endpoints))
         heap, self._heap = self._heap, None
         for endpoint in self._endpoints:
             endpoint.close()
@@ -108,12 +141,15 @@ class Group:
         """
         check_config(config)
         heap = self._open_heap()
-        if not (reserve and cupy.cuda.get_current_stream().is_capturing()):
+        if reserve is not None and not (isinstance(reserve, Reserve) and reserve.heap is heap):
+            raise ValueError(f"reserve must come from this group's reserve(), got {reserve!r}")
+        if not (reserve and captures.is_capturing(self._gpu.index)):
             self._gpu.synchronize("making a Buffer")
             fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
+            fields["the room in the reserve"] = reserve and reserve.room
             _require_same("configs", self._comm, fields)
 
-        with self._gpu.current():
+        with self._gpu.current(), RelaxedCapture():
             config = _with_nodes(config, heap.mapped)
             nbytes = config.buffer_bytes(self.size)
             if reserve and (addresses := reserve.take(nbytes)):
@@ -138,20 +174,6 @@ class Group:
         # No rank may send until every rank's flags are zero.
         gather(self._comm, "finishing a buffer")
         return endpoint
-
-    def _reserve(self, nbytes: int, ranks_per_node: int) -> Reserve | None:
-        """Collective: zeroed memory for later buffers, if there is room."""
-        heap = self._open_heap()
-        self._gpu.synchronize("making a Buffer")
-        nbytes = min(gather(self._comm, "reserving memory", nbytes))
-        with self._gpu.current():
-            if not nbytes or not (region := heap.allocate(nbytes, self._sharers)):
-                return None
-            cupy.cuda.runtime.memset(region.addresses[self.rank], 0, nbytes)
-            self._admit(heap, Nodes(self.size, min(ranks_per_node, self.size)))
-        self._gpu.synchronize("making a Buffer")
-        gather(self._comm, "finishing a reserve")
-        return Reserve(region, nbytes)
 
     def _admit(self, heap: Heap, nodes: Nodes) -> None:
         """Collective. Not left to the first call, which may be captured: NVSHMEM synchronizes."""

@@ -43,4 +43,8 @@ def _rank_main(fn: Callable[..., Result], args: tuple[Any, ...], link: Link) -> 
     group = Group(link)
     link.interrupt = group._give_up
     link.settle = group._gpu.current().synchronize
-    return fn(group, *args)
+    result = fn(group, *args)
+    # The process ends without running destructors.
+    for endpoint in group._endpoints:
+        endpoint.warn_of_unchecked_error()
+    return result

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .plan.checks import check_integer
-from .plan.formats import ArraySpec
-from .plan.layout import LayoutShape, layout_launches
+from .calls import executor
+from .calls.call import Allocator, Call
+from .plan.checks import as_integer, check_integer
+from .plan.layout import LAYOUT_ARRAYS, plan_layout, split_counts
 from .results import DispatchLayout
-from .runtime.arrays import new_array
 from .runtime.devices import current_gpu
 from .runtime.ranges import annotated
 from .runtime.submission import Submission
@@ -20,6 +20,7 @@ def get_dispatch_layout(
     ranks_per_node: int | None = None,
     *,
     num_sms: int | None = None,
+    allocator: Allocator | None = None,
     stream: Any = None,
 ) -> DispatchLayout:
     """There is no communication, and `dispatch` never needs the result.
@@ -30,16 +31,14 @@ def get_dispatch_layout(
         num_ranks: That the experts are spread over.
         ranks_per_node: By default all ranks are on one node.
         num_sms: The most SMs to occupy.
+        allocator: From a shape and a dtype's name, makes the result's memory.
         stream: By default the current stream of the framework that owns `topk_idx`.
     """
     gpu = current_gpu()
     sms = gpu.sms if num_sms is None else min(gpu.sms, check_integer("num_sms", num_sms, 1, None))
+    shape = {"num_experts": num_experts, "num_ranks": num_ranks, "ranks_per_node": ranks_per_node}
+    facts = sms, *map(as_integer, shape, shape.values())
     with Submission(gpu, stream, topk_idx) as work:
-        ids = work.input("topk_idx", topk_idx, any_offset=True)
-        shape = LayoutShape.of(ids, num_experts, num_ranks, ranks_per_node)
-        counts = new_array(ArraySpec((shape.num_counts,), "int32"))
-        in_rank = new_array(ArraySpec((ids.shape[0], shape.num_ranks), "bool"))
-        outputs = work.own(counts), work.own(in_rank)
-        wide = ids.dtype == "int64"
-        work.launch(*layout_launches(shape, sms, len(in_rank), ids.address, wide, *outputs))
-    return DispatchLayout(**shape.split(counts), token_in_rank=in_rank)
+        call = Call(work, plan_layout, LAYOUT_ARRAYS, [topk_idx, None, None], facts, allocator)
+        ((_, counts, in_rank),) = executor.run(work, [call])
+    return DispatchLayout(**split_counts(counts, num_experts, num_ranks), token_in_rank=in_rank)

@@ -5,7 +5,7 @@ Where the kernels leave memory unwritten, the results here hold zeros.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -145,7 +145,7 @@ def dispatch(
         to = rows[token, k]
 
         local_weights = np.where(local_ids >= 0, choices.summed_weights, np.float32(0))
-        by_rank = layout == "rank"
+        senders, by_rank = ranks[(local_ids >= 0).any(axis=1)], layout == "rank"
         home = slice(sum(lengths[:rank]), sum(lengths[: rank + 1]))
         results.append(
             Dispatched(
@@ -155,6 +155,7 @@ def dispatch(
                 offsets=offsets,
                 num_rows=np.array([len(to)], np.int32),
                 source=_spread(sources[token], to, shape, -1),
+                source_counts=np.bincount(senders, minlength=len(x)).astype(np.int32),
                 topk_idx=_spread(local_ids[token], to, shape, -1) if by_rank else None,
                 topk_weights=_spread(local_weights[token if by_rank else (token, k)], to, shape),
                 handle=_Handle(choices, home, local, by_rank, rows),
@@ -198,9 +199,16 @@ def combine(
     *,
     topk_weights: Sequence[_Array] | None = None,
     bias: Sequence[_Array | tuple[_Array, ...]] | None = None,
+    weighted: bool = True,
 ) -> list[_Array]:
     """Sums in float32, in the kernels' order. `handle` holds those of this module's `dispatch`."""
     choices: _Choices = handle[0].choices
+    if not weighted:
+        if topk_weights is not None:
+            raise ValueError("topk_weights must be None with weighted=False")
+        once = (choices.first_mention == np.arange(config.top_k)).astype(np.float32)
+        choices = replace(choices, weights=once, summed_weights=once)
+        handle = [replace(own, choices=choices) for own in handle]
     outputs = [rows.reshape(-1, config.hidden) for rows in y]
     if config.reduction == "exact" and not handle[0].by_rank:
         weights = choices.weights if topk_weights is None else np.concatenate(topk_weights)

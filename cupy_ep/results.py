@@ -1,21 +1,37 @@
 """What dispatch, get_dispatch_layout and statistics return."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .plan.formats import ResultFormat
 
 
-class Handle:
-    """A dispatch's routing, for `combine` and `dispatch(handle=)`. It has no public fields."""
+class HandleFacts(NamedTuple):
+    buffer: int  # Its identity, since a handle must not keep a buffer's memory alive.
+    form: ResultFormat
+    num_tokens: int | None  # Of the latest dispatch that is known to have run.
+    direct: Any  # The DirectShare of a direct result, or None.
 
-    def __init__(self, owner: object, form: ResultFormat, routing: Any, direct: Any) -> None:
-        self._owner = owner
-        self._form = form
-        self._routing = routing  # On the GPU; see routing.cuh.
-        self._direct = direct  # The DirectShare of a direct result, or None.
-        self._num_tokens: int | None = None  # None until a dispatch fills it.
-        self._shortcuts: dict[Any, Any] = {}
+
+class Handle:
+    """A dispatch's routing, for `combine` and `dispatch(handle=)`.
+
+    `Handle(handle.array, handle.facts)` is as good as `handle`, and so is one with a copy of the
+    array in any framework.
+
+    Attributes:
+        array: int32 on the GPU. What it holds is private: see routing.cuh.
+        facts: All else. It is hashable and never changed in place, and its fields are private.
+    """
+
+    def __init__(self, array: Any, facts: HandleFacts) -> None:
+        if not isinstance(facts, HandleFacts):
+            raise TypeError(f"facts must be those of a handle, got {type(facts).__name__}")
+        self.array, self.facts = array, facts
+        # For calls/handles.py: the tokens of the latest dispatch that was run or captured, and
+        # of all that were captured in graphs whose replays are not seen.
+        self._latest = facts.num_tokens
+        self._unseen: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -29,6 +45,7 @@ class Dispatched:
         offsets: Expert e owns rows `offsets[e] : offsets[e] + counts[e]`. None in the rank layout.
         num_rows: One int32, the rows that hold a token.
         source: For each row `source_rank * max_tokens + token`, or -1.
+        source_counts: The tokens that came from each rank.
         topk_idx: In the rank layout, each row's local experts, or -1. None in the others.
         topk_weights: A weight for each entry of `topk_idx` in the rank layout, else for each row.
         handle: The routing.
@@ -41,6 +58,7 @@ class Dispatched:
     offsets: Any = None
     num_rows: Any
     source: Any
+    source_counts: Any = None
     topk_idx: Any = None
     topk_weights: Any
     handle: Any

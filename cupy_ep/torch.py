@@ -4,19 +4,19 @@ A backward pass dispatches and combines too, so all ranks must run the same back
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import cupy
 import torch
-from torch.autograd.function import once_differentiable
 
-from .buffer import Buffer
-from .results import Dispatched
-from .runtime.frameworks import Operation
+from . import Buffer, Dispatched, Error, Handle
 
 __all__ = ["combine", "dispatch"]
 
-_ARRAYS = ("x", "counts", "offsets", "num_rows", "source", "topk_idx", "topk_weights")
+# For each handle, the tensor that shows the weights which it holds, and that tensor's version.
+_weights_in: weakref.WeakKeyDictionary[Handle, tuple[Any, int]] = weakref.WeakKeyDictionary()
 
 
 def dispatch(
@@ -34,27 +34,47 @@ def dispatch(
 
     Rows that hold no token are zero, so that they add nothing to the experts' gradients.
     """
-    for name, tensor in (("x", x), ("topk_idx", topk_idx)):
-        _require_tensor(name, tensor)
+    _require_tensor("x", x)
+    _require_tensor("topk_idx", topk_idx)
     if topk_weights is not None:
         _require_tensor("topk_weights", topk_weights)
-        topk_weights = topk_weights.float()
-    options = {"layout": layout, "expert_alignment": expert_alignment, "capacity": capacity}
-    got = _receive(buffer, x, topk_idx, topk_weights, sync=sync, **options)
-    rows, weights = _Dispatch.apply(x, topk_weights, buffer, got, topk_idx)
-    return dataclasses.replace(got, x=rows, topk_weights=weights)
+        if topk_weights.dtype != torch.float32:
+            _require_torch_is_captured_too(x, "converting topk_weights to float32")
+            topk_weights = topk_weights.float()
+    got = buffer.dispatch(
+        x,
+        topk_idx,
+        topk_weights,
+        layout=layout,
+        expert_alignment=expert_alignment,
+        capacity=capacity,
+        sync=sync,
+        zero_unused=True,
+        allocator=_allocator(x),
+    )
+    if _needs_grad(x, topk_weights):
+        # It returns the tensors of `got` themselves, which now have a history.
+        _Dispatch.apply(x, topk_weights, buffer, got)
+    elif torch.is_inference_mode_enabled():
+        got = _with_versioned_weights(got)
+    _weights_in[got.handle] = weakref.ref(got.topk_weights), got.topk_weights._version
+    return got
 
 
 def combine(buffer: Buffer, y: torch.Tensor, got: Dispatched) -> torch.Tensor:
     """`buffer.combine` for a result of this module's `dispatch`.
 
-    Gradients flow to `y` and, where the combine applies them, to the weights.
+    Gradients flow to `y` and, where the combine applies them, to `got.topk_weights`.
     """
     _require_tensor("y", y)
     if not isinstance(got, Dispatched) or not isinstance(got.x, torch.Tensor):
         raise TypeError(f"got must come from cupy_ep.torch.dispatch, got {got!r}")
-    is_weighted = got.offsets is not None
-    return _Combine.apply(y, got.topk_weights if is_weighted else None, buffer, got.handle)
+    weights = None if got.offsets is None else got.topk_weights
+    if got.offsets is not None and not _are_the_handles(weights, got.handle):
+        y, weights = _weighted(y, got), None
+    if _needs_grad(y, weights):
+        return _Combine.apply(y, weights, buffer, got.handle)
+    return buffer.combine(y, got.handle, weighted=weights is not None, allocator=_allocator(y))
 
 
 def _require_tensor(name: str, value: Any) -> None:
@@ -62,72 +82,119 @@ def _require_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
 
 
-def _receive(buffer: Buffer, x: torch.Tensor, *arrays: Any, **options: Any) -> Dispatched:
-    operation = Operation(buffer._endpoint.gpu, x)
-    with operation.step():
-        got = buffer.dispatch(x, *arrays, **options)
-    tensors = {name: operation.give(getattr(got, name)) for name in _ARRAYS}
-    tensors["x"].masked_fill_(tensors["source"][..., None] < 0, 0)
-    return Dispatched(**tensors, handle=got.handle)
+def _require_torch_is_captured_too(like: torch.Tensor, step: str) -> None:
+    if (
+        like.is_cuda
+        and cupy.cuda.get_current_stream(like.get_device()).is_capturing()
+        and not torch.cuda.is_current_stream_capturing()
+    ):
+        raise Error(
+            f"{step} is PyTorch's work, which CuPy's capture would lack: use torch.cuda.graph"
+        )
 
 
-def _bring_home(buffer: Buffer, call: Callable[..., Any], rows: torch.Tensor, handle: Any) -> Any:
-    operation = Operation(buffer._endpoint.gpu, rows)
-    with operation.step():
-        return operation.give(call(rows, handle))
+def _needs_grad(rows: torch.Tensor, weights: torch.Tensor | None) -> bool:
+    is_wanted = rows.requires_grad or (weights is not None and weights.requires_grad)
+    return is_wanted and torch.is_grad_enabled()
 
 
-def _with_unit_weights(buffer: Buffer, handle: Any, topk_idx: torch.Tensor) -> Any:
-    """A handle with which a combine is a plain sum, from a dispatch of a few bytes a token."""
-    is_repeat = (topk_idx[:, :, None] == topk_idx[:, None, :]).tril(-1).any(dim=2)
-    stub = topk_idx.new_zeros((len(topk_idx), 1), dtype=torch.uint8)
-    return _receive(buffer, stub, None, (~is_repeat).float(), scales=stub, handle=handle).handle
+def _allocator(like: torch.Tensor) -> Callable[[tuple[int, ...], str], torch.Tensor]:
+    return lambda shape, dtype: like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def _with_versioned_weights(got: Dispatched) -> Dispatched:
+    """A tensor that is made in inference mode does not count the changes to it."""
+    weights = got.topk_weights
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=weights.dtype, device=weights.device)
+        alias.set_(weights.untyped_storage(), 0, weights.shape)
+    return dataclasses.replace(got, topk_weights=alias)
+
+
+def _are_the_handles(weights: Any, handle: Handle) -> bool:
+    original, version = _weights_in.get(handle, (None, None))
+    return original is not None and original() is weights and weights._version == version
+
+
+def _weighted(y: torch.Tensor, got: Dispatched) -> torch.Tensor:
+    """For weights that the caller has replaced or changed since the dispatch."""
+    weights = got.topk_weights
+    _require_tensor("got.topk_weights", weights)
+    if weights.shape != got.source.shape:
+        raise ValueError(
+            f"got.topk_weights must have shape {list(got.source.shape)}, got {list(weights.shape)}"
+        )
+    if y.shape[:-1] not in (weights.shape, (weights.numel(),)):
+        raise ValueError(
+            f"y must have a row for each of {list(weights.shape)}, got {list(y.shape)}"
+        )
+    _require_torch_is_captured_too(y, "applying changed topk_weights")
+    # Unused rows may hold NaN, which must not reach the weights' gradient.
+    by_row = (*y.shape[:-1], 1)
+    rows = y.masked_fill(got.source.reshape(by_row) < 0, 0)
+    return (rows * weights.reshape(by_row)).to(y.dtype)
 
 
 class _Dispatch(torch.autograd.Function):  # type: ignore[misc]
     """Ties a dispatch that has been made to its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, x: Any, weights: Any, buffer: Buffer, got: Dispatched, ids: Any) -> Any:
-        ctx.buffer, ctx.handle, ctx.is_weighted = buffer, got.handle, got.offsets is not None
-        ctx.save_for_backward(ids)
+    def forward(ctx: Any, x: Any, weights: Any, buffer: Buffer, got: Dispatched) -> Any:
+        ctx.buffer, ctx.handle = buffer, got.handle
         outputs = got.x, got.topk_weights
         needs = zip(outputs, ctx.needs_input_grad, strict=False)
         ctx.mark_non_differentiable(*(output for output, is_needed in needs if not is_needed))
         return outputs
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, of_rows: torch.Tensor, of_row_weights: torch.Tensor) -> Any:
-        buffer, handle, of_x, of_weights = ctx.buffer, ctx.handle, None, None
+        buffer, handle, allocator = ctx.buffer, ctx.handle, _allocator(of_rows)
+        of_x = of_weights = None
         if ctx.needs_input_grad[1]:
-            of_weights = _bring_home(buffer, buffer.combine_weights, of_row_weights, handle)
+            of_weights = buffer.combine_weights(of_row_weights, handle, allocator=allocator)
         if ctx.needs_input_grad[0]:
-            if ctx.is_weighted:
-                handle = _with_unit_weights(buffer, handle, *ctx.saved_tensors)
-            of_x = _bring_home(buffer, buffer.combine, of_rows, handle)
-        return of_x, of_weights, None, None, None
+            of_x = buffer.combine(of_rows, handle, weighted=False, allocator=allocator)
+        return _first_order(of_x, of_rows), _first_order(of_weights, of_row_weights), None, None
 
 
 class _Combine(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, weights: Any, buffer: Buffer, handle: Any) -> Any:
-        ctx.buffer, ctx.handle, ctx.shape, ctx.is_weighted = (
-            buffer,
-            handle,
-            y.shape,
-            weights is not None,
-        )
+    def forward(ctx: Any, y: torch.Tensor, weights: Any, buffer: Buffer, handle: Handle) -> Any:
+        ctx.buffer, ctx.handle, ctx.shape, ctx.weights = buffer, handle, y.shape, weights
         ctx.save_for_backward(y if ctx.needs_input_grad[1] else None)
-        return _bring_home(buffer, buffer.combine, y, handle)
+        return buffer.combine(y, handle, weighted=weights is not None, allocator=_allocator(y))
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, of_out: torch.Tensor) -> Any:
-        back, of_weights = _receive(ctx.buffer, of_out, handle=ctx.handle), None
-        (y,) = ctx.saved_tensors
-        if y is not None:
-            products = (back.x.float() * y.reshape(back.x.shape)).sum(dim=-1)
-            of_weights = products.masked_fill(back.source < 0, 0)
-        of_y = back.x.mul_(back.topk_weights[..., None]) if ctx.is_weighted else back.x
-        return of_y.reshape(ctx.shape), of_weights, None, None
+        (y,), of_weights, allocator = ctx.saved_tensors, None, _allocator(of_out)
+        with torch.no_grad():
+            back = ctx.buffer.dispatch(
+                of_out, handle=ctx.handle, zero_unused=True, allocator=allocator
+            )
+            if y is not None:
+                products = (back.x.float() * y.reshape(back.x.shape)).sum(dim=-1)
+                of_weights = products.masked_fill(back.source < 0, 0)
+            if ctx.weights is not None:
+                back.x.mul_(back.topk_weights[..., None])
+        of_y = _first_order(back.x.reshape(ctx.shape), of_out, ctx.weights)
+        return of_y, _first_order(of_weights, of_out, y), None, None
+
+
+def _first_order(gradient: Any, *factors: Any) -> Any:
+    """With `create_graph=True`, a gradient that raises if it is differentiated in turn.
+
+    PyTorch's once_differentiable looks at the incoming gradient alone, and not at saved `factors`.
+    """
+    if gradient is None or not torch.is_grad_enabled():
+        return gradient
+    return _NoSecondOrder.apply([gradient], *factors)
+
+
+class _NoSecondOrder(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, gradient: list[torch.Tensor], *factors: Any) -> torch.Tensor:
+        return gradient[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise Error("cupy_ep.torch has no second-order gradients through dispatch and combine")

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-LABELS = ("counts", "offsets", "num_rows", "source", "topk_idx", "topk_weights")
+LABELS = ("counts", "offsets", "num_rows", "source", "source_counts", "topk_idx", "topk_weights")
 
 
 def same_bits(got, expected, what=""):
@@ -19,21 +19,21 @@ def defined_rows(expected):
     return expected.source >= 0
 
 
-def dispatch(got, expected, what=""):
+def dispatch(got, expected, what="", zero_unused=False):
     """`got` maps the names of the fields that are not None to arrays."""
     fields = {name for name in ("x", "scales", *LABELS) if getattr(expected, name) is not None}
     assert set(got) == fields, what
     for name in sorted(fields, key=lambda name: name not in LABELS):
         ours, theirs = got[name], getattr(expected, name)
-        if name not in LABELS:
+        if name not in LABELS and not zero_unused:
             assert ours.shape == theirs.shape, f"{what} {name}"
             ours, theirs = ours[defined_rows(expected)], theirs[defined_rows(expected)]
         same_bits(ours, theirs, f"{what} {name}")
 
 
-def dispatches(got, expected):
+def dispatches(got, expected, zero_unused=False):
     for rank, pair in enumerate(zip(got, expected, strict=True)):
-        dispatch(*pair, f"rank {rank}")
+        dispatch(*pair, f"rank {rank}", zero_unused)
 
 
 def combine(got, expected, what=""):

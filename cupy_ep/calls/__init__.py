@@ -1,4 +1,4 @@
-"""Turns the arguments of a dispatch or a combine into checked launches.
+"""Turns the arguments of a call into a cached program, and binds and runs that.
 
 Preparing a call sends nothing, so a call that is refused leaves all ranks in step.
 """

@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any, Protocol
+import itertools
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..config import Config
 from ..errors import Error
 from ..plan import exchange, status
-from ..plan.kernels import Launch
 from ..plan.sizes import Geometry, control_offsets
 from ..plan.state import host_structs, initial_bytes, restarted_bytes
 from ..plan.traffic import Traffic
 from ..plan.tuning import Tuning, sm_budget
-from ..results import Handle
 from ..runtime.devices import Gpu
 from ..runtime.libraries import cupy
-from ..runtime.streams import NOT_CAPTURING, CallOrder
 from ..runtime.submission import Submission
+from ..runtime.waiting import Cancelling
+from .turns import WHOLE, Start, Turn, seen
 
-# While `capture` is active: the endpoints that the graph uses.
-captured_endpoints: ContextVar[set[Endpoint] | None] = ContextVar("endpoints", default=None)
-
-
-class Call(Protocol):
-    """A prepared dispatch or combine."""
-
-    steps: exchange.Steps
-    scratch: Any  # Memory that its launches need, and that nobody else holds.
-    result: Any  # Complete once `receive` has been asked for.
-
-    def receive(self, work: Submission) -> Launch: ...
+_identities = itertools.count()
 
 
 class Endpoint:
@@ -59,12 +50,15 @@ class Endpoint:
         self.gpu = gpu
         self.rank = rank
         self.geometry = Geometry.of(config, len(buffers))
-        self.identity = object()  # For handles, which must not keep the memory alive.
+        self.identity = next(_identities)
         self.number = 0  # Among its group's buffers.
         self.direct_results = 0  # Made so far.
-        self.order = CallOrder()
-        # The capture, if any, of a send whose receive is not enqueued yet.
-        self.unreceived: int | None = None
+        self.turn = Turn()
+        # Whether a call on this rank alone waits for calls that the same process has yet to make.
+        self.awaits_host = not nvshmem and len(buffers) > 1
+        # Reentrant, so that a Ctrl-C that skips its release does not lock the thread out.
+        self._lock = threading.RLock()
+        self._is_loss_reported = False
 
         status_type = host_structs(self.geometry)[1]
         pinned = cupy.cuda.alloc_pinned_memory(ctypes.sizeof(status_type))
@@ -99,33 +93,36 @@ class Endpoint:
         if error := self._lost_peer_error():
             raise error
 
-    def require_ready(self, *, replaying: bool = False) -> None:
-        """Raises unless a new call, or a replay, may start."""
-        if self.memory and not self.status.any_lost and self.unreceived is None:
-            return
-        self.require_open()
-        self.require_peers()
-        # A send that was only captured has not run, so it is in no replay's way.
-        if self.unreceived is not None and (self.unreceived == NOT_CAPTURING or not replaying):
+    def claim(self, work: Submission) -> None:
+        """Keeps other threads out until `work` ends."""
+        # Threads that took turns here would do so in another order on each rank.
+        if not self._lock.acquire(blocking=False):
             raise Error(
-                "this buffer has a started call that was not waited for: call its wait() first, "
-                "or give each overlapped micro-batch a buffer of its own"
+                "another thread is in a call on this buffer: threads must take turns, in the "
+                "same order on every rank, or have a buffer each"
             )
+        work.locks.append(self._lock)
+        if not self.memory:
+            self.require_open()
+        work.buffers.append(self.memory)
+        work.footprint.buffers.append(self.identity)
 
-    def enter(self, work: Submission) -> None:
-        """Puts `work` after this buffer's earlier calls."""
-        work.join(self.order, self.memory)
-        if work.is_captured and (endpoints := captured_endpoints.get()) is not None:
-            endpoints.add(self)
-
-    def check_handle(self, name: str, handle: Any, *, filled: bool) -> Handle:
-        if not isinstance(handle, Handle):
-            raise TypeError(f"{name} must be a dispatch's handle, got {type(handle).__name__}")
-        if handle._owner is not self.identity:
-            raise ValueError(f"{name} must come from this buffer, got one from another")
-        if filled and handle._num_tokens is None:
-            raise ValueError(f"{name} must come from a dispatch, got one that is still empty")
-        return handle
+    def enter(self, work: Submission, resumes: Start | None = None) -> Turn:
+        """Makes `work` this buffer's next call, or the rest of the one that it `resumes`."""
+        self.claim(work)
+        if resumes is None and self.status.any_lost:
+            self.require_peers()
+        if work.capture is None:
+            turn = self.turn
+            started = turn.started and seen(turn.started)
+        else:
+            turn = work.capture.turns.setdefault(self, Turn(resumes, resumes))
+            started = turn.started
+        if started is not resumes:
+            raise Error(_out_of_turn(started, resumes))
+        work.turns.append(turn)
+        work.awaits_host |= self.awaits_host
+        return turn
 
     def take_error(self) -> Error | None:
         """What the kernels have recorded. The GPU must be idle."""
@@ -133,28 +130,25 @@ class Endpoint:
         return self._lost_peer_error() or skipped
 
     def _lost_peer_error(self) -> Error | None:
-        return status.lost_peer_error(self.status, self.rank, self.geometry, self.config.timeout)
+        error = status.lost_peer_error(self.status, self.rank, self.geometry, self.config.timeout)
+        self._is_loss_reported |= error is not None
+        return error
 
     def read_state(self) -> Any:
         """The GPU must be idle for this and the next three."""
-        state, runtime = host_structs(self.geometry)[0](), cupy.cuda.runtime
-        where = ctypes.addressof(state), self.address
-        with self.gpu.current():
-            runtime.memcpy(*where, ctypes.sizeof(state), runtime.memcpyDeviceToHost)
+        state = host_structs(self.geometry)[0]()
+        self.gpu.copy(ctypes.addressof(state), self.address, ctypes.sizeof(state))
         return state
 
     def write(self, start: bytes) -> None:
         """Over the start of the buffer."""
-        data, runtime = np.frombuffer(start, np.uint8), cupy.cuda.runtime
-        where = self.address, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice
-        # On a stream that is never captured, so that this also works during a capture.
-        with self.gpu.current():
-            runtime.memcpyAsync(*where, self.gpu.idle_stream.ptr)
-            self.gpu.idle_stream.synchronize()
+        data = np.frombuffer(start, np.uint8)
+        self.gpu.copy(self.address, data.ctypes.data, data.nbytes)
 
     def restart(self, call: int) -> None:
         self.write(restarted_bytes(self._initial, self.read_state(), call))
         status.forget_losses(self.status)
+        self.turn.started, self._is_loss_reported = None, False
 
     def traffic(self) -> Traffic:
         return Traffic.counted_in(self.read_state())
@@ -163,6 +157,49 @@ class Endpoint:
         """Every wait for a peer, now or later, ends within milliseconds."""
         self.status.cancelled = 1
 
+    def warn_of_unchecked_error(self) -> None:
+        """Unless the caller has been told, or has an exception of its own to deal with."""
+        if not (self._is_loss_reported or self.status.cancelled) and (error := self.take_error()):
+            message = f"no check() has raised this buffer's {type(error).__name__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
     def close(self) -> None:
         """Enqueued work and graphs hold the memory for as long as they need it."""
-        self.memory = ()
+        if self.memory:
+            self.memory = ()
+            self.warn_of_unchecked_error()
+
+    def __del__(self) -> None:
+        if hasattr(self, "planner"):
+            self.close()
+
+
+def cancelling(endpoints: Sequence[Endpoint]) -> Cancelling:
+    """For a wait for the GPU, so that an interrupt also ends the waits that kernels are in."""
+
+    @contextlib.contextmanager
+    def for_a_moment() -> Iterator[None]:
+        waiting = [endpoint for endpoint in endpoints if not endpoint.status.cancelled]
+        try:
+            for endpoint in waiting:
+                endpoint.cancel_waits()
+            yield
+        finally:
+            for endpoint in waiting:
+                endpoint.status.cancelled = 0
+
+    return for_a_moment
+
+
+def _out_of_turn(started: Start | None, resumes: Start | None) -> str:
+    if started is WHOLE:
+        return "a call on this buffer was interrupted halfway: all ranks must reset() it"
+    if resumes is not None:
+        return (
+            "this wait() does not directly follow its own start: that was ended by a reset(), or "
+            "is in a graph that has to be replayed first"
+        )
+    return (
+        "this buffer has a started call that was not waited for: call its wait() first, give each "
+        "overlapped micro-batch a buffer of its own, or reset() the buffer"
+    )

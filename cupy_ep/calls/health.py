@@ -1,4 +1,4 @@
-"""Masks ranks, brings them back, and reads the statistics by which a slow one is found."""
+"""Reports errors, masks ranks, brings them back, and reads the statistics."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,9 +9,12 @@ from ..plan.formats import ArraySpec
 from ..plan.sizes import control_offsets
 from ..plan.status import mark_named
 from ..results import Statistics
-from ..runtime.arrays import View, as_cupy, new_array
+from ..runtime.arrays import new_array
+from ..runtime.footprints import Footprint
+from ..runtime.libraries import cupy
 from ..runtime.submission import Submission
-from .endpoint import Endpoint
+from ..runtime.waiting import wait_for_stream
+from .endpoint import Endpoint, cancelling
 
 
 def mask(endpoints: list[Endpoint], ranks: Iterable[int]) -> None:
@@ -40,37 +43,56 @@ def mask(endpoints: list[Endpoint], ranks: Iterable[int]) -> None:
         endpoint.write(bytes(state))
 
 
-def settle(endpoint: Endpoint) -> tuple[int, bool]:
-    """A reset's first half: the latest call's number, and whether that call is only started."""
-    endpoint.require_open()
-    endpoint.gpu.synchronize("reset()")
-    return endpoint.read_state().call, endpoint.unreceived is not None
+def check(endpoints: list[Endpoint]) -> None:
+    """Raises the error of the first that has one."""
+    endpoints[0].require_open()
+    endpoints[0].gpu.synchronize("check()", cancelling(endpoints))
+    for error in [endpoint.take_error() for endpoint in endpoints]:
+        if error:
+            raise error
 
 
-def restart(endpoints: list[Endpoint], settled: list[tuple[int, bool]]) -> None:
+def settle(endpoint: Endpoint) -> int:
+    """A reset's first half. Returns the latest call's number."""
+    endpoint.gpu.require_no_capture("reset()")
+    with Submission(endpoint.gpu, None) as work:
+        endpoint.claim(work)
+        endpoint.gpu.synchronize("reset()", cancelling([endpoint]))
+        for launch in endpoint.planner.network.abandon():
+            endpoint.gpu.launch(launch, work.stream)
+            wait_for_stream(work.stream)
+        return endpoint.read_state().call
+
+
+def restart(endpoints: list[Endpoint], latest_calls: list[int]) -> None:
     """The second half, with every rank's first. No rank may send until all have done this."""
-    for rank, (_, is_started) in enumerate(settled):
-        if is_started:
-            raise Error(f"rank {rank} has a started call: call its wait() before reset()")
     for endpoint in endpoints:
-        endpoint.restart(call=max(call for call, _ in settled))
+        endpoint.restart(call=max(latest_calls))
 
 
 def statistics(endpoint: Endpoint, clear: bool, stream: Any) -> Statistics:
+    """It takes no turn, so any thread may ask at any time."""
     endpoint.require_open()
-    geometry = endpoint.geometry
+    geometry, runtime = endpoint.geometry, cupy.cuda.runtime
     ranks, experts = geometry.num_ranks, len(geometry.local_experts(endpoint.rank))
     first = control_offsets(ranks)["waits"]
-    size = (geometry.buffer_offsets["load"] - first) // 8 + ranks + experts
+    counters, size = (
+        endpoint.address + first,
+        (geometry.buffer_offsets["load"] - first) // 8 + ranks + experts,
+    )
     with Submission(endpoint.gpu, stream) as work:
-        endpoint.enter(work)
-        counters = as_cupy(
-            View(endpoint.address + first, (size,), "int64", 8, None, endpoint.gpu.index, None)
+        with work.as_cupys():
+            copy = new_array(ArraySpec((size,), "int64"))
+        work.footprint = Footprint.of_array(copy.data.ptr, (0, copy.nbytes), True)
+        work.footprint.buffers.append(endpoint.identity)
+        work.awaits_host = endpoint.awaits_host
+        work.order()
+        runtime.memcpyAsync(
+            copy.data.ptr, counters, copy.nbytes, runtime.memcpyDefault, work.stream.ptr
         )
-        work.own(copy := new_array(ArraySpec((size,), "int64")))
-        copy[...] = counters
         if clear:
-            counters.fill(0)
+            runtime.memsetAsync(counters, 0, copy.nbytes, work.stream.ptr)
+        work.record([copy, endpoint.memory], {})
     return Statistics(
         tokens_per_expert=copy[-experts:],
         tokens_per_source=copy[-experts - ranks : -experts],

@@ -116,8 +116,8 @@ def _compile_kernels(config: Config, num_ranks: int) -> None:
     geometry, tuning = Geometry.of(config, num_ranks), Tuning()
     payload = Payload.choose(geometry, None, None, "fp8", "float32")
     for kernel in (
-        constants.dispatch_send(geometry, tuning, payload, constants.Path()),
-        constants.dispatch_receive(geometry, tuning, payload, constants.Path()),
+        constants.dispatch_send(geometry, tuning, payload, constants.InPlace()),
+        constants.dispatch_receive(geometry, tuning, payload, constants.InPlace()),
         dequantize_kernel(config.dtype, model.HIDDEN),
         matmul_kernel(config.dtype, model.HIDDEN, model.INTERMEDIATE, True),
         matmul_kernel(config.dtype, model.INTERMEDIATE, model.HIDDEN, False),

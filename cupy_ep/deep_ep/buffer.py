@@ -5,18 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-import numpy as np
-
-from ..errors import Error
-from ..layout import get_dispatch_layout
-from ..plan.checks import check_array, check_integer
-from ..results import Dispatched
-from ..runtime.frameworks import Operation
-from ..runtime.libraries import cupy
+from .. import Dispatched, Error, get_dispatch_layout
+from .checks import at_least, dtype_of
 from .events import EventHandle, EventOverlap, likely_framework
 from .low_latency import Hook, LowLatency
 from .natives import Natives
 from .normal import Normal
+from .operations import Operation
 from .sizing import Config, low_latency_bytes
 
 
@@ -46,8 +41,8 @@ class Buffer:
     ) -> None:
         if group is None and comm is None:
             raise TypeError("Buffer needs group or comm, got neither")
-        self.num_nvl_bytes = check_integer("num_nvl_bytes", num_nvl_bytes, 0, None)
-        self.num_rdma_bytes = check_integer("num_rdma_bytes", num_rdma_bytes, 0, None)
+        self.num_nvl_bytes = at_least("num_nvl_bytes", num_nvl_bytes, 0)
+        self.num_rdma_bytes = at_least("num_rdma_bytes", num_rdma_bytes, 0)
         self.group = comm if group is None else group
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
         self.explicitly_destroy = explicitly_destroy
@@ -64,13 +59,13 @@ class Buffer:
         """The stream of calls with `async_finish`."""
         stream = self._natives.side_stream
         if likely_framework() == "torch":
-            return sys.modules["torch"].cuda.ExternalStream(stream.ptr, self._natives.gpu.index)
+            return sys.modules["torch"].cuda.ExternalStream(stream.ptr, self._natives.device)
         return stream
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
         """For the normal dispatch and combine of shapes that have not been seen yet."""
-        Buffer.num_sms = check_integer("new_num_sms", new_num_sms, 1, None)
+        Buffer.num_sms = at_least("new_num_sms", new_num_sms, 1)
 
     @staticmethod
     def capture() -> EventOverlap:
@@ -106,7 +101,7 @@ class Buffer:
         """Tokens per rank, per node (None on one node) and per expert; which rank gets which."""
         ranks = self.group_size, self._natives.ranks_per_node
         with self._natives.operation((topk_idx,), previous_event, async_finish) as (op, event):
-            got = get_dispatch_layout(topk_idx, num_experts, *ranks, stream=op.stream)
+            got = get_dispatch_layout(topk_idx, num_experts, *ranks, **op.native)
             per_node = got.tokens_per_node if len(got.tokens_per_node) > 1 else None
             counts = map(op.give, (got.tokens_per_rank, per_node, got.tokens_per_expert))
             return *counts, op.give(got.token_in_rank), event  # type: ignore[return-value]
@@ -149,7 +144,7 @@ class Buffer:
             ids = (
                 None
                 if topk_idx is None
-                else got.topk_idx.astype(op.view("topk_idx", topk_idx).dtype)
+                else op.copy(got.topk_idx, dtype_of(op.rows("topk_idx", topk_idx)))
             )
             weights = None if topk_weights is None else got.topk_weights
             return _rows(op, got), op.give(ids), op.give(weights), counts, handle, event
@@ -240,7 +235,7 @@ class Buffer:
         handle = self._low_latency.check_handle(handle)
         if handle.y is None:
             with self._natives.operation(handle[:1]) as (op, _):
-                handle.y = op.give(cupy.empty((*handle[0].shape, handle[3]), "bfloat16"))
+                handle.y = op.give(op.for_native((*handle[0].shape, handle[3]), "bfloat16"))
         return handle.y
 
     def clean_low_latency_buffer(
@@ -254,12 +249,10 @@ class Buffer:
 
     def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
         """Writes 1 for each masked rank. Waits for the GPU."""
-        is_masked = np.isin(np.arange(self.group_size), [*self._low_latency.masked_ranks()])
+        masked = self._low_latency.masked_ranks()
         with self._natives.operation((mask_status,)) as (op, _):
-            check_array(
-                "mask_status", op.view("mask_status", mask_status), is_masked.shape, ("int32",)
-            )
-            op.take("mask_status", mask_status)[...] = cupy.asarray(is_masked)
+            status = op.take("mask_status", mask_status, (self.group_size,), "int32")
+            status[...] = op.from_host([int(rank in masked) for rank in range(self.group_size)])
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Collective."""

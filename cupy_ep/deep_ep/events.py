@@ -5,10 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..errors import Error
-from ..runtime import streams
-from ..runtime.devices import current_gpu
-from ..runtime.frameworks import current_stream
+from .. import Error
+from .operations import current_stream, load_cupy
 
 
 def likely_framework() -> str:
@@ -20,21 +18,25 @@ def likely_framework() -> str:
 class EventHandle:
     """Marks the work that the current stream has so far."""
 
-    def __init__(self) -> None:
-        self._framework = likely_framework()
-        self._event = streams.new_event(self._current_stream())
-
-    @classmethod
-    def _on(cls, stream: Any, framework: str) -> EventHandle:
-        handle = cls.__new__(cls)
-        handle._framework, handle._event = framework, streams.new_event(stream)
-        return handle
+    def __init__(self, framework: str | None = None) -> None:
+        self._framework, self._cuda = framework or likely_framework(), load_cupy().cuda
+        self._event = self._cuda.Event(disable_timing=True)
+        self._cuda.runtime.eventRecord(self._event.ptr, self._current_stream())
 
     def current_stream_wait(self) -> None:
-        self._current_stream().wait_event(self._event)
+        self.precede(self._current_stream())
 
-    def _current_stream(self) -> Any:
-        return current_stream(self._framework, current_gpu().index)
+    def precede(self, stream: int) -> None:
+        self._cuda.runtime.streamWaitEvent(stream, self._event.ptr)
+
+    def is_done(self) -> bool:
+        return self._event.done
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def _current_stream(self) -> int:
+        return current_stream(self._framework, self._cuda.runtime.getDevice())
 
 
 class EventOverlap:

@@ -5,16 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from ..buffer import Buffer, Pending
-from ..errors import Error
-from ..plan.checks import check_array, check_integer
-from ..results import Dispatched
-from ..runtime.frameworks import Operation
-from ..runtime.libraries import cupy
+from .. import Buffer, Dispatched, Error, Pending
+from .checks import at_least
 from .natives import Natives
+from .operations import Operation
 
 Hook = Callable[[], None]
 
@@ -24,6 +20,7 @@ class Handle(tuple[Any, ...]):
 
     lane: Lane
     native: Any
+    choices: tuple[int, int]  # The shape of its topk_idx.
     y: Any = None  # For zero_copy.
 
 
@@ -55,16 +52,17 @@ class Receive:
     pending: Pending[Any]
     phase: str
     waits: Any  # If not None, gets the cycles that were spent on each source.
+    kilohertz: int
     finish: Hook | None
 
     def enqueue(self, buffer: Buffer) -> None:
         with self.op.step():
             if self.waits is not None:
-                buffer.statistics(clear=True)
+                buffer.statistics(clear=True, stream=self.op.stream)
             self.pending.wait()
             if self.waits is not None:
-                waited = getattr(buffer.statistics(), f"{self.phase}_wait_ns")
-                self.waits += waited * buffer._endpoint.gpu.kilohertz // 1_000_000
+                waited = getattr(buffer.statistics(stream=self.op.stream), f"{self.phase}_wait_ns")
+                self.waits += self.op.take("waits", waited, (None,)) * self.kilohertz // 1_000_000
             if self.finish:
                 self.finish()
 
@@ -86,34 +84,28 @@ class LowLatency:
         waits: Any,
         cast: dict[str, Any],
     ) -> tuple[Dispatched, Handle, Hook]:
-        check_array("x", rows := op.view("x", x), (None, None), ("bfloat16",))
-        check_array(
-            "topk_idx", ids := op.view("topk_idx", topk_idx), (None, None), ("int32", "int64")
-        )
+        rows, ids = op.rows("x", x, "bfloat16"), op.rows("topk_idx", topk_idx, "int32", "int64")
         hidden, num_ranks = rows.shape[1], self._natives.group.size
         lane = self._idle_lane((num_experts, ids.shape[1], hidden, max_tokens))
         experts = len(lane.buffer.local_experts)
         load = _counters(op, "cumulative_local_expert_recv_stats", load, experts, "int32")
         waits = _counters(op, "dispatch_wait_recv_cost_stats", waits, num_ranks, "int64")
 
-        got = lane.buffer.empty_dispatched(layout="batched", **cast)
-        pending = lane.buffer.start_dispatch(x, topk_idx, out=got, stream=op.stream, **cast)
-        tokens, ranges = (
-            cupy.empty(got.source.shape, "int32"),
-            cupy.empty((experts, num_ranks), "int64"),
-        )
-
-        firsts = cupy.arange(0, num_ranks * max_tokens, max_tokens, dtype="int32")[:, None]
+        got = lane.buffer.empty_dispatched(layout="batched", allocator=op.for_native, **cast)
+        pending = lane.buffer.start_dispatch(x, topk_idx, out=got, **op.native, **cast)
+        tokens = op.empty(tuple(got.source.shape), "int32")
+        ranges = op.empty((experts, num_ranks), "int64")
 
         def finish() -> None:
-            cupy.remainder(got.source, max_tokens, out=tokens)
-            _range_of_source()(got.source[:, None, :], firsts, max_tokens, axis=2, out=ranges)
+            op.xp.remainder(got.source, max_tokens, out=tokens)
+            _write_ranges(op, got.source, max_tokens, ranges)
             if load is not None:
-                cupy.add(load, got.counts, out=load)
+                op.xp.add(load, got.counts, out=load)
 
         handle = Handle((op.give(tokens), op.give(ranges), max_tokens, hidden, num_experts))
-        handle.lane, handle.native = lane, got.handle
-        return got, handle, lane.hook_for(Receive(op, pending, "dispatch", waits, finish))
+        handle.lane, handle.native, handle.choices = lane, got.handle, tuple(ids.shape)
+        receive = Receive(op, pending, "dispatch", waits, self._natives.kilohertz, finish)
+        return got, handle, lane.hook_for(receive)
 
     def combine(
         self,
@@ -126,28 +118,22 @@ class LowLatency:
         waits: Any,
     ) -> tuple[Any, Hook]:
         lane, config = handle.lane, handle.lane.buffer.config
-        choices = handle.native._num_tokens, config.top_k
-        check_array("topk_idx", op.view("topk_idx", topk_idx), choices, ("int32", "int64"))
-        check_array("topk_weights", op.view("topk_weights", weights), choices, ("float32",))
+        ids = op.take("topk_idx", topk_idx, handle.choices, "int32", "int64")
+        weights = op.take("topk_weights", weights, handle.choices, "float32")
         waits = _counters(
             op, "combine_wait_recv_cost_stats", waits, self._natives.group.size, "int64"
         )
         # A caller may drop choices between its dispatch and its combine.
-        weights = cupy.where(
-            op.take("topk_idx", topk_idx) < 0, cupy.float32(0), op.take("topk_weights", weights)
-        )
-        own = cupy.empty((choices[0], config.hidden), config.dtype) if out is None else None
+        weights = op.masked(weights, ids < 0, 0)
+        shape = handle.choices[0], config.hidden
+        sums = op.for_native(shape, config.dtype) if out is None else out
 
         lane.clear()
         pending = lane.buffer.start_combine(
-            x,
-            handle.native,
-            topk_weights=weights,
-            out=out if own is None else own,
-            stream=op.stream,
+            x, handle.native, topk_weights=weights, out=sums, **op.native
         )
-        hook = lane.hook_for(Receive(op, pending, "combine", waits, None))
-        return out if own is None else op.give(own), hook
+        hook = lane.hook_for(Receive(op, pending, "combine", waits, self._natives.kilohertz, None))
+        return op.give(sums) if out is None else out, hook
 
     def check_handle(self, handle: Any) -> Handle:
         if not isinstance(handle, Handle) or handle.lane.owner is not self:
@@ -158,14 +144,18 @@ class LowLatency:
 
     def masked_ranks(self) -> set[int]:
         self._require_masks()
-        self._natives.gpu.synchronize("reading the mask")
+        # Masking these again changes nothing, and waits for the GPU.
+        for buffer in self._buffers():
+            buffer.mask(self._named)
         if self._natives.group.rank in self._named:
             return set(self._named)
         return self._named.union(*(buffer.masked_ranks for buffer in self._buffers()))
 
     def mask(self, rank: int) -> None:
         self._require_masks()
-        self._named.add(check_integer("rank_to_mask", rank, 0, self._natives.group.size - 1))
+        if (rank := at_least("rank_to_mask", rank, 0)) >= (size := self._natives.group.size):
+            raise ValueError(f"rank_to_mask must be from 0 to {size - 1}, got {rank}")
+        self._named.add(rank)
         for buffer in self._buffers():
             buffer.mask(self._named)
 
@@ -201,14 +191,15 @@ class LowLatency:
 
 
 def _counters(op: Operation, name: str, array: Any, size: int, dtype: str) -> Any:
-    if array is not None:
-        check_array(name, op.view(name, array), (size,), (dtype,))
-    return op.take(name, array)
+    return None if array is None else op.take(name, array, (size,), dtype)
 
 
-@cache
-def _range_of_source() -> Any:
-    """An expert's rows from one rank, as `first << 32 | count`."""
-    term = "source < 0 ? 0 : source < first ? 1ll << 32 : source < first + width"
-    inputs = "int32 source, int32 first, int32 width"
-    return cupy.ReductionKernel(inputs, "int64 rows", term, "a + b", "rows = a", "0", "rows_from")
+def _write_ranges(op: Operation, source: Any, max_tokens: int, ranges: Any) -> None:
+    """Each expert's rows from each rank, as `first << 32 | count`."""
+    experts, rows = source.shape
+    # Sources rise within an expert. With -1 as the largest, and the experts apart, all rise.
+    apart = op.arange(experts * (rows + 1), rows + 1)[:, None]
+    rising = (source % (rows + 1) + apart).reshape(-1)
+    edges = op.xp.searchsorted(rising, apart + op.arange(rows + 1, max_tokens))
+    firsts = edges[:, :-1] - edges[:, :1]
+    op.xp.bitwise_or(firsts << 32, edges[:, 1:] - edges[:, :-1], out=ranges)

@@ -3,39 +3,55 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ..buffer import Buffer
-from ..config import Config
-from ..errors import Error
-from ..group import Group, init
-from ..plan.nodes import largest_node_size
-from ..runtime import lifetimes, streams
-from ..runtime.devices import current_gpu
-from ..runtime.frameworks import Operation
-from ..runtime.libraries import cupy
+from .. import Buffer, Config, Error, Group, init
 from .events import EventHandle, EventOverlap
+from .operations import Operation, current_stream, load_cupy, operation_for
+
+# The asynchronous calls whose inputs are held for them. With more, the host waits for the oldest.
+_MOST_IN_FLIGHT = 8
+
+
+def _enter_current_gpu() -> int:
+    """DeepEP uses the current one, where `init` might choose the local rank's."""
+    runtime = load_cupy().cuda.runtime
+    try:
+        device = runtime.getDevice()
+    except RuntimeError as error:
+        raise Error(f"no usable NVIDIA GPU: {error}") from None
+    runtime.setDevice(device)
+    runtime.free(0)
+    return device
 
 
 class Natives:
     # A process has one NVSHMEM, which must outlive all DeepEP buffers.
     _groups: ClassVar[list[Group]] = []
     _open = 0
+    # PyTorch's allocator may use a stream for as long as it has memory that was used there.
+    _streams: ClassVar[list[Any]] = []
 
     def __init__(self, comm: Any, nbytes: int, timeout: float, ranks_per_node: int | None) -> None:
         """Collective. Buffers that fit in `nbytes` can later be made during a capture."""
-        self.gpu = current_gpu()
-        self.gpu.enter()
+        cuda = load_cupy().cuda
+        self.device = _enter_current_gpu()
         self.group = init(comm)
         self._groups.append(self.group)
         Natives._open += 1
-        detected = largest_node_size(self.group._open_heap().mapped)
-        self.ranks_per_node = ranks_per_node or detected
-        self._reserve = self.group._reserve(nbytes, self.ranks_per_node)
+        self.ranks_per_node = ranks_per_node or self.group.ranks_per_node
+        self.kilohertz = cuda.runtime.deviceGetAttribute(
+            cuda.runtime.cudaDevAttrClockRate, self.device
+        )
+        self._reserve = self.group.reserve(nbytes, self.ranks_per_node)
         self._timeout = timeout
         self._buffers: list[Buffer] | None = []
-        self.side_stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        self.side_stream = cuda.Stream(non_blocking=True, priority=-1)
+        self._streams.append(self.side_stream)
+        self._in_graphs: list[Any] = []
+        self._in_flight: deque[tuple[EventHandle, list[Any]]] = deque()
 
     def new_buffer(self, *shape: int, **options: Any) -> Buffer:
         """Collective."""
@@ -43,7 +59,7 @@ class Natives:
             *shape, timeout=self._timeout, ranks_per_node=self.ranks_per_node, **options
         )
         buffers = self._open_buffers()
-        buffers.append(Buffer._around(self.group._connect(config, self._reserve), self.group))
+        buffers.append(Buffer(self.group, config, reserve=self._reserve))
         return buffers[-1]
 
     def close(self) -> None:
@@ -52,6 +68,7 @@ class Natives:
         for buffer in self._buffers:
             buffer.close()
         self._buffers = self._reserve = None
+        self._in_flight.clear()
         Natives._open -= 1
         while self._groups and not Natives._open:
             self._groups.pop().close()
@@ -62,23 +79,30 @@ class Natives:
     ) -> Iterator[tuple[Operation, EventOverlap]]:
         """A call's first step. An asynchronous one runs beside what the caller enqueues next."""
         self._open_buffers()
-        callers = streams.default_for(arrays[0], self.gpu.index)
+        side_stream = self.side_stream if is_async else None
+        op = operation_for(arrays[0], self.device, side_stream, self._in_graphs)
         if event := getattr(previous_event, "event", previous_event):
-            callers.wait_event(event._event)
+            event.precede(current_stream(op.framework, self.device))
+        overlap, foreign = EventOverlap(), []
         if is_async:
-            self.side_stream.wait_event(streams.new_event(callers))
-        operation = Operation(self.gpu, arrays[0], self.side_stream if is_async else callers)
-        overlap = EventOverlap()
-        try:
-            with operation.step():
-                yield operation, overlap
-        finally:
-            if is_async:
-                overlap.event = EventHandle._on(self.side_stream, operation.framework)
-                # Their allocator knows nothing of the side stream.
-                overlap.extra_tensors = used = [arrays, operation.allocations]
-                if not self.side_stream.is_capturing():
-                    lifetimes.keep_until(overlap.event._event, used)
+            EventHandle(op.framework).precede(self.side_stream.ptr)
+            foreign = op.protect(arrays)
+        with op.step():
+            try:
+                yield op, overlap
+            finally:
+                if is_async:
+                    overlap.event, overlap.extra_tensors = EventHandle(op.framework), arrays
+                    if not op.is_capturing():
+                        self._hold(overlap.event, foreign)
+
+    def _hold(self, event: EventHandle, arrays: list[Any]) -> None:
+        while self._in_flight and (
+            self._in_flight[0][0].is_done() or len(self._in_flight) >= _MOST_IN_FLIGHT
+        ):
+            self._in_flight.popleft()[0].synchronize()
+        if arrays:
+            self._in_flight.append((event, arrays))
 
     def _open_buffers(self) -> list[Buffer]:
         if self._buffers is None:

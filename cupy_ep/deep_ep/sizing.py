@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .. import config as native
+from .. import Config as NativeConfig
 
 _HINTED_TOKENS = 1024
 _HINTED_TOP_K = 16
@@ -45,5 +45,5 @@ def tokens_for(num_nvl_bytes: int, row_bytes: int, num_ranks: int) -> int:
 def low_latency_bytes(max_tokens: int, hidden: int, num_ranks: int, num_experts: int) -> int:
     """For the two buffers that calls in flight can need."""
     shape = num_experts, min(num_experts, _HINTED_TOP_K), hidden, max_tokens
-    config = native.Config(*shape, reduction="exact", ranks_per_node=_RANKS_PER_NODE)
+    config = NativeConfig(*shape, reduction="exact", ranks_per_node=_RANKS_PER_NODE)
     return 2 * config.buffer_bytes(num_ranks) + 2**20

@@ -16,6 +16,11 @@ class Shaped(Protocol):
     def dtype(self) -> str: ...
 
 
+def as_integer(name: str, value: Any) -> int | None:
+    """None stays None. A plan's key needs a plain int: 8.0 and True would be taken for one."""
+    return value if value is None or type(value) is int else check_integer(name, value, 0, None)
+
+
 def check_integer(name: str, value: Any, low: int, high: int | None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")

@@ -21,7 +21,7 @@ from .sizes import (
 from .tuning import MOST_WAVES, SumTuning, Tuning
 
 # The codes in a Status.
-BAD_EXPERT, BAD_TOKEN_COUNT, STALE_HANDLE = 1, 2, 3
+BAD_EXPERT, BAD_TOKEN_COUNT, STALE_HANDLE, TOO_FEW_ROWS, OTHER_START = 1, 2, 3, 4, 5
 TIMED_OUT, OTHER_CALL, GAVE_UP, CUT_OFF, NAMED = 1, 2, 3, 4, 5
 PHASES = ("dispatch", "combine")
 
@@ -31,11 +31,11 @@ WAYS = ("to_peers", "to_relays", "from_relays")
 JUNCTION = Kernel("junction", {"kThreads": 32})
 
 
-class Path(NamedTuple):
-    """How a dispatch's rows and scales reach the result: through a slot, or directly."""
+class InPlace(NamedTuple):
+    """What a dispatch's send writes straight into the result, and not into a slot."""
 
-    direct: bool = False
-    direct_scales: bool = False
+    rows: bool = False
+    scales: bool = False
 
 
 def element_constants(dtype: str) -> dict[str, int]:
@@ -109,6 +109,8 @@ def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) 
         "kMasks": geometry.masks,
         "kFollowsCollect": not geometry.is_close_knit,
         "kStaleHandle": STALE_HANDLE,
+        "kTooFewRows": TOO_FEW_ROWS,
+        "kOtherStart": OTHER_START,
         "kBadExpert": BAD_EXPERT,
         "kBadTokenCount": BAD_TOKEN_COUNT,
         **_call_constants(geometry.num_ranks),
@@ -131,16 +133,16 @@ def _stages(row_bytes: int, tuning: Tuning, more_bytes: int = 0) -> dict[str, in
     return {"kStageBytes": stage, "kSharedBytes": tuning.threads // 32 * (stage + 8) + more_bytes}
 
 
-def _message(geometry: Geometry, payload: Payload, path: Path) -> dict[str, int]:
+def _message(geometry: Geometry, payload: Payload, in_place: InPlace) -> dict[str, int]:
     whole = payload.slot(geometry)
     slot = Slot(
-        0 if path.direct else whole.payload_bytes,
-        0 if path.direct_scales else whole.scale_bytes,
+        0 if in_place.rows else whole.payload_bytes,
+        0 if in_place.scales else whole.scale_bytes,
         whole.ticket_bytes,
     )
     return {
-        "kDirect": path.direct,
-        "kScalesInSlot": not path.direct_scales,
+        "kDirect": in_place.rows,
+        "kScalesInSlot": not in_place.scales,
         "kPayloadBytes": whole.payload_bytes,
         "kScaleBytes": whole.scale_bytes,
         "kHeaderBytes": geometry.header_bytes,
@@ -157,13 +159,15 @@ def plain_kernel(name: str, geometry: Geometry, tuning: Tuning) -> Kernel:
 
 
 @cache
-def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Path) -> Kernel:
-    first_rows_bytes = 4 * geometry.bins if path.direct else 0
+def dispatch_send(
+    geometry: Geometry, tuning: Tuning, payload: Payload, in_place: InPlace
+) -> Kernel:
+    first_rows_bytes = 4 * geometry.bins if in_place.rows else 0
     return _exchange_kernel(
         "dispatch_send",
         geometry,
         tuning,
-        **_message(geometry, payload, path),
+        **_message(geometry, payload, in_place),
         **_stages(0 if payload.cast else payload.row_bytes, tuning, first_rows_bytes),
         kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
         kMostBlocksAToken=tuning.blocks_a_token if payload.cast else 1,
@@ -175,12 +179,14 @@ def dispatch_send(geometry: Geometry, tuning: Tuning, payload: Payload, path: Pa
 
 
 @cache
-def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path: Path) -> Kernel:
+def dispatch_receive(
+    geometry: Geometry, tuning: Tuning, payload: Payload, in_place: InPlace
+) -> Kernel:
     return _exchange_kernel(
         "dispatch_receive",
         geometry,
         tuning,
-        **_message(geometry, payload, path),
+        **_message(geometry, payload, in_place),
         **_stages(payload.row_bytes, tuning),
         kResultScaleBytes=payload.scale_bytes,
         kEvictsStores=True,
@@ -191,7 +197,7 @@ def dispatch_receive(geometry: Geometry, tuning: Tuning, payload: Payload, path:
 @cache
 def dispatch_relay(geometry: Geometry, tuning: Tuning, payload: Payload) -> Kernel:
     message, stages = (
-        _message(geometry, payload, Path()),
+        _message(geometry, payload, InPlace()),
         _stages(payload.slot(geometry).ticket_offset, tuning),
     )
     return _exchange_kernel("dispatch_relay", geometry, tuning, **message, **stages)
@@ -226,7 +232,9 @@ def combine_copy(geometry: Geometry, tuning: Tuning, per_expert: bool) -> Kernel
 
 
 @cache
-def combine_receive(geometry: Geometry, tuning: Tuning, per_expert: bool, direct: bool) -> Kernel:
-    flags = {"kReplyPerExpert": per_expert, "kWeighted": per_expert, "kDirect": direct}
+def combine_receive(
+    geometry: Geometry, tuning: Tuning, per_expert: bool, direct: bool, weighted: bool = True
+) -> Kernel:
+    flags = {"kReplyPerExpert": per_expert, "kWeighted": per_expert and weighted, "kDirect": direct}
     flags |= {"kEvictsLoads": direct, "kEvictsStores": True}
     return _sum_kernel("combine_receive", geometry, tuning, tuning.receive_sum, **flags)

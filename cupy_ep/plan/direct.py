@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from .constants import Path
 from .formats import ResultFormat
 from .sizes import Geometry, round_up
 
@@ -40,10 +39,3 @@ class DirectMemory(NamedTuple):
 def address_table(layout: DirectLayout, addresses: list[int]) -> list[int]:
     """Each rank's x, then each rank's y."""
     return addresses + [address + layout.y_offset for address in addresses]
-
-
-def path_of(form: ResultFormat, memory: DirectMemory | None) -> Path:
-    if memory is None:
-        return Path()
-    # Scales that are scattered or packed on arrival would cross the link in tiny writes.
-    return Path(True, form.scale_order == "row" and form.payload.cast != "ue8m0")

@@ -1,4 +1,4 @@
-"""The launches of one rank's calls. Arrays are addresses here, 0 for none."""
+"""The launches of one rank's dispatches and combines."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -6,66 +6,61 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from . import constants
-from .direct import DirectMemory, path_of
-from .formats import LAYOUTS, ResultFormat, Rows
+from .direct import DirectMemory
+from .formats import LAYOUTS, RESULT_FIELDS, ArraySpec, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .network import Crossing, Network
-from .sizes import NUM_TOKENS_OFFSET, Geometry, ceil_div
+from .paths import Path, choose_path
+from .plans import START
+from .sizes import DISPATCH_NUMBER_OFFSET, NUM_TOKENS_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
+from .structs import Address
 from .tuning import Tuning
 
-_RESULT_FIELDS = (
-    "x",
-    "scales",
-    "counts",
-    "offsets",
-    "num_rows",
-    "source",
-    "topk_idx",
-    "topk_weights",
-)
+# Three of them still fit in the kernels' 64 bits.
+_LONGEST_TIMEOUT_NS = 1 << 61
 
 
 class Tokens(NamedTuple):
     """The inputs of a dispatch."""
 
     rows: int
-    x: int
-    scales: int
-    ids: int
+    x: Address
+    scales: Address
+    ids: Address
     ids_are_wide: bool
-    weights: int
-    live_count: int
+    weights: Address
+    live_count: Address
+    repeated: Address = 0  # The handle that routes them, if one does.
 
     @classmethod
     def routed_as(
-        cls, geometry: Geometry, routing: int, rows: int, x: int, scales: int, weights: int = 0
+        cls,
+        geometry: Geometry,
+        routing: Address,
+        rows: int,
+        x: Address,
+        scales: Address,
+        weights: Address,
     ) -> "Tokens":
         """Tokens that take the ids, and by default the weights, which a handle has kept."""
         at = geometry.routing_offsets
-        weights = weights or routing + at["weights"]
-        live_count = routing + NUM_TOKENS_OFFSET
-        return cls(rows, x, scales, routing + at["experts"], False, weights, live_count)
+        ids, weights = routing + at["experts"], weights or routing + at["weights"]
+        return cls(rows, x, scales, ids, False, weights, routing + NUM_TOKENS_OFFSET, routing)
 
 
 class Sums(NamedTuple):
     """The home side of a combine."""
 
     rows: int
-    out: int
-    biases: Sequence[int]
-    weights: int
+    out: Address
+    biases: Sequence[Address]
+    weights: Address
+    weighted: bool
 
 
 class Steps(NamedTuple):
-    """The launches of a call. A call that is split in two enqueues only its `sends` at first."""
-
     sends: list[Phase]
-    awaits: list[Phase]
-    receive: Launch
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [launch for phase in (*self.sends, *self.awaits, [self.receive]) for launch in phase]
+    receives: list[Phase]
 
 
 @cache
@@ -86,51 +81,66 @@ class Planner:
         tuning: Tuning,
         nvshmem: bool,
     ) -> None:
-        self.geometry = geometry
+        self.geometry, self.rank = geometry, rank
         self._tuning, self._sms = tuning, sms
-        timeout_ns = min(round(timeout * 1e9), 1 << 61)
-        self._endpoint = {"state": buffer, "status": status, "timeout_ns": timeout_ns, "rank": rank}
+        self._endpoint = {
+            "state": buffer,
+            "status": status,
+            "timeout_ns": round(min(timeout * 1e9, _LONGEST_TIMEOUT_NS)),
+            "start": START,
+            "rank": rank,
+        }
         self.network = Network(geometry, tuning, self._endpoint, sms, nvshmem)
+        self.path = partial(choose_path, geometry, tuning)
+        # A dispatch's scratch follows the routing, so that a call needs no memory but its result.
+        handle_bytes = geometry.routing_offsets["end"] + self._scratch_bytes(geometry.max_tokens)
+        self.handle_spec = ArraySpec((handle_bytes // 4,), "int32")
 
-    def replies_per_expert(self, rows: Rows) -> bool:
-        # In the rank layout the caller has already summed a rank's experts.
-        return self.geometry.exact and rows.layout != "rank"
+    def dispatch(
+        self,
+        path: Path,
+        form: ResultFormat,
+        tokens: Tokens,
+        arrays: Mapping[str, Address],
+        routing: Address,
+        direct: DirectMemory | None,
+        zero_unused: bool,
+    ) -> Steps:
+        direct = direct if path.name == "direct" else None
+        signature = self.dispatch_signature(path, form, direct, tokens.repeated)
+        way = "to_relays" if path.name == "forwarded" else "to_peers"
+        crossing = Crossing("dispatch", way, signature, routing)
+        receive = self.dispatch_receive(path, form, arrays, routing, signature, zero_unused)
+        return Steps(
+            self._dispatch_sends(path, form, tokens, crossing, direct),
+            [*self.network.await_tokens(crossing, form.payload), [receive]],
+        )
 
-    def scratch_bytes(self, rows: int) -> int:
+    def dispatch_signature(
+        self, path: Path, form: ResultFormat, direct: DirectMemory | None, repeated: Address
+    ) -> dict[str, Address]:
+        facts = self.geometry, form.payload, path.exact, direct and direct.number, bool(repeated)
+        origin = repeated + ORIGIN_OFFSET if repeated else 0
+        return {"dispatch": origin, "kind": _signature("dispatch", *facts)}
+
+    def _scratch_bytes(self, rows: int) -> int:
         """What the sends of a dispatch of so many tokens need."""
         waves = self.network.waves_for(rows)
         is_counted = rows > self._tuning.count_above or waves > 1
         return 4 * self.geometry.bins * self._blocks_for(rows) * waves if is_counted else 0
 
-    def dispatch(
-        self,
-        form: ResultFormat,
-        tokens: Tokens,
-        arrays: Mapping[str, int],
-        routing: int,
-        scratch: int,
-        direct: DirectMemory | None,
-    ) -> Steps:
-        direct = direct if self.geometry.is_close_knit else None
-        way = "to_relays" if self.geometry.forwards else "to_peers"
-        crossing = Crossing("dispatch", way, self._dispatch_signature(form, direct), routing)
-        return Steps(
-            self._dispatch_sends(form, tokens, crossing, scratch, direct),
-            self.network.await_tokens(crossing, form.payload),
-            self.dispatch_receive(form, arrays, routing, direct),
-        )
-
     def _dispatch_sends(
         self,
+        path: Path,
         form: ResultFormat,
         tokens: Tokens,
         crossing: Crossing,
-        scratch: int,
         direct: DirectMemory | None,
     ) -> list[Phase]:
-        kernel = constants.dispatch_send(
-            self.geometry, self._tuning, form.payload, path_of(form, direct)
-        )
+        in_place = _in_place(path, form)
+        kernel = constants.dispatch_send(self.geometry, self._tuning, form.payload, in_place)
+        is_counted = self._scratch_bytes(tokens.rows)
+        scratch = crossing.routing + self.geometry.routing_offsets["end"] if is_counted else 0
         blocks_a_token = 1 if scratch else kernel.constants["kMostBlocksAToken"]
         blocks = self._blocks_for(tokens.rows * blocks_a_token)
         waves = self.network.waves_for(tokens.rows)
@@ -141,7 +151,6 @@ class Planner:
             "are_wide": tokens.ids_are_wide,
         }
         counting = {"ids": ids, "counted": {"counts": scratch, "runs": blocks * waves}}
-        may_keep = self.geometry.is_close_knit and not direct
         send = partial(
             kernel.launch,
             blocks,
@@ -156,8 +165,8 @@ class Planner:
                 "layout": _row_layout(form.rows, direct.layout.capacity if direct else 0),
             },
             routing={"base": crossing.routing},
-            keep_rows=may_keep and tokens.rows > self._tuning.keep_above,
-            reply_per_expert=self.replies_per_expert(form.rows),
+            keep_rows=path.fetched,
+            reply_per_expert=path.exact,
             signature=crossing.signature,
         )
         sends = []
@@ -175,46 +184,50 @@ class Planner:
 
     def dispatch_receive(
         self,
+        path: Path,
         form: ResultFormat,
-        arrays: Mapping[str, int],
-        routing: int,
-        direct: DirectMemory | None = None,
+        arrays: Mapping[str, Address],
+        routing: Address,
+        signature: dict[str, Address],
+        zero_unused: bool,
     ) -> Launch:
         """With no `arrays` it only works out the rows needed, into the routing's first word."""
-        kernel = constants.dispatch_receive(
-            self.geometry, self._tuning, form.payload, path_of(form, direct)
-        )
+        in_place = _in_place(path, form)
+        kernel = constants.dispatch_receive(self.geometry, self._tuning, form.payload, in_place)
         return kernel.launch(
             self._blocks_for(self.geometry.most_arrivals) if arrays else 1,
             self=self._endpoint,
             out={
-                **{field: arrays.get(field, 0) for field in _RESULT_FIELDS},
+                **{field: arrays.get(field, 0) for field in RESULT_FIELDS},
                 "layout": _row_layout(form.rows, form.rows.capacity),
                 "scale_column_stride": form.scale_column_stride,
             },
             routing={"base": routing},
             count_only=not arrays,
-            signature=self._dispatch_signature(form, direct),
+            zero_unused=zero_unused,
+            signature=signature,
         )
 
     def combine(
         self,
+        path: Path,
         rows: Rows,
-        y: int,
+        y: Address,
         sums: Sums,
-        routing: int,
+        routing: Address,
         direct: DirectMemory | None,
         is_split: bool,
     ) -> Steps:
         """`direct` is the result whose y this is, if any. In a call that `is_split`, the caller
         may reuse any other y after the send.
         """
-        geometry, tuning, per_expert = self.geometry, self._tuning, self.replies_per_expert(rows)
-        # In other layouts a home rank would have to read a row for each expert over the link.
-        direct = direct if rows.layout == "rank" and geometry.is_close_knit else None
-        signature = _signature("combine", per_expert, direct and direct.number)
+        geometry, tuning, per_expert = self.geometry, self._tuning, path.exact
+        direct = direct if path.name == "direct" else None
+        drops_weights = not sums.weighted and rows.layout != "rank"
+        signature = _signature("combine", per_expert, direct and direct.number, drops_weights)
         common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
-        leaves_own_rows = rows.layout == "rank" and not (direct or is_split)
+        # An empty y may have no address, which the receive would take for none.
+        leaves_own_rows = rows.layout == "rank" and rows.capacity > 0 and not (direct or is_split)
         blocks = self._blocks_for(geometry.most_arrivals)
         source = {"y": y, "capacity": rows.capacity, **common}
         if direct:
@@ -223,10 +236,14 @@ class Planner:
             kernel = constants.combine_copy(geometry, tuning, per_expert)
             send = kernel.launch(blocks, leaves_own_rows=leaves_own_rows, **source)
         else:
-            send = constants.combine_sum(geometry, tuning).launch(blocks, **source)
+            kernel = constants.combine_sum(geometry, tuning)
+            send = kernel.launch(blocks, is_weighted=sums.weighted, **source)
 
-        bias, second_bias, *_ = *sums.biases, 0, 0
-        receive = constants.combine_receive(geometry, tuning, per_expert, bool(direct)).launch(
+        bias, second_bias = sums.biases
+        kernel = constants.combine_receive(
+            geometry, tuning, per_expert, bool(direct), sums.weighted or not per_expert
+        )
+        receive = kernel.launch(
             self._blocks_for(sums.rows * ceil_div(geometry.row_bytes, 2048)),
             out=sums.out,
             bias=bias,
@@ -238,10 +255,12 @@ class Planner:
             rows=sums.rows,
             **common,
         )
-        way = "from_relays" if geometry.relays_sum else "to_peers"
-        return self._homeward(send, Crossing("combine", way, signature, routing), receive)
+        way = "from_relays" if path.name == "forwarded" else "to_peers"
+        return self._homeward(send, _crossing_home(way, signature, routing), receive)
 
-    def combine_weights(self, rows: Rows, values: int, count: int, out: int, routing: int) -> Steps:
+    def combine_weights(
+        self, rows: Rows, values: Address, count: int, out: Address, routing: Address
+    ) -> Steps:
         signature = _signature("combine_weights")
         common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
         send, receive = self._plain("weights_send"), self._plain("weights_receive")
@@ -254,7 +273,7 @@ class Planner:
                 by_rank=rows.layout == "rank",
                 **common,
             ),
-            Crossing("combine", "to_peers", signature, routing),
+            _crossing_home("to_peers", signature, routing),
             receive.launch(
                 self._blocks_for(count // tokens_a_block), out=out, rows=count, **common
             ),
@@ -262,7 +281,7 @@ class Planner:
 
     def _homeward(self, send: Launch, crossing: Crossing, receive: Launch) -> Steps:
         sends = [send, *self.network.ship_replies(crossing)]
-        return Steps([sends], self.network.await_replies(crossing), receive)
+        return Steps([sends], [*self.network.await_replies(crossing), [receive]])
 
     def _plain(self, name: str) -> Kernel:
         return constants.plain_kernel(name, self.geometry, self._tuning)
@@ -271,11 +290,17 @@ class Planner:
         # A rank with no tokens still has to signal and to wait.
         return max(1, min(jobs, self._sms))
 
-    def _dispatch_signature(self, form: ResultFormat, direct: DirectMemory | None) -> int:
-        per_expert = self.replies_per_expert(form.rows)
-        return _signature(
-            "dispatch", self.geometry, form.payload, per_expert, direct and direct.number
-        )
+
+def _in_place(path: Path, form: ResultFormat) -> constants.InPlace:
+    if path.name != "direct":
+        return constants.InPlace()
+    # Scales that are scattered or packed on arrival would cross the link in tiny writes.
+    return constants.InPlace(True, form.scale_order == "row" and form.payload.cast != "ue8m0")
+
+
+def _crossing_home(way: str, kind: int, routing: Address) -> Crossing:
+    signature = {"dispatch": routing + DISPATCH_NUMBER_OFFSET, "kind": kind}
+    return Crossing("combine", way, signature, routing)
 
 
 def _row_layout(rows: Rows, capacity: int) -> dict[str, int]:

@@ -1,12 +1,28 @@
-"""The launches of the grouped SwiGLU feed-forward."""
+"""The plan of the grouped SwiGLU feed-forward."""
 
+import math
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
 from .checks import Shaped, check_array
 from .constants import element_constants
+from .formats import ArraySpec
 from .kernels import Kernel, Launch
-from .sizes import SCALE_CHANNELS, VECTOR_BYTES
+from .plans import Description, Operands, Plan
+from .sizes import FP8, SCALE_CHANNELS, VECTOR_BYTES, ceil_div
+from .structs import Address
+
+SWIGLU_ARRAYS = (
+    "got.x",
+    "got.scales",
+    "got.counts",
+    "got.offsets",
+    "gate_up",
+    "down",
+    "out",
+    "scratch",
+)
 
 # Four stages take 96 KiB: two blocks fit on an H100's SM, and one on any GPU from sm_80 on.
 _TILE_ROWS, _TILE_WEIGHTS, _STEP_VECTORS, _STAGES = 64, 128, 8, 4
@@ -33,8 +49,8 @@ class ExpertShape(NamedTuple):
 
 
 class Groups(NamedTuple):
-    counts: int
-    offsets: int
+    counts: Address
+    offsets: Address
     num_experts: int
     capacity: int
 
@@ -62,8 +78,44 @@ def dequantize_kernel(dtype: str, hidden: int) -> Kernel:
     return Kernel("expert_dequantize", constants | element_constants(dtype))
 
 
-def dequantize(
-    shape: ExpertShape, groups: Groups, sms: int, x: int, scales: int, packed: bool, out: int
+def plan_swiglu(given: Mapping[str, Description], sms: int) -> Plan:
+    operands = Operands(given)
+    x, scales = operands.required("got.x"), given.get("got.scales")
+    for name in ("got.counts", "gate_up", "down"):
+        operands.required(name)
+    counts = operands.input("got.counts", (None,), ("int32",))
+    (num_experts,) = given["got.counts"].shape
+    offsets = operands.input("got.offsets", (num_experts + 1,), ("int32",))
+    *rows, hidden = x.shape
+    shape = ExpertShape.of(given["gate_up"], given["down"], num_experts, hidden)
+    groups = Groups(counts, offsets, num_experts, math.prod(rows))
+    inputs = operands.input("got.x", x.shape, (FP8, "uint8") if scales else (shape.dtype,))
+
+    y = operands.output("out", ArraySpec(x.shape, shape.dtype))
+    gated = operands.output(
+        "scratch", ArraySpec((groups.capacity, shape.intermediate), shape.dtype)
+    )
+    launches = []
+    if scales:
+        packed = scales.dtype == "int32"
+        width = ceil_div(hidden, SCALE_CHANNELS * (4 if packed else 1))
+        factors = operands.input("got.scales", (*rows, width), ("float32", "int32"))
+        # `y` has room for the rows, and is not written again until they have been read.
+        launches.append(_dequantize(shape, groups, sms, inputs, factors, packed, y))
+        inputs = y
+    launches.append(_matmul(shape, groups, sms, inputs, operands.input("gate_up"), gated, True))
+    launches.append(_matmul(shape, groups, sms, gated, operands.input("down"), y, False))
+    return Plan(operands, [launches])
+
+
+def _dequantize(
+    shape: ExpertShape,
+    groups: Groups,
+    sms: int,
+    x: Address,
+    scales: Address,
+    packed: bool,
+    out: Address,
 ) -> Launch:
     return dequantize_kernel(shape.dtype, shape.hidden).launch(
         sms * _DEQUANTIZE_BLOCKS_PER_SM,
@@ -75,8 +127,14 @@ def dequantize(
     )
 
 
-def matmul(
-    shape: ExpertShape, groups: Groups, sms: int, x: int, weights: int, out: int, gated: bool
+def _matmul(
+    shape: ExpertShape,
+    groups: Groups,
+    sms: int,
+    x: Address,
+    weights: Address,
+    out: Address,
+    gated: bool,
 ) -> Launch:
     """Gated: from hidden to intermediate channels. Otherwise back."""
     sizes = (shape.hidden, shape.intermediate) if gated else (shape.intermediate, shape.hidden)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +11,17 @@ from .sizes import FP8, ITEM_BYTES, Geometry, Slot, ceil_div, round_up
 LAYOUTS = ("expert", "batched", "rank")
 SCALE_FORMATS = ("float32", "power_of_two", "ue8m0")
 SCALE_ORDERS = ("row", "column")
+RESULT_FIELDS = (
+    "x",
+    "scales",
+    "counts",
+    "offsets",
+    "num_rows",
+    "source",
+    "source_counts",
+    "topk_idx",
+    "topk_weights",
+)
 GIVEN_SCALE_DTYPES = ("float32", "int32", "bfloat16", "float16", "uint8", FP8)
 
 # With these, every row number fits in 31 bits.
@@ -22,6 +32,20 @@ MAX_CAPACITY = 1 << 30
 class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+    # If not 0, the last two axes are column-major, with so many items from a column to the next.
+    column_stride: int = 0
+
+    @property
+    def storage(self) -> ArraySpec:
+        """The contiguous array that holds this one."""
+        if not self.column_stride:
+            return self
+        *batches, _, columns = self.shape
+        return ArraySpec((*batches, columns, self.column_stride), self.dtype)
+
+    def within(self, storage: Any) -> Any:
+        """This array, as a view of any framework's `storage`."""
+        return storage[..., : self.shape[-2]].swapaxes(-1, -2) if self.column_stride else storage
 
 
 class Payload(NamedTuple):
@@ -94,8 +118,7 @@ class Payload(NamedTuple):
         return Slot(self.row_bytes, scale_bytes, geometry.ticket_bytes)
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """How one rank's result is laid out."""
 
     layout: str
@@ -157,6 +180,40 @@ class ResultFormat(NamedTuple):
         return round_up(self.rows.shape[-1], 4) if self.scale_order == "column" else 0
 
 
+class Options(NamedTuple):
+    """The arguments that decide a result's format. None leaves one to a handle, or the default."""
+
+    layout: str | None = None
+    quantize: str | None = None
+    scale_format: str = "float32"
+    scale_order: str = "row"
+    expert_alignment: int | None = None
+    capacity: int | None = None
+
+    def choose(
+        self,
+        geometry: Geometry,
+        rank: int,
+        x: Shaped | None,
+        scales: Shaped | None,
+        like: Rows | None = None,
+    ) -> ResultFormat:
+        defaults = (like.layout, like.alignment, like.capacity) if like else ("expert", 1, None)
+        asked = {name: getattr(self, name) for name in ("layout", "expert_alignment", "capacity")}
+        chosen = []
+        for (name, value), default in zip(asked.items(), defaults, strict=True):
+            if like and value not in (None, default):
+                raise ValueError(f"{name} must be {default!r}, as in handle or out, got {value!r}")
+            chosen.append(default if value is None else value)
+        form = ResultFormat(
+            Payload.choose(geometry, x, scales, self.quantize, self.scale_format),
+            Rows.choose(geometry, rank, *chosen),
+            self.scale_order,
+        )
+        form.check()
+        return form
+
+
 @lru_cache(maxsize=256)
 def result_arrays(geometry: Geometry, rank: int, form: ResultFormat) -> dict[str, ArraySpec]:
     """The arrays that a Dispatched has, by field name."""
@@ -167,9 +224,12 @@ def result_arrays(geometry: Geometry, rank: int, form: ResultFormat) -> dict[str
         "counts": ArraySpec((experts,), "int32"),
         "num_rows": ArraySpec((1,), "int32"),
         "source": ArraySpec(rows, "int32"),
+        "source_counts": ArraySpec((geometry.num_ranks,), "int32"),
     }
     if payload.scale_dtype:
-        arrays["scales"] = ArraySpec((*rows, payload.scale_width), payload.scale_dtype)
+        arrays["scales"] = ArraySpec(
+            (*rows, payload.scale_width), payload.scale_dtype, form.scale_column_stride
+        )
     if form.rows.layout == "rank":
         arrays["topk_idx"] = ArraySpec((*rows, geometry.top_k), "int32")
         arrays["topk_weights"] = ArraySpec((*rows, geometry.top_k), "float32")

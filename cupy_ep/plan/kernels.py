@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .structs import read_struct
+from .structs import ArgumentSlot, read_struct
 
 # A wheel carries the sources inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -74,13 +74,26 @@ class Kernel:
 
     def launch(self, blocks: int, /, **params: Any) -> Launch:
         """Every field of the kernel's Params goes by name; a nested struct as a dict."""
-        return Launch(self, blocks, self._params.filled(params))
+        slots: list[ArgumentSlot] = []
+        return Launch(self, blocks, self._params.filled(params, slots), slots)
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     params: ctypes.Structure
+    slots: list[ArgumentSlot]
+
+    def binder(self, names: Sequence[str]) -> Callable[[Sequence[int]], None]:
+        """A function that writes arguments, given in the order of `names`, into `params`."""
+        words = memoryview(self.params).cast("B").cast("Q") if self.slots else memoryview(b"")
+        places = [(word, names.index(value.name), value.offset) for word, value in self.slots]
+
+        def bind(arguments: Sequence[int]) -> None:
+            for word, index, offset in places:
+                words[word] = arguments[index] + offset
+
+        return bind
 
 
 # Launches that wait for nothing but the peers' earlier phases.

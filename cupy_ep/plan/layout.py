@@ -1,13 +1,18 @@
-"""The launches of get_dispatch_layout."""
+"""The plan of get_dispatch_layout."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 from .checks import Shaped, check_array, check_integer
 from .constants import node_constants, routing_constants
-from .kernels import Kernel, Launch
+from .formats import ArraySpec
+from .kernels import Kernel
 from .nodes import Nodes
+from .plans import Description, Operands, Plan
 from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div
+
+LAYOUT_ARRAYS = ("topk_idx", "counts", "token_in_rank")
 
 _MAX_ROWS = 1 << 25  # So that every id's index fits in 31 bits.
 _THREADS = 1024
@@ -39,14 +44,6 @@ class LayoutShape(NamedTuple):
         """Experts, then ranks, then nodes."""
         return self.num_experts + self.num_ranks + ceil_div(self.num_ranks, self.ranks_per_node)
 
-    def split(self, counts: Any) -> dict[str, Any]:
-        first_rank, first_node = self.num_experts, self.num_experts + self.num_ranks
-        return {
-            "tokens_per_expert": counts[:first_rank],
-            "tokens_per_rank": counts[first_rank:first_node],
-            "tokens_per_node": counts[first_node:],
-        }
-
 
 @cache
 def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
@@ -56,16 +53,32 @@ def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
     return Kernel("layout_clear", {"kThreads": 256}), count
 
 
-def layout_launches(
-    shape: LayoutShape, sms: int, rows: int, ids: int, wide: bool, counts: int, token_in_rank: int
-) -> list[Launch]:
+def plan_layout(
+    given: Mapping[str, Description],
+    sms: int,
+    num_experts: Any,
+    num_ranks: Any,
+    ranks_per_node: Any,
+) -> Plan:
+    operands = Operands(given)
+    ids = operands.required("topk_idx")
+    shape, rows = LayoutShape.of(ids, num_experts, num_ranks, ranks_per_node), ids.shape[0]
+    data = operands.input("topk_idx", any_offset=True)
+    counts = operands.output("counts", ArraySpec((shape.num_counts,), "int32"))
     clear, count = layout_kernels(shape)
-    return [
-        clear.launch(1, counts=counts, size=shape.num_counts),
-        count.launch(
-            max(1, min(sms, rows // _FEWEST_TOKENS_A_BLOCK)),
-            ids={"data": ids, "live_count": 0, "rows": rows, "are_wide": wide},
-            counts=counts,
-            token_in_rank=token_in_rank,
-        ),
-    ]
+    counting = count.launch(
+        max(1, min(sms, rows // _FEWEST_TOKENS_A_BLOCK)),
+        ids={"data": data, "live_count": 0, "rows": rows, "are_wide": ids.dtype == "int64"},
+        counts=counts,
+        token_in_rank=operands.output("token_in_rank", ArraySpec((rows, shape.num_ranks), "bool")),
+    )
+    return Plan(operands, [[clear.launch(1, counts=counts, size=shape.num_counts), counting]])
+
+
+def split_counts(counts: Any, num_experts: int, num_ranks: int) -> dict[str, Any]:
+    first_node = num_experts + num_ranks
+    return {
+        "tokens_per_expert": counts[:num_experts],
+        "tokens_per_rank": counts[num_experts:first_node],
+        "tokens_per_node": counts[first_node:],
+    }

@@ -6,7 +6,8 @@ from . import constants
 from .constants import WAYS
 from .formats import Payload
 from .kernels import Kernel, Launch, Phase
-from .sizes import DISPATCH_NUMBER_OFFSET, Geometry, ceil_div
+from .sizes import Geometry, ceil_div
+from .structs import Address
 from .tuning import Tuning
 
 
@@ -15,8 +16,8 @@ class Crossing(NamedTuple):
 
     phase: str
     way: str
-    signature: int
-    routing: int
+    signature: dict[str, Address]  # See Signature in call.cuh.
+    routing: Address
 
 
 class Network:
@@ -49,8 +50,13 @@ class Network:
         relay = constants.dispatch_relay(self._geometry, self._tuning, payload)
         phases = []
         for wave, is_last in self._relay_waves():
-            step = {"wave": wave, "is_last_wave": is_last}
-            phases.append([self._collects(crossing, **step), self._relays(relay, crossing, **step)])
+            step: dict[str, Any] = {"wave": wave, "is_last_wave": is_last}
+            phases.append(
+                [
+                    self._collects(crossing, **step),
+                    self._relays(relay, crossing, signature=crossing.signature, **step),
+                ]
+            )
         return phases
 
     def await_replies(self, crossing: Crossing) -> list[Phase]:
@@ -59,21 +65,28 @@ class Network:
             return self._collect_all(crossing)
         relay, sums = constants.combine_relay(self._geometry, self._tuning), []
         for wave, is_last in self._relay_waves():
-            sums += [self._relays(relay, crossing, wave=wave), *self._ships(crossing, is_last)]
+            summing = self._relays(relay, crossing, signature=crossing.signature["kind"], wave=wave)
+            sums += [summing, *self._ships(crossing, is_last)]
         return [sums, *self._collect_all(crossing)]
+
+    def abandon(self) -> Phase:
+        """Ends the puts of a call whose receive will never run."""
+        if not self._geometry.nodes.has_network:
+            return []
+        crossing = Crossing("dispatch", "to_peers", {"dispatch": 0, "kind": 0}, 0)
+        return [self._collects(crossing, is_abandoned=True, wave=0, is_last_wave=True)]
 
     def _relay_waves(self) -> list[tuple[int, bool]]:
         # Only the GPU knows how many tokens the other ranks have.
         waves = self.waves_for(self._geometry.max_tokens)
         return [(wave, wave == waves - 1) for wave in range(waves)]
 
-    def _relays(self, kernel: Kernel, crossing: Crossing, **step: int) -> Launch:
+    def _relays(self, kernel: Kernel, crossing: Crossing, **step: Any) -> Launch:
         slots = self._geometry.nodes.most_clients * self._wave_tokens
         return kernel.launch(
             min(slots, self._sms),
             self=self._endpoint,
             routing={"base": crossing.routing},
-            signature=crossing.signature,
             **step,
         )
 
@@ -94,15 +107,15 @@ class Network:
             return []
         return [[self._collects(crossing, wave=0, is_last_wave=True)]]
 
-    def _collects(self, crossing: Crossing, **step: int) -> Launch:
+    def _collects(self, crossing: Crossing, is_abandoned: bool = False, **step: Any) -> Launch:
         phase = constants.PHASES.index(crossing.phase)
-        return self._collect.launch(1, **self._common(crossing), phase=phase, **step)
+        return self._collect.launch(
+            1, **self._common(crossing), phase=phase, is_abandoned=is_abandoned, **step
+        )
 
     def _common(self, crossing: Crossing) -> dict[str, Any]:
-        follows_dispatch = crossing.phase == "combine"
-        dispatch = crossing.routing + DISPATCH_NUMBER_OFFSET if follows_dispatch else 0
         return {
             "self": self._endpoint,
-            "signature": {"dispatch": dispatch, "kind": crossing.signature},
+            "signature": crossing.signature,
             "way": WAYS.index(crossing.way),
         }

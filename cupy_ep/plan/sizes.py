@@ -22,7 +22,8 @@ MAX_TOKENS = 65536  # A ticket holds a position in 16 bits.
 FORWARD_ABOVE_TOKENS = 256
 
 # In a handle's data: see RoutingSummary.
-NUM_TOKENS_OFFSET, DISPATCH_NUMBER_OFFSET = 4, 12
+ROWS_NEEDED_OFFSET, NUM_TOKENS_OFFSET, DISPATCH_NUMBER_OFFSET = 0, 4, 12
+ORIGIN_OFFSET, ROWS_OF_X_OFFSET = 20, 24
 
 SCALE_CHANNELS = 128
 VECTOR_BYTES = 16
@@ -31,6 +32,7 @@ CACHE_LINE_BYTES = 128
 FP8 = "float8_e4m3fn"
 TOKEN_DTYPES = ("bfloat16", "float16", "float32")
 ITEM_BYTES = {
+    "bool": 1,
     "uint8": 1,
     FP8: 1,
     "bfloat16": 2,

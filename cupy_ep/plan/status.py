@@ -10,9 +10,11 @@ from .constants import (
     GAVE_UP,
     NAMED,
     OTHER_CALL,
+    OTHER_START,
     PHASES,
     STALE_HANDLE,
     TIMED_OUT,
+    TOO_FEW_ROWS,
 )
 from .sizes import Geometry
 
@@ -77,6 +79,16 @@ def take_input_error(status: Any, rank: int, geometry: Geometry) -> Error | None
         )
     elif bad_input == STALE_HANDLE:
         problem = "handle must be from a dispatch since the last reset(), so a combine gave zeros"
+    elif bad_input == TOO_FEW_ROWS:
+        problem = (
+            f"a combine was made for fewer rows than the {value} tokens that its handle held "
+            "when it ran, and left the rest out"
+        )
+    elif bad_input == OTHER_START:
+        problem = (
+            "a wait() ran that did not directly follow its own start, so its result is wrong: "
+            "replay their graphs in turn, with no other call on the buffer between them"
+        )
     else:
         problem = f"num_tokens must be from 0 to the rows of x, got {value}, which was clamped"
     return RoutingError(f"rank {rank}: {problem}" + (f"; also, {overflow}" if needed else ""))

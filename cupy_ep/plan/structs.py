@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 _SCALARS = {
@@ -14,17 +15,45 @@ _SCALARS = {
 _FIELD = re.compile(r"  (?:const )?(\w+)(\*?) (\w+)(?:\[(\w+)\])?;")
 
 
+@dataclass(frozen=True)
+class Argument:
+    """Stands for an address, or another 64-bit value, that is known only when a call is made."""
+
+    name: str
+    offset: int = 0
+
+    def __add__(self, offset: int) -> "Argument":
+        return Argument(self.name, self.offset + offset)
+
+
+# 0 stands for no array.
+Address = Argument | int
+# The 64-bit word of a kernel's parameters into which an argument goes.
+ArgumentSlot = tuple[int, Argument]
+
+
 class _Struct(ctypes.Structure):
     _names: tuple[str, ...]
     _nested: dict[str, type["_Struct"]]
 
     @classmethod
-    def filled(cls, values: Mapping[str, Any]) -> "_Struct":
+    def filled(cls, values: Mapping[str, Any], slots: list[ArgumentSlot], at: int = 0) -> "_Struct":
+        """A field that is given an Argument stays zero, and is added to `slots`."""
         # ctypes alone would take a misspelt name, and leave the real field zero.
         if len(values) != len(cls._names):
             raise KeyError(f"{cls.__name__} has the fields {cls._names}, got {tuple(values)}")
-        nested = cls._nested
-        return cls(*[nested[n].filled(values[n]) if n in nested else values[n] for n in cls._names])
+        fields = []
+        for name in cls._names:
+            value, field = values[name], getattr(cls, name)
+            if name in cls._nested:
+                value = cls._nested[name].filled(value, slots, at + field.offset)
+            elif type(value) is Argument:
+                if field.size != 8:
+                    raise TypeError(f"{cls.__name__}.{name} must have 64 bits to take an argument")
+                slots.append(((at + field.offset) // 8, value))
+                value = 0
+            fields.append(value)
+        return cls(*fields)
 
 
 def read_struct(name: str, source: str, constants: Mapping[str, int]) -> type[_Struct]:

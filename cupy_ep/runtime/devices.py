@@ -2,17 +2,26 @@
 
 import ctypes
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import Error
 from ..plan.kernels import Kernel, Launch
-from . import lifetimes
+from ..plan.plans import START
+from . import captures
 from .compiler import cached_cubin
 from .libraries import checked, cupy, driver
+from .streams import RelaxedCapture
+from .timeline import timeline_of
+from .waiting import Cancelling, wait_for_device
 
 OLDEST_ARCHITECTURE = 80
+
+
+class Launcher(Protocol):
+    def __call__(self, arguments: Sequence[int], stream: int, early: bool = True) -> None:
+        """An `early` kernel takes its SMs while the one before it still runs."""
 
 
 def count_gpus() -> int:
@@ -46,6 +55,7 @@ class Gpu:
                 f"cupy_ep needs sm_{OLDEST_ARCHITECTURE} or newer, "
                 f"and {self.name} is sm_{self.architecture}"
             )
+        self.timeline = timeline_of(index)
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
 
         # See ptx::await_previous_kernel. Graphs can hold such launches from CUDA 12.3 on.
@@ -59,7 +69,6 @@ class Gpu:
             self._attributes.append(early)
 
     def load(self, kernel: Kernel) -> Any:
-        """Loading can wait for running kernels, so it is done before a call's first launch."""
         if kernel not in self._functions:
             with tempfile.NamedTemporaryFile(prefix=kernel.name, suffix=".cubin") as file:
                 file.write(cached_cubin(kernel, self.architecture))
@@ -67,45 +76,56 @@ class Gpu:
                 function = cupy.RawModule(path=file.name).get_function(kernel.name)
                 if kernel.shared_bytes:
                     function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-                self._functions[kernel] = function, driver.CUfunction(function.kernel.ptr)
+                # Another thread's may be in use by now, and must stay loaded.
+                loaded = function, driver.CUfunction(function.kernel.ptr)
+                self._functions.setdefault(kernel, loaded)
         return self._functions[kernel][1]
 
     def module_of(self, kernel: Kernel) -> int:
         """The CUmodule, which stays loaded."""
         return int(checked(driver.cuFuncGetModule(self.load(kernel))))
 
-    def launch(self, launch: Launch, stream: Any, *, early: bool = True) -> None:
-        """An `early` kernel takes its SMs while the one before it still runs."""
-        self.prepare(launch, early=early)(stream)
+    def launch(self, launch: Launch, stream: Any) -> None:
+        """One that takes no array."""
+        with RelaxedCapture():
+            self.launcher(launch, [START.name])([0], stream.ptr)
 
-    def prepare(self, launch: Launch, *, early: bool = True) -> Callable[[Any], None]:
-        """A function that launches on a stream, with the parameters as they are then."""
+    def launcher(self, launch: Launch, names: Sequence[str]) -> Launcher:
+        """`names` says which argument stands where."""
         # Through the driver, because RawKernel cannot pass launch attributes.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
         config.sharedMemBytes = launch.kernel.shared_bytes
-        if early:
-            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        function, arguments = self.load(launch.kernel), ctypes.pointer(launch.params)
-        aimed_at = 0
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        function, bind = self.load(launch.kernel), launch.binder(names)
+        parameters, launch_kernel = ctypes.pointer(launch.params), driver.cuLaunchKernelEx
+        last_stream, was_early = 0, True
 
-        def launch_on(stream: Any) -> None:
-            nonlocal aimed_at
-            if stream.ptr != aimed_at:
-                config.hStream = aimed_at = stream.ptr
-            checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+        def launch_on(arguments: Sequence[int], stream: int, early: bool = True) -> None:
+            nonlocal last_stream, was_early
+            if stream != last_stream or early != was_early:
+                config.hStream, config.numAttrs = stream, early * len(self._attributes)
+                last_stream, was_early = stream, early
+            bind(arguments)
+            checked(launch_kernel(config, function, ctypes.addressof(parameters), 0))
 
         return launch_on
 
-    @cached_property
-    def kilohertz(self) -> int:
-        clock = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-        return checked(driver.cuDeviceGetAttribute(clock, self.index))
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """To or from the host, at once: on a stream that follows nothing and is never captured."""
+        with self.current(), RelaxedCapture():
+            runtime = cupy.cuda.runtime
+            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._copy_stream.ptr)
+            self._copy_stream.synchronize()
+
+    def read_int(self, address: int) -> int:
+        value = ctypes.c_int32()
+        self.copy(ctypes.addressof(value), address, ctypes.sizeof(value))
+        return value.value
 
     @cached_property
-    def idle_stream(self) -> Any:
-        """No kernel runs on it, and it is never captured."""
+    def _copy_stream(self) -> Any:
         return cupy.cuda.Stream(non_blocking=True)
 
     def current(self) -> Any:
@@ -119,14 +139,20 @@ class Gpu:
 
     def require_no_capture(self, action: str) -> None:
         """`action` names what needs the host to wait."""
-        if cupy.cuda.get_current_stream().is_capturing():
+        if captures.is_capturing(self.index):
             raise Error(f"{action} waits for the GPU, so it cannot be part of a capture")
+        # CUDA ends every capture on a GPU that is synchronized.
+        if captures.open_captures():
+            raise Error(
+                f"{action} waits for the GPU, so it cannot be part of a capture, nor run while "
+                "another stream or thread is capturing"
+            )
 
-    def synchronize(self, action: str) -> None:
+    def synchronize(self, action: str, cancelling: Cancelling | None = None) -> None:
         self.require_no_capture(action)
-        self.current().synchronize()
-        lifetimes.release_finished_calls()
-        lifetimes.release_dead_graphs()
+        wait_for_device(self.index, cancelling)
+        self.timeline.retire()
+        captures.release_dead_graphs()
 
 
 gpu_at = cache(Gpu)

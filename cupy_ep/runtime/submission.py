@@ -1,184 +1,198 @@
-"""One call's work on one stream: its arrays, its launches, and what has to outlive it."""
+"""One call's work on the GPU, and the stream rule: docs/graphs.md states it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextvars import ContextVar
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..plan.checks import check_array
-from ..plan.formats import ArraySpec
-from ..plan.kernels import Launch
-from ..plan.sizes import VECTOR_BYTES
-from . import lifetimes, streams
-from .arrays import View, contiguous_copy, new_array, view_of
+from ..errors import Error
+from . import streams
+from .arrays import (
+    CUPY,
+    OTHER,
+    TORCH,
+    Allocation,
+    Kind,
+    imported,
+    interface_stream,
+    is_tensor,
+    reader_of,
+)
+from .captures import Capture, capture_of, open_captures
 from .devices import Gpu
-from .exports import result_type
-from .libraries import checked, cupy, driver
-
-# An array that a call uses is held until the GPU is done with it, in case its memory belongs to
-# another stream. Larger ones are held only if that is known to be so: a host that runs many layers
-# ahead would otherwise pin a worst-case result for each.
-ALWAYS_HELD_BYTES = 64 << 20
-
-# Set by an adapter whose framework keeps its own graphs' memory valid.
-memory_is_borrowed = ContextVar("memory_is_borrowed", default=False)
+from .footprints import Footprint
+from .libraries import cupy
 
 
 class Submission:
-    """A context manager. Inside it the GPU and the stream are CuPy's current ones."""
+    """A context manager, inside which the GPU is the current one.
 
-    def __init__(self, gpu: Gpu, stream: Any, like: Any = None) -> None:
-        """Without a `stream`, work goes where the framework that owns `like` puts its own."""
-        self.gpu = gpu
-        self.stream: Any = None
-        self.outputs: list[View] = []
-        self._requested = stream, like
-        self._buffers: list[Any] = []
-        self._held: list[Any] = []
-        self._safe_on_this_stream: list[Any] = []
-        self._orders: list[streams.CallOrder] = []
-        self._followed: set[int] = set()
-        self._first_stream: Any = None
+    The work's arrays are `read`, then the work is `order`ed, launched on `stream` and `record`ed.
+
+    Attributes:
+        capture: The one that the work becomes part of, or None if it runs now.
+        follows, leads: The frameworks whose current streams the work is ordered with: after what
+            they have so far, and before what they get later.
+        elsewhere: The frameworks whose current stream is not known to be `stream`.
+        buffers, turns: The memory and the turn of each buffer that the work calls.
+        locks: Released on exit.
+        awaits_host: Whether the work waits for calls that this process has yet to make.
+    """
+
+    __slots__ = (
+        "_cupys", "_first", "_others", "_outer_device", "_torchs", "awaits_host", "buffers",
+        "capture", "elsewhere", "follows", "footprint", "gpu", "leads", "locks", "requested",
+        "stream", "turns",
+    )  # fmt: skip
+    stream: Any
+    capture: Capture | None
+
+    def __init__(self, gpu: Gpu, stream: Any, first: Any = None) -> None:
+        """Without a `stream`, work goes where the framework of the `first` array puts its own."""
+        self.gpu, self.requested, self._first = gpu, stream, first
+        self.footprint = Footprint()
+        self.buffers: list[Any] = []
+        self.turns: list[Any] = []
+        self.locks: list[Any] = []
+        self._others: list[tuple[int, Any]] = []  # Current streams besides the work's own.
+        self.follows = self.leads = 0
+        self.elsewhere = OTHER
+        self.awaits_host = False
 
     def __enter__(self) -> Submission:
         runtime = cupy.cuda.runtime
         self._outer_device = runtime.getDevice()
-        runtime.setDevice(self.gpu.index)  # Even if it is current: a new thread has no context.
         try:
+            runtime.setDevice(self.gpu.index)  # Even if it is current: a new thread has no context.
             self._choose_stream()
+            if self.capture is None:
+                self.gpu.timeline.retire()
         except BaseException:
-            runtime.setDevice(self._outer_device)
+            self.__exit__()
             raise
-        # In the strict modes of capture, such as PyTorch's, an allocation would end the capture.
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._outer_mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
-        self.stream.__enter__()
         return self
 
-    def _choose_stream(self) -> None:
-        stream, like = self._requested
-        self._cupy_stream = cupy.cuda.get_current_stream()
-        if stream is None:
-            self.stream = streams.default_for(like, self.gpu.index)
-        else:
-            self.stream = streams.as_stream(stream, self.gpu.index)
-        self.capture, self._graph = streams.capture_of(self.stream)
-        if self._first_stream is not None and self._first_stream.ptr != self.stream.ptr:
-            self._held += self._safe_on_this_stream
-
     def __exit__(self, *exception: object) -> None:
-        try:
-            event = streams.new_event(self.stream)
-            for order in self._orders:
-                order.record(self.stream, self.capture, event)
-            if self.is_captured:
-                kept = lifetimes.kept_with_graph(self.capture, self._graph)
-                kept += self._buffers
-                if not memory_is_borrowed.get():
-                    kept += self._held + self._safe_on_this_stream
-            else:
-                lifetimes.keep_until(event, self._held + self._buffers)
-        finally:
-            self.stream.__exit__(None, None, None)
-            checked(driver.cuThreadExchangeStreamCaptureMode(self._outer_mode))
-            if self._outer_device != self.gpu.index:
-                cupy.cuda.runtime.setDevice(self._outer_device)
+        for lock in self.locks:
+            lock.release()
+        if self._outer_device != self.gpu.index:
+            cupy.cuda.runtime.setDevice(self._outer_device)
+
+    def _choose_stream(self) -> None:
+        device, first = self.gpu.index, self._first
+        self._cupys = stream = cupys = cupy.cuda.get_current_stream(device)
+        self._torchs = torchs = streams.of_torch(device)
+        if self.requested is not None:
+            stream = streams.as_stream(self.requested, device)
+        elif reader_of(type(first)) is None:
+            if (pointer := interface_stream(first)) is not None:
+                stream = streams.stream_at(pointer, device)
+        elif torchs is not None and torchs.ptr != cupys.ptr and is_tensor(first):
+            stream = torchs
+        self.stream, self.capture = stream, capture_of(stream)
+        if cupys.ptr != stream.ptr or (torchs is not None and torchs.ptr != stream.ptr):
+            self._meet([(CUPY, cupys)] + [(TORCH, torchs)] * (torchs is not None))
+
+    def _meet(self, current: list[tuple[int, Any]]) -> None:
+        """Joins a capture on any of the frameworks' `current` streams, and notes the others."""
+        captures = [capture_of(stream) for _, stream in current]
+        for (framework, stream), capture in zip(current, captures, strict=True):
+            if capture is None or capture is self.capture:
+                continue
+            if self.capture or self.requested is not None:
+                raise Error(
+                    f"{'CuPy' if framework == CUPY else 'PyTorch'}'s current stream is being "
+                    "captured, but this call's stream is no part of that capture, so the graph "
+                    "would lack the call: leave stream= out, or fork that stream from the "
+                    "captured one"
+                )
+            self.stream, self.capture = stream, capture
+        for (framework, stream), capture in zip(current, captures, strict=True):
+            if stream.ptr != self.stream.ptr:
+                self.elsewhere |= framework
+                if capture is self.capture:
+                    self._others.append((framework, stream))
+        # A program that has put PyTorch on a stream of its own expects every call to be there.
+        if self.requested is None and self._torchs is not None and self._torchs.ptr:
+            self.follows = self.leads = TORCH
 
     @property
-    def is_captured(self) -> bool:
-        return self.capture != streams.NOT_CAPTURING
+    def is_torchs_capture(self) -> bool:
+        """PyTorch's graphs keep their own memory valid, and reuse it from layer to layer."""
+        if self.capture is None or self.capture.is_ours or self._torchs is None:
+            return False
+        return capture_of(self._torchs) is self.capture
 
-    def join(self, order: streams.CallOrder, buffer: Any) -> None:
-        """Follows a buffer's earlier calls, and holds its memory."""
-        order.join(self.stream, self.capture)
-        self._orders.append(order)
-        self._buffers.append(buffer)
+    def read(
+        self, names: Sequence[str], arrays: list[Any]
+    ) -> tuple[tuple[Kind | None, ...], list[int], list[Allocation | None]]:
+        """An array that has to be imported is replaced in `arrays`."""
+        allocations: list[Allocation | None] = [None] * len(arrays)
+        kinds: list[Kind | None] = [None] * len(arrays)
+        addresses = [0] * len(arrays)
+        for index, array in enumerate(arrays):
+            if array is None:
+                continue
+            if (reader := reader_of(type(array))) is None:
+                arrays[index] = array = self._import(names[index], array)
+                reading = array.reading
+            else:
+                try:
+                    reading = reader(array)
+                except RuntimeError as error:  # From a sparse, nested or fake tensor.
+                    raise TypeError(f"{names[index]} must be a dense array: {error}") from None
+            kinds[index], addresses[index], allocations[index] = reading
+        return tuple(kinds), addresses, allocations
 
-    def hold_in_graph(self, owner: Any) -> None:
-        self._safe_on_this_stream.append(owner)
+    def _import(self, name: str, array: Any) -> Any:
+        if (pointer := interface_stream(array)) is not None:
+            stream = streams.stream_at(pointer, self.gpu.index)
+            is_new = all(stream.ptr != known.ptr for bit, known in self._others if bit == OTHER)
+            if is_new and stream.ptr != self.stream.ptr and capture_of(stream) is self.capture:
+                self._others.append((OTHER, stream))
+        with streams.RelaxedCapture():
+            # A captured stream would draw the producer into the capture, and JAX refuses -1.
+            consumer = self.capture.idle_stream if self.capture else self.stream
+            return imported(name, array, consumer.ptr or 1)
 
-    def hold(self, owner: Any) -> None:
-        self._held.append(owner)
+    @contextlib.contextmanager
+    def as_cupys(self) -> Iterator[None]:
+        """Inside it, CuPy allocates and works on this stream."""
+        with streams.RelaxedCapture():
+            try:
+                self.stream.use()
+                yield
+            finally:
+                self._cupys.use()
 
-    def sequel(self) -> Submission:
-        """A submission for the rest of a call that was split in two."""
-        sequel = Submission(self.gpu, *self._requested)
-        sequel._held += self._held
-        sequel._safe_on_this_stream += self._safe_on_this_stream
-        sequel._first_stream = self.stream
-        return sequel
-
-    def view(self, name: str, array: Any) -> View:
-        """The array as it lies, after the work that its framework has enqueued so far."""
-        is_cupy = isinstance(getattr(array, "bytes", array), cupy.ndarray)
-        producer = self._cupy_stream if is_cupy else streams.producer_of(array, self.gpu.index)
-        view = view_of(name, array, self._dlpack_stream() if producer is None else -1)
-        if view.device not in (None, self.gpu.index):
-            place = f"GPU {view.device}" if view.device >= 0 else "the host"
-            raise ValueError(f"{name} must be on GPU {self.gpu.index}, got an array on {place}")
-
-        same_stream = producer is not None and producer.ptr == self.stream.ptr
-        if producer is not None and not same_stream and producer.ptr not in self._followed:
-            self._followed.add(producer.ptr)
-            if streams.capture_of(producer)[0] == self.capture:
-                streams.follow(self.stream, producer)
-        if same_stream and view.nbytes > ALWAYS_HELD_BYTES:
-            self._safe_on_this_stream.append(view.owner)
-        else:
-            self.hold(view.owner)
-        return view
-
-    def _dlpack_stream(self) -> int:
-        """For a producer whose own stream is unknown to order its work before."""
-        # A captured stream would draw the producer into the capture, and JAX refuses -1.
-        return self.gpu.idle_stream.ptr if self.is_captured else self.stream.ptr or 1
-
-    def input(self, name: str, array: Any, *, any_offset: bool = False) -> View:
-        """Contiguous and on a vector boundary (unless `any_offset`), by a copy if need be."""
-        view = self.view(name, array)
-        if not view.is_dense(view.item_bytes if any_offset else VECTOR_BYTES):
-            view = contiguous_copy(view)
-            self.hold(view.owner)
-        return view
-
-    def output(self, name: str, array: Any) -> View:
-        view = self.view(name, array)
-        if not view.is_dense(VECTOR_BYTES):
-            raise ValueError(
-                f"{name} must be contiguous and aligned to {VECTOR_BYTES} bytes, "
-                f"got strides {view.strides} at address {view.address:#x}"
+    def order(self) -> None:
+        """Puts `stream` after all that the work depends on. `footprint` must be complete."""
+        if self.capture is None and any(
+            capture.footprint.races_with(self.footprint) for capture in open_captures()
+        ):
+            raise Error(
+                "this call uses arrays of a capture that has not ended, but would run now and be "
+                "no part of the graph: pass the captured stream as stream="
             )
-        self.outputs.append(view)
-        return view
+        for framework, other in self._others:
+            if framework & self.follows:
+                streams.follow(self.stream, other)
+        (self.capture or self.gpu).timeline.order(self.stream, self.footprint)
 
-    def result(self, out: Any, spec: ArraySpec, inputs: Mapping[str, View]) -> tuple[Any, int]:
-        """The caller's `out`, checked, or else a new array; and its address."""
-        if out is None:
-            out = new_array(spec)
-            return out, self.own(out)
-        view = self.output("out", out)
-        check_array("out", view, spec.shape, (spec.dtype,))
-        view.require_apart("out", inputs)
-        return out, view.address
-
-    def own(self, array: Any, order: streams.CallOrder | None = None) -> int:
-        """The address of a CuPy array that was allocated in this submission.
-
-        Other frameworks that take it will follow `order`, or else this submission.
-        """
-        array = getattr(array, "bytes", array)
-        # Outside a capture, CuPy's pool reuses the memory only for later work on this stream.
-        self.hold_in_graph(array)
-        if isinstance(array, result_type()):
-            self._orders = self._orders or [streams.CallOrder()]
-            array._order = order or self._orders[-1]
-        return array.data.ptr
-
-    def load(self, launches: list[Launch]) -> None:
-        for launch in launches:
-            self.gpu.load(launch.kernel)
-
-    def launch(self, *launches: Launch) -> None:
-        for launch in launches:
-            self.gpu.launch(launch, self.stream)
+    def record(self, held: list[Any], allocations: dict[int, int]) -> None:
+        """After the last launch. `held` lives until the GPU is done, or as long as the graph."""
+        if self.requested is None and not self.awaits_host:
+            for framework, other in self._others:
+                if framework & self.leads:
+                    streams.follow(other, self.stream)
+        if (capture := self.capture) is None:
+            held += self.buffers
+            self.gpu.timeline.record(
+                self.stream, self.footprint, held, allocations, self.awaits_host
+            )
+            return
+        capture.kept += held + self.buffers
+        capture.footprint.add(self.footprint)
+        capture.frameworks |= self.follows
+        capture.timeline.record(self.stream, self.footprint, None, {}, self.awaits_host)

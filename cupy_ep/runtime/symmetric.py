@@ -45,14 +45,15 @@ class Region:
 class Reserve:
     """A zeroed region that is handed out in pieces, each once. All ranks must ask alike."""
 
-    def __init__(self, region: Region, nbytes: int) -> None:
-        self._region, self._nbytes, self._used = region, nbytes, 0
+    def __init__(self, heap: "Heap", region: Region, nbytes: int) -> None:
+        self.heap, self.room = heap, nbytes
+        self._region, self._used = region, 0
 
     def take(self, nbytes: int) -> list[int] | None:
         first = self._used
-        if first + nbytes > self._nbytes:
+        if nbytes > self.room:
             return None
-        self._used += nbytes
+        self._used, self.room = first + nbytes, self.room - nbytes
         return [address and address + first for address in self._region.addresses]
 
 

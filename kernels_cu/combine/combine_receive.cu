@@ -76,12 +76,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const u32 own_first_row = p.own_y ? p.routing.spans()[p.self.rank].first : 0;
   const u32 resets = p.self.state->resets;
   receive.await_peers(arrived, kCombine);
-  const int num_tokens = summary.tokens_coming_home(p.self, resets);
+  const int num_tokens = summary.tokens_coming_home(p.self, resets, p.rows);
 
 #pragma unroll 1
   for (u32 span = grid_warp_id(); span < p.rows * kSpans; span += grid_warps()) {
     const int token = token_of(p, span);
     const char* row = token < num_tokens ? reply.row(p, receive, arrived, own_first_row) : nullptr;
+    if constexpr (kReplyPerExpert && !kWeighted) {
+      // An expert that a token names twice has one row, which a plain sum takes once.
+      if (first_lane(lanes_sharing(reply.expert)) != lane_id()) row = nullptr;
+    }
     const bool is_in_inbox = reply.is_in_inbox(p);
     const float weight = reply.weight;
     reply = Reply(p, token_of(p, span + grid_warps()));
@@ -101,5 +105,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       }
     }
   }
+  receive.confirm_start();
   if constexpr (kDirect) receive.confirm_reads(arrived, kCombine);
 }

@@ -11,6 +11,7 @@ struct Params {
   const char* y;  // [capacity, kRowBytes]
   Routing routing;
   int capacity;
+  int is_weighted;
   u32 signature;
 };
 
@@ -44,7 +45,7 @@ __device__ void send_span(const Params& p, const Send& send, const Job& job, int
 #pragma unroll 1
   for (int piece = span * kSpanPieces; piece < end; ++piece) {
     WeightedSum sum(piece);
-    sum.add(row, job.term.weight);
+    sum.add(row, p.is_weighted ? job.term.weight : 1.0f);
     if (reply) sum.store(reply);
   }
 }

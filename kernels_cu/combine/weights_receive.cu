@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   const RoutingSummary summary = p.routing.summary();
   const Receive receive(p.self, p.signature + summary.call);
-  const int num_tokens = summary.tokens_coming_home(p.self, p.self.state->resets);
+  const int num_tokens = summary.tokens_coming_home(p.self, p.self.state->resets, p.rows);
   receive.await_peers(arrived, kCombine);
 
   const int* experts = p.routing.experts();

@@ -9,7 +9,7 @@ struct Params {
   Endpoint self;
   Ids ids;
   RunCounts counted;
-  u32 signature;
+  Signature signature;
 };
 
 static_assert(kBins * sizeof(int) <= kMailboxBytes);
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 
-  const Send send(p.self, p.signature);
+  const Send send(p.self, p.signature.value());
   if (p.counted.counts) {
     tally.skip(p.counted, p.counted.runs);
   } else {

@@ -13,7 +13,8 @@ struct Params {
   Result out;
   Routing routing;
   int count_only;  // Stop after working out the rows needed.
-  u32 signature;
+  int zero_unused;
+  Signature signature;
 };
 
 using Copy = RowCopy<kPayloadBytes>;
@@ -139,6 +140,7 @@ __device__ void summarize(const Params& p, const Receive& receive, const RowMap&
     const int first = map.first_arrival[source];
     Span span{first, map.first_arrival[source + 1] - first};
     atomicAdd(load + source, u64(span.count));
+    if (p.out.source_counts) p.out.source_counts[source] = span.count;
     if (replies_per_expert(p) && span.count > 0) {
       span = {header_of(receive, source).first_reply[0], map.rows_from(source)};
     }
@@ -158,7 +160,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   prefetch_control(p.self);
   ptx::await_previous_kernel();
 
-  const Receive receive(p.self, p.signature);
+  const Receive receive(p.self, p.signature.value());
   receive.await_peers(arrived, kDispatch);
   copy.follow_acquire();
   const int local_experts = experts_on(p.self.rank);
@@ -184,7 +186,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     label(p, receive, map, Delivery(receive, map, entry / kTopK), entry % kTopK);
   }
   label_unused_rows(p.out, map);
-  zero_padding(p.out, map, local_experts);
+  if (p.zero_unused) {
+    zero_unused_rows(p.out, map);
+  } else {
+    zero_padding(p.out, map, local_experts);
+  }
+  receive.confirm_start();
   if (!kDirect && map.any_keeps_rows()) receive.confirm_reads(arrived, kDispatch);
   copy.precede_exit();
 }

@@ -21,7 +21,7 @@ struct Params {
   int wave;
   int keep_rows;  // See message.cuh.
   int reply_per_expert;
-  u32 signature;
+  Signature signature;
 };
 
 using Copy = Select<kQuantize, QuantizingCopy, RowCopy<kPayloadBytes>>::Type;
@@ -111,9 +111,12 @@ __device__ void summarize(const Params& p, const Send& send, const Tally& tally)
   const int asked = p.ids.asked_count();
   const int count = p.ids.count();
   if (asked != count) report_bad_input(p.self, kBadTokenCount, asked);
-  p.routing.summary().num_tokens = count;
-  p.routing.summary().call = send.call;
-  p.routing.summary().resets = p.self.state->resets;
+  RoutingSummary& summary = p.routing.summary();
+  summary.num_tokens = count;
+  summary.call = send.call;
+  summary.resets = p.self.state->resets;
+  summary.origin = p.signature.dispatch ? *p.signature.dispatch : summary.origin_in(send.call);
+  summary.rows_of_x = p.ids.rows;
 }
 
 __device__ void prefetch_tokens(const Params& p, Run run) {
@@ -128,7 +131,7 @@ __device__ void prefetch_tokens(const Params& p, Run run) {
 }
 
 __device__ void await_announcements(const Params& p, Arrived& arrived) {
-  const Receive announced(p.self, p.signature);
+  const Receive announced(p.self, p.signature.value());
   announced.await_peers(arrived, kDispatch);
   find_first_rows(announced, p.targets.layout);
 }
@@ -154,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   parts.start(p);
   if (p.counted.counts) tally.skip(p.counted, wave * gridDim.x + blockIdx.x);
   if constexpr (kDirect) await_announcements(p, arrived);
-  const Send send(p.self, p.signature);
+  const Send send(p.self, p.signature.value());
 
   const auto send_window = [&](Run window) { parts.send_window(p, send, tally, window); };
   const auto reject = [&](int token, i64 id) {

@@ -11,6 +11,7 @@ struct Result {
   int* offsets;  // Not in the rank layout.
   int* num_rows;
   int* source;
+  int* source_counts;   // May be null.
   int* topk_idx;        // Only in the rank layout.
   float* topk_weights;  // [capacity, kTopK] in the rank layout, else [capacity].
   RowLayout layout;
@@ -127,6 +128,22 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
   }
 }
 
+// The whole warp calls this.
+__device__ inline void zero_row(const Result& out, int row) {
+  store_zeros<kPayloadBytes>(out.x + i64(row) * kPayloadBytes);
+  for (int word = lane_id(); word < kScaleWords; word += kLanes) ScaleRow(out, row)[word] = 0;
+}
+
+// The whole grid zeroes every row that holds no token.
+__device__ inline void zero_unused_rows(const Result& out, const RowMap& map) {
+  const bool by_rank = out.layout.is_by_rank();
+  const int first = by_rank ? map.num_arrivals() : 0;
+#pragma unroll 1
+  for (int row = first + grid_warp_id(); row < out.layout.capacity; row += grid_warps()) {
+    if (by_rank || !map.holds_token(out.layout, row)) zero_row(out, row);
+  }
+}
+
 // The whole grid zeroes the rows that alignment leaves between experts.
 __device__ inline void zero_padding(const Result& out, const RowMap& map, int local_experts) {
   const int most = out.layout.alignment - 1;
@@ -134,8 +151,6 @@ __device__ inline void zero_padding(const Result& out, const RowMap& map, int lo
   for (int gap = grid_warp_id(); gap < local_experts * most; gap += grid_warps()) {
     const int end = map.end_of(gap / most);
     const int row = end + gap % most;
-    if (row >= min(round_up(end, out.layout.alignment), out.layout.capacity)) continue;
-    store_zeros<kPayloadBytes>(out.x + i64(row) * kPayloadBytes);
-    for (int word = lane_id(); word < kScaleWords; word += kLanes) ScaleRow(out, row)[word] = 0;
+    if (row < min(round_up(end, out.layout.alignment), out.layout.capacity)) zero_row(out, row);
   }
 }

@@ -91,7 +91,7 @@ struct Call {
 
 // What a call's kernels sign with.
 struct Signature {
-  const u32* dispatch;  // The number of the dispatch that a combine follows, else null.
+  const u32* dispatch;  // In a handle, what names the dispatch that this call follows; else null.
   u32 kind;
 
   __device__ u32 value() const { return kind + (dispatch ? *dispatch : 0); }

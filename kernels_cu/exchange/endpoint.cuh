@@ -25,6 +25,7 @@ struct State {
   u32 hands_dealt;      // In that send, by a Dealer.
   u32 resets;
   u32 held_up_in;           // The latest call in which a wait took half the timeout.
+  u32 started;              // The `start` of the latest send, until its receive has run.
   char* buffer_of[kRanks];  // Each peer's buffer as mapped here; null once the peer is lost.
   Traffic traffic;
   Cargo cargo[kRanks];
@@ -33,7 +34,7 @@ struct State {
 // In host memory, so that the host can read it while kernels run.
 struct Status {
   i64 bad_value;     // The id or token count that `bad_input` is about.
-  int bad_input;     // 0, kBadExpert, kBadTokenCount or kStaleHandle.
+  int bad_input;     // 0, or one of the codes in plan/constants.py, such as kBadExpert.
   int rows_needed;   // The most that a dispatch needed and its capacity did not hold, or 0.
   int cancelled;     // Set by the host to end every wait.
   int any_lost;      // Set after an entry of `lost`.
@@ -47,6 +48,7 @@ struct Endpoint {
   State* state;
   Status* status;
   u64 timeout_ns;
+  u64 start;  // Names a call whose send and receive are enqueued apart; 0 in any other.
   int rank;
 };
 

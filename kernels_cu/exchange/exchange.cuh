@@ -69,6 +69,7 @@ struct Send : Exchange {
     if (lane_id() != 0) return;
     self.state->call = call;
     self.state->hands_dealt = 0;
+    self.state->started = self.start;
   }
 
  private:
@@ -123,6 +124,14 @@ struct Receive : Exchange {
       __threadfence_system();
       if (arrived[peer] && has_lost_in(arrived[peer], self.rank)) lose(peer, kGaveUp, phase);
     }
+  }
+
+  // The kernel that ends a call does this once. The host does not see the replays of other
+  // frameworks' graphs, so only the GPU can tell that a call came between a start and its wait.
+  __device__ void confirm_start() const {
+    if (self.start == 0 || blockIdx.x != 0 || threadIdx.x != 0) return;
+    if (self.state->started != self.start) report_bad_input(self, kOtherStart, 0);
+    self.state->started = 0;
   }
 
   __device__ static bool has_lost_in(char* buffer, int peer) {

@@ -13,16 +13,26 @@ struct alignas(16) RoutingSummary {
   int num_arrivals;
   u32 call;  // Of the dispatch. Later calls sign with it, so ranks can tell that handles differ.
   u32 resets;
+  // Names the dispatch that chose this routing, for those that repeat it to sign with.
+  u32 origin;
+  int rows_of_x;
+
+  // The last bits of a dispatch's flag can carry a reason to lose its source, so these stay 0.
+  __device__ static u32 origin_in(u32 call) { return call << 3; }
 
   __device__ int arrivals() const { return clamp(num_arrivals, 0, kRanks * kMaxTokens); }
 
   // None after a reset: a rank that was lost may never have got the tokens that went to it.
-  __device__ int tokens_coming_home(const Endpoint& self, u32 resets_by_now) const {
-    if (resets == resets_by_now) return num_tokens;
-    if (threadIdx.x == 0) report_bad_input(self, kStaleHandle, 0);
-    return 0;
+  __device__ int tokens_coming_home(const Endpoint& self, u32 resets_by_now, int rows) const {
+    if (resets != resets_by_now) {
+      if (threadIdx.x == 0) report_bad_input(self, kStaleHandle, 0);
+      return 0;
+    }
+    if (threadIdx.x == 0 && num_tokens > rows) report_bad_input(self, kTooFewRows, num_tokens);
+    return num_tokens;
   }
 };
+static_assert(sizeof(RoutingSummary) <= kRoutingExpertsOffset && kCutOff < 1 << 3);
 
 // A slot of the message that a source sends to a rank; by default none.
 struct Place {

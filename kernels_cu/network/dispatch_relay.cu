@@ -12,7 +12,7 @@ struct Params {
   Routing routing;
   int wave;
   int is_last_wave;
-  u32 signature;
+  Signature signature;
 };
 
 // The row and its scales, as one.
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 
-  const Receive receive(p.self, p.signature);
+  const Receive receive(p.self, p.signature.value());
   copy.follow_acquire();
   wave.build(p.self.rank, p.wave, [&](int source) {
     if (receive.has_lost(source)) return 0;

@@ -9,7 +9,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, Exchange, Experts, Layout
 from cupy_ep.plan import constants, experts, kernels
-from cupy_ep.plan.constants import Path
+from cupy_ep.plan.constants import InPlace
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.nodes import Nodes
@@ -44,7 +44,7 @@ def kernels_of(case, architecture):
     payload = Payload.choose(
         geometry, *arrays, "fp8" if case.payload == "cast" else None, "float32"
     )
-    path = Path(case.direct, case.direct)
+    in_place = InPlace(case.direct, case.direct)
     network = []
     if geometry.nodes.has_network:
         network += [constants.network_kernel(name, geometry.nodes, False) for name in NETWORK]
@@ -53,8 +53,8 @@ def kernels_of(case, architecture):
         network.append(constants.combine_relay(geometry, tuning))
     return [
         *network,
-        constants.dispatch_send(geometry, tuning, payload, path),
-        constants.dispatch_receive(geometry, tuning, payload, path),
+        constants.dispatch_send(geometry, tuning, payload, in_place),
+        constants.dispatch_receive(geometry, tuning, payload, in_place),
         constants.combine_sum(geometry, tuning),
         constants.combine_copy(geometry, tuning, False),
         constants.combine_receive(geometry, tuning, False, case.direct),

@@ -4,9 +4,9 @@ import numpy as np
 
 from cupy_ep import reference
 from tests import compare, samples
+from tests.host.support import RoundTrip, fetch, handles, occupy, small_config, to_gpu
 
 from .scenarios import captured, on_ranks, replay_and_check_on_the_gpu
-from .support import RoundTrip, fetch, handles, occupy, small_config, to_gpu
 
 
 def eager_and_replayed(connect, ranks_per_node, forward):

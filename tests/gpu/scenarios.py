@@ -13,8 +13,7 @@ import cupy_ep as ep
 from cupy_ep import reference
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
-
-from .support import RoundTrip, fetch, handles, occupy, small_config, to_gpu
+from tests.host.support import RoundTrip, fetch, handles, occupy, small_config, to_gpu
 
 # By the number of ranks that they need.
 SCENARIOS = {1: [], 2: [], 3: [], 4: [], 8: []}

@@ -12,8 +12,7 @@ import cupy_ep as ep
 from cupy_ep.plan.kernels import kernel_files
 from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
-
-from .support import ClusterRanks, RoundTrip, handles, small_config
+from tests.host.support import ClusterRanks, RoundTrip, handles, small_config
 
 pytestmark = pytest.mark.gpu
 

@@ -15,9 +15,9 @@ import pytest
 import cupy_ep as ep
 from cupy_ep import reference
 from tests import samples
+from tests.host.support import small_config, to_gpu
 from tests.manual import ROOT, run_snippet, snippet
 
-from .support import small_config, to_gpu
 from .test_launchers import mpirun, output_of, program
 
 pytestmark = pytest.mark.gpu
@@ -82,7 +82,8 @@ def test_direct_mode_and_masking():
     assert ep.spawn(direct_mode_and_masking, 4) == [0, 1, 2, 3]
 
 
-def test_gradients_in_pytorch(alone):
+def test_gradients_in_pytorch():
+    (alone,) = ep.LocalCluster(small_config(), 1).buffers
     torch = pytest.importorskip("torch")
     x = torch.ones((5, 256), dtype=torch.bfloat16, device="cuda", requires_grad=True)
     weights = torch.full((5, 2), 0.5, device="cuda", requires_grad=True)

@@ -12,8 +12,7 @@ import pytest
 
 import cupy_ep as ep
 from cupy_ep.runtime.libraries import cupy
-
-from .support import ProcessRanks, RoundTrip, handles, small_config
+from tests.host.support import ProcessRanks, RoundTrip, handles, small_config
 
 pytestmark = pytest.mark.gpu
 

@@ -4,10 +4,10 @@ import traceback
 import pytest
 
 import cupy_ep as ep
+from tests.host.support import ClusterRanks, ProcessRanks
 
 from . import node_scenarios  # noqa: F401  (registers its scenarios)
 from .scenarios import SCENARIOS
-from .support import ClusterRanks, ProcessRanks
 
 pytestmark = pytest.mark.gpu
 

@@ -1,4 +1,4 @@
-"""Programs of dispatches and combines on the machine, planned by the product's own Planner.
+"""Programs of dispatches and combines on the machine, from the product's own plans.
 
 A call is planned once and can be played many times, with frozen arguments and new data, as a graph
 would be. Each play adds a comparison with the reference, which `Cluster.run` makes at the end.
@@ -9,15 +9,15 @@ import ctypes
 import numpy as np
 
 from cupy_ep import reference
-from cupy_ep.plan import exchange, status
+from cupy_ep.plan import calls, exchange, status
 from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
-from cupy_ep.plan.formats import ArraySpec, Payload, ResultFormat, Rows, result_arrays
+from cupy_ep.plan.formats import Options, result_arrays
 from cupy_ep.plan.sizes import Geometry, control_offsets
 from cupy_ep.plan.state import host_structs, initial_bytes, restarted_bytes
 from cupy_ep.plan.tuning import SumTuning, Tuning
 from tests import compare, samples
 
-from .machine import Machine, SimulationError, address, garbage
+from .machine import Machine, SimulationError, address, bound, describe, garbage
 
 # Few threads and short chunks, so that small shapes go round every loop.
 BULK = Tuning(
@@ -124,56 +124,50 @@ class DirectResult:
 class Dispatch:
     """`batch` gives the shapes. With `like`, an earlier Dispatch, its handles do the routing."""
 
-    def __init__(self, cluster, batch, *, like=None, direct=False, scale_order="row", **options):
-        self.cluster, self.like, self.options = cluster, like, options
+    def __init__(
+        self, cluster, batch, *, like=None, direct=False, scale_order="row", zero=False, **options
+    ):
+        self.cluster, self.like, self.options, self._zero = cluster, like, options, zero
         cluster.calls.append(self)
         self.inputs = batch.map(lambda array: garbage(array.shape, array.dtype))
-        self.forms = [self._form(rank, scale_order) for rank in cluster.ranks]
+        self._options = Options(**options, scale_order=scale_order)
+        self.forms = [self._form(rank) for rank in cluster.ranks]
         self.direct = DirectResult(cluster, self.forms[0]) if direct else None
         self.outputs = [self._outputs(rank) for rank in cluster.ranks]
-        self.routings = [garbage(cluster.geometry.routing_offsets["end"]) for _ in cluster.ranks]
-        self.steps = [self._plan(rank) for rank in cluster.ranks]
-        self.launches = [steps.launches for steps in self.steps]
+        self.routings = [garbage(*planner.handle_spec[:2]) for planner in cluster.planners]
+        self.plans = [self._plan(rank) for rank in cluster.ranks]
+        self.launches = [plan.launches for plan in self.plans]
 
     def new_array(self, rank, field, shape, dtype):
         return (
             self.direct.array(rank, field, shape, dtype) if self.direct else garbage(shape, dtype)
         )
 
-    def _form(self, rank, scale_order):
-        geometry, option, own = self.cluster.geometry, self.options.get, self.inputs.of_rank(rank)
-        specs = [a if a is None else ArraySpec(a.shape, a.dtype.name) for a in (own.x, own.scales)]
-        cast = option("quantize"), option("scale_format", "float32")
-        rows = option("layout", "expert"), option("expert_alignment", 1), option("capacity")
-        payload = Payload.choose(geometry, *specs, *cast)
-        return ResultFormat(payload, Rows.choose(geometry, rank, *rows), scale_order)
+    def _form(self, rank):
+        own = self.inputs.of_rank(rank)
+        return self._options.choose(
+            self.cluster.geometry, rank, *map(describe, (own.x, own.scales))
+        )
 
     def _outputs(self, rank):
-        form = self.forms[rank]
-        specs = dict(result_arrays(self.cluster.geometry, rank, form))
-        if stride := form.scale_column_stride:
-            *batches, _, columns = specs["scales"].shape
-            specs["scales"] = specs["scales"]._replace(shape=(*batches, columns, stride))
-        return {field: self.new_array(rank, field, *spec) for field, spec in specs.items()}
+        specs = result_arrays(self.cluster.geometry, rank, self.forms[rank]).items()
+        return {field: self.new_array(rank, field, *spec.storage[:2]) for field, spec in specs}
+
+    def _results(self, rank, storages):
+        specs = result_arrays(self.cluster.geometry, rank, self.forms[rank])
+        return {field: specs[field].within(storage) for field, storage in storages.items()}
 
     def _plan(self, rank):
-        planner, own = self.cluster.planners[rank], self.inputs.of_rank(rank)
-        payload = len(own.x), address(own.x), address(own.scales)
+        own, repeats = self.inputs.of_rank(rank), None
+        arrays = own._asdict()
         if self.like:
-            earlier = address(self.like.routings[rank])
-            tokens = exchange.Tokens.routed_as(planner.geometry, earlier, *payload)
-        else:
-            ids = address(own.topk_idx), own.topk_idx.dtype == np.int64
-            rest = address(own.topk_weights), address(own.num_tokens)
-            tokens = exchange.Tokens(*payload, *ids, *rest)
-        scratch_bytes = planner.scratch_bytes(tokens.rows)
-        scratch = garbage(scratch_bytes) if scratch_bytes else None
-        self.cluster.calls.append(scratch)
-
-        form, routing = self.forms[rank], address(self.routings[rank])
-        direct = self.direct and self.direct.plan
-        addresses = {field: address(array) for field, array in self.outputs[rank].items()}
-        return planner.dispatch(form, tokens, addresses, routing, address(scratch), direct)
+            arrays = {"x": own.x, "scales": own.scales, "handle": self.like.routings[rank]}
+            repeats = self.like.forms[rank], len(own.x)
+        results = self._results(rank, self.outputs[rank]) | {"handle": self.routings[rank]}
+        arrays |= {f"out.{field}": array for field, array in results.items()}
+        like = repeats, self.forms[rank], self.direct and self.direct.plan
+        planner = self.cluster.planners[rank]
+        return bound(calls.plan_dispatch, arrays, planner, self._options, *like, self._zero)
 
     def play(self, batch, ranks=None):
         """If only some `ranks` play, nothing is compared."""
@@ -191,32 +185,35 @@ class Dispatch:
                 self.cluster.spoil(rank, array)
             machine.launch(rank, *self.launches[rank])
             got = {name: machine.snapshot(rank, a) for name, a in self.outputs[rank].items()}
-            if self.forms[rank].scale_column_stride:
-                got["scales"] = got["scales"][..., : got["source"].shape[-1]].swapaxes(-1, -2)
-            results.append(got)
+            results.append(self._results(rank, got))
         if ranks is None:
-            self.cluster.checks.append(lambda: compare.dispatches(results, expected))
+            self.cluster.checks.append(lambda: compare.dispatches(results, expected, self._zero))
         return self
 
 
 class Combine:
     """Of whatever `dispatch` played last. If that is direct, its own y is used."""
 
-    def __init__(self, dispatch, *, biases=0, new_weights=False, is_split=False):
-        self.dispatch, self.cluster = dispatch, dispatch.cluster
+    def __init__(self, dispatch, *, biases=0, new_weights=False, weighted=True, is_split=False):
+        self.dispatch, self.cluster, self._weighted = dispatch, dispatch.cluster, weighted
         self.cluster.calls.append(self)
         config, direct = self.cluster.config, dispatch.direct and dispatch.direct.plan
         self.arrays, self.launches = [], []
         for rank, planner in enumerate(self.cluster.planners):
-            rows, count = dispatch.forms[rank].rows, len(dispatch.inputs.x[rank])
-            y = dispatch.new_array(rank, "y", (*rows.shape, config.hidden), config.dtype)
+            form, count = dispatch.forms[rank], len(dispatch.inputs.x[rank])
+            y = dispatch.new_array(rank, "y", (*form.rows.shape, config.hidden), config.dtype)
             out, *bias = (garbage((count, config.hidden), config.dtype) for _ in range(1 + biases))
             weights = garbage((count, config.top_k), "float32") if new_weights else None
-            sums = exchange.Sums(count, address(out), [*map(address, bias)], address(weights))
-            routing = address(dispatch.routings[rank])
             self.arrays.append((y, out, bias, weights))
-            steps = planner.combine(rows, address(y), sums, routing, direct, is_split)
-            self.launches.append(steps.launches)
+            arrays = {
+                "y": y,
+                "topk_weights": weights,
+                "handle": dispatch.routings[rank],
+                "out": out,
+            }
+            arrays |= zip(("bias", "bias[1]"), bias, strict=False)
+            facts = planner, form, count, direct, weighted, is_split
+            self.launches.append(bound(calls.plan_combine, arrays, *facts).launches)
 
     def play(self, rng, ranks=None):
         machine, config = self.cluster.machine, self.cluster.config
@@ -242,7 +239,12 @@ class Combine:
         if ranks is None:
             handles = [got.handle for got in self.dispatch.expected]
             expected = reference.combine(
-                config, ys, handles, topk_weights=weights or None, bias=biases
+                config,
+                ys,
+                handles,
+                topk_weights=weights or None,
+                bias=biases,
+                weighted=self._weighted,
             )
 
             def check():
@@ -265,11 +267,10 @@ class CombineWeights:
         for rank, planner in enumerate(self.cluster.planners):
             values = garbage(dispatch.outputs[rank]["topk_weights"].shape, "float32")
             out = garbage(dispatch.inputs.topk_idx[rank].shape, "float32")
-            where = address(values), len(out), address(out), address(dispatch.routings[rank])
             self.arrays.append((values, out))
-            self.launches.append(
-                planner.combine_weights(dispatch.forms[rank].rows, *where).launches
-            )
+            arrays = {"values": values, "handle": dispatch.routings[rank], "out": out}
+            facts = planner, dispatch.forms[rank], len(out)
+            self.launches.append(bound(calls.plan_combine_weights, arrays, *facts).launches)
 
     def play(self, rng):
         machine, numbers, results = self.cluster.machine, [], []

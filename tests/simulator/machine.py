@@ -6,6 +6,8 @@ import re
 
 import numpy as np
 
+from cupy_ep.plan.plans import START, Description
+
 from . import toolchain
 
 
@@ -41,11 +43,55 @@ def address(array):
     return 0 if array is None else array.ctypes.data
 
 
+def describe(array):
+    if array is None:
+        return None
+    strides = None if array.flags.c_contiguous else array.strides
+    return Description(array.shape, array.dtype.name, array.itemsize, strides)
+
+
+def bound(make_plan, arrays, *facts):
+    """The plan for these NumPy `arrays`, with their addresses in its launches."""
+    arrays = {name: array for name, array in arrays.items() if array is not None}
+    plan = make_plan({name: describe(array) for name, array in arrays.items()}, *facts)
+    for launch in plan.launches:
+        launch.binder([*arrays, START.name])([*map(address, arrays.values()), 0])
+    return plan
+
+
 def garbage(shape, dtype="uint8"):
     """Memory as a GPU hands it out. As floats it is NaN, as integers far out of range."""
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[:] = 0xFF if array.dtype.kind in "fV" else 0x7B
     return array
+
+
+class Scheduler:
+    """The Machine of machine.cpp. `heaps` has each rank's address and size."""
+
+    def __init__(self, seed, heaps, clock_runs=False, stall=None):
+        self._library, self._in_use = toolchain.scheduler(), [heaps]
+        options = ctypes.c_bool(clock_runs), ctypes.byref(stall or Stall(-1))
+        self._machine = ctypes.c_void_p(
+            self._library.new_machine(ctypes.c_uint64(seed), heaps.ctypes, len(heaps), *options)
+        )
+
+    def run(self, operations, *, must_end):
+        """Adds them to their ranks' streams, and runs until nothing can. Returns any failure."""
+        self._in_use.append(array := (_Operation * len(operations))(*operations))
+        return self._library.run_machine(self._machine, array, len(array), must_end).decode()
+
+    def set_clock(self, nanoseconds):
+        self._library.set_clock(self._machine, ctypes.c_uint64(nanoseconds))
+
+    def is_busy(self, rank):
+        return self._library.is_busy(self._machine, rank)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._library.delete_machine(self._machine)
 
 
 class Machine:
@@ -77,22 +123,15 @@ class Machine:
         heaps = np.array([(address(heap), heap.nbytes) for heap in self.heaps], np.uint64)
         if toolchain.SANITIZE in os.environ:
             print(f"seed {seed}", flush=True)  # A sanitizer ends the process on the spot.
-        report = toolchain.scheduler().simulate(
-            ctypes.c_uint64(seed),
-            heaps.ctypes,
-            len(heaps),
-            (_Operation * len(operations))(*operations),
-            len(operations),
-            ctypes.c_bool(clock_runs),
-            ctypes.byref(stall or Stall(-1)),
-        )
+        with Scheduler(seed, heaps, clock_runs, stall) as scheduler:
+            report = scheduler.run(operations, must_end=True)
         if report:
 
             def named(match):
                 offsets = [int(match[1]) - address(heap) for heap in self.heaps]
                 return name_flag(min(offset for offset in offsets if offset >= 0))
 
-            text = re.sub(r"the flag at (\d+)", named, report.decode())
+            text = re.sub(r"the flag at (\d+)", named, report)
             raise SimulationError(f"seed {seed}: {text}")
 
 
@@ -100,16 +139,21 @@ def _operation(rank, entry, libraries):
     if not hasattr(entry, "kernel"):
         target, source = entry
         return _Operation(rank, source=address(source), target=address(target), bytes=source.nbytes)
-    library = libraries[entry.kernel]
+    library, kernel = libraries[entry.kernel], entry.kernel
     assert library.params_bytes() == ctypes.sizeof(entry.params), "the host misread Params"
+    grid = entry.blocks, kernel.threads, kernel.shared_bytes
+    return kernel_operation(rank, kernel.name, library, *grid, entry.params)
+
+
+def kernel_operation(rank, name, library, blocks, threads, dynamic_shared_bytes, params):
     return _Operation(
         rank,
-        entry.blocks,
-        entry.kernel.threads,
+        blocks,
+        threads,
         library.shared_bytes(),
-        entry.kernel.shared_bytes,
+        dynamic_shared_bytes,
         library.shared_start(),
         ctypes.cast(library.kernel_entry, ctypes.c_void_p),
-        entry.kernel.name.encode(),
-        ctypes.addressof(entry.params),
+        name.encode(),
+        ctypes.addressof(params),
     )

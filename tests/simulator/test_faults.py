@@ -203,17 +203,17 @@ def test_nonsense_from_peers_stays_in_bounds(changes):
         cluster = four_ranks(**changes)
         layers = Layers(cluster, seed, capacity=20)
         dispatch, machine = layers.dispatch, cluster.machine
-        dispatch.launches = [[*chain(*steps.sends)] for steps in dispatch.steps]
+        dispatch.launches = [[*chain(*plan.sends)] for plan in dispatch.plans]
         dispatch.play(layers._batch(), cluster.ranks)
         cluster.run(seed)
 
-        for rank, (heap, steps) in enumerate(zip(machine.heaps, dispatch.steps, strict=True)):
+        for rank, (heap, plan) in enumerate(zip(machine.heaps, dispatch.plans, strict=True)):
             words = heap[cluster.geometry.buffer_offsets["inbox"] :].view(np.int32)
             nonsense = layers.rng.choice(
                 [0, 1, 2, 5, 7, 65537, -1, 2**31 - 1, -(2**31)], len(words)
             )
             words[:] = np.where(layers.rng.random(len(words)) < 0.3, nonsense, words)
-            machine.launch(rank, *chain(*steps.awaits), steps.receive)
+            machine.launch(rank, *chain(*plan.receives))
         layers.combine.play(layers.rng, cluster.ranks)
         cluster.run(seed)
         for got in dispatch.outputs:

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cupy_ep import Config, reference
-from cupy_ep.plan.layout import LayoutShape, layout_launches
+from cupy_ep.plan.layout import LayoutShape, plan_layout, split_counts
 from tests import compare, samples
 
-from .machine import Machine, address, garbage
+from .machine import Machine, bound, garbage
 from .toolchain import needs_compiler
 
 pytestmark = needs_compiler
@@ -28,12 +28,11 @@ def test_counts_match(shape, seed, tokens, sms, dtype):
     ids = samples.routing(np.random.default_rng(seed), config, tokens, "bad").astype(dtype)
     counts, in_rank = garbage(shape.num_counts, "int32"), garbage((tokens, shape.num_ranks), "bool")
     machine = Machine(1, 0)
-    where = address(ids), dtype == "int64", address(counts), address(in_rank)
-    machine.launch(0, *layout_launches(shape, sms, tokens, *where))
+    arrays = {"topk_idx": ids, "counts": counts, "token_in_rank": in_rank}
+    sizes = shape.num_experts, shape.num_ranks, shape.ranks_per_node
+    machine.launch(0, *bound(plan_layout, arrays, sms, *sizes).launches)
     machine.run(seed)
 
-    expected = reference.get_dispatch_layout(
-        ids, shape.num_experts, shape.num_ranks, shape.ranks_per_node
-    )
-    for field, got in (shape.split(counts) | {"token_in_rank": in_rank}).items():
+    expected = reference.get_dispatch_layout(ids, *sizes)
+    for field, got in (split_counts(counts, *sizes[:2]) | {"token_in_rank": in_rank}).items():
         compare.same_bits(got, getattr(expected, field), field)

@@ -83,6 +83,7 @@ def plan_dispatch(draw, cluster, payloads, earlier):
 
     shapes = make_batch(np.random.default_rng(0))
     how = {"like": like, "direct": draw(st.booleans()), "scale_order": order}
+    how["zero"] = draw(st.booleans())
     return Dispatch(cluster, shapes, **how, **options, **rows), make_batch
 
 
@@ -110,10 +111,10 @@ def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
             calls[call] = make_batch
         elif action == "combine":
             dispatch = draw(st.sampled_from(dispatches))
-            may_reweigh = cluster.planners[0].replies_per_expert(dispatch.forms[0].rows)
-            new_weights = may_reweigh and draw(st.booleans())
-            biases, is_split = draw(st.integers(0, 2)), draw(st.booleans())
-            call = Combine(dispatch, biases=biases, new_weights=new_weights, is_split=is_split)
+            weighted = draw(st.sampled_from([True, True, False]))
+            new_weights = dispatch.plans[0].path.exact and weighted and draw(st.booleans())
+            how = {"biases": draw(st.integers(0, 2)), "is_split": draw(st.booleans())}
+            call = Combine(dispatch, new_weights=new_weights, weighted=weighted, **how)
         elif action == "combine weights":
             call = CombineWeights(draw(st.sampled_from(dispatches)))
         else:

@@ -75,12 +75,13 @@ def scheduler():
     path = _workshop() / "machine.so"
     _compile(HOST / "machine.cpp", path, ["-O2"])
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-    library.simulate.restype = ctypes.c_char_p
+    library.new_machine.restype = ctypes.c_void_p
+    library.run_machine.restype = ctypes.c_char_p
+    library.is_busy.restype = ctypes.c_bool
     return library
 
 
 def load_kernels(kernels, edits=()):
-    """A library for each kernel. The product's own files go in, all but ptx.cuh."""
     scheduler()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return dict(zip(kernels, pool.map(lambda k: _load(k, edits), kernels), strict=True))
@@ -88,20 +89,25 @@ def load_kernels(kernels, edits=()):
 
 @cache
 def _load(kernel, edits):
-    files = kernel.files | {"common/ptx.cuh": (HOST / "ptx.cuh").read_text()}
+    return load_files(kernel.name, kernel.files, edits, kernel.links_nvshmem)
+
+
+def load_files(kernel_name, files, edits=(), links_nvshmem=False):
+    """A kernel as a library. The product's own files go in, all but ptx.cuh."""
+    files = files | {"common/ptx.cuh": (HOST / "ptx.cuh").read_text()}
     for edit, name in product(edits, files):
         if Path(name).name == edit.file:
             assert files[name].count(edit.old) == 1, f"{edit} no longer fits the source"
             files[name] = files[name].replace(edit.old, edit.new)
     files["main.cpp"] = f'#include "cuda.h"\n#include "{next(iter(files))}"\n#include "entry.h"\n'
 
-    folder = _workshop() / hashlib.sha256(repr((files, kernel.links_nvshmem)).encode()).hexdigest()
+    folder = _workshop() / hashlib.sha256(repr((files, links_nvshmem)).encode()).hexdigest()
     if not folder.exists():
         for name, text in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
-        flags = [*_KERNEL, f"-I{folder}", f"-I{HOST}", f"-DKERNEL={kernel.name}"]
-        flags += ["-DOVER_NVSHMEM"] if kernel.links_nvshmem else []
+        flags = [*_KERNEL, f"-I{folder}", f"-I{HOST}", f"-DKERNEL={kernel_name}"]
+        flags += ["-DOVER_NVSHMEM"] if links_nvshmem else []
         flags += _SANITIZERS if SANITIZE in os.environ else []
         _compile(folder / "main.cpp", folder / "kernel.so", flags)
     library = ctypes.CDLL(str(folder / "kernel.so"))

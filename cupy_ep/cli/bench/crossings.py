@@ -50,7 +50,7 @@ def measure(crossings: Crossings) -> list[Counts]:
         Baseline(work, y).check_all(got, out)
 
     ids = [case.routing(rank) for rank in range(case.ranks)]
-    forecast = Forecast(work.geometry, Tuning(), got[0].handle._form.payload, ids)
+    forecast = Forecast(work.geometry, Tuning(), got[0].handle.facts.form.payload, ids)
     combined = list(map(Traffic.since, totals[1], totals[0]))
     return [
         _counts("dispatch", totals[0], forecast.dispatch),

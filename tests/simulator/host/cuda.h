@@ -24,6 +24,7 @@ constexpr T max(T a, T b) {
 }
 
 inline float fabsf(float x) { return __builtin_fabsf(x); }
+#define __expf __builtin_expf
 inline float fmaxf(float a, float b) { return a != a ? b : max(a, b); }
 inline float fminf(float a, float b) { return a != a ? b : min(a, b); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -32,7 +32,7 @@ class Machine {
     for (Rank& rank : ranks_) rank.priority = draw();
   }
 
-  // Returns what went wrong, or nothing.
+  // Until nothing can run. Returns what went wrong, or nothing.
   std::string run(const Operation* operations, int count) {
     for (int i = 0; i < count; ++i) ranks_[operations[i].rank].stream.push_back(&operations[i]);
     for (Rank& rank : ranks_) start_blocks(rank);
@@ -43,11 +43,20 @@ class Machine {
       } else if (warp) {
         run_warp(*warp);
       } else if (!wake_anyone()) {
-        return describe_waits(ranks_);
+        break;
       }
     }
     return failure_;
   }
+
+  // Every thread that waits for a flag looks at the clock again.
+  void set_clock(u64 now) {
+    now_ = now;
+    for (const auto& [flag, thread] : sleepers_) wake(thread);
+    sleepers_.clear();
+  }
+
+  const std::vector<Rank>& ranks() const { return ranks_; }
 
   // ---- These run on a simulated thread.
 
@@ -246,9 +255,7 @@ class Machine {
       return true;
     }
     if (!clock_runs_ || sleepers_.empty()) return false;
-    now_ += 1'000'000'000;
-    for (const auto& [flag, thread] : sleepers_) wake(thread);
-    sleepers_.clear();
+    set_clock(now_ + 1'000'000'000);
     return true;
   }
 
@@ -406,19 +413,33 @@ void fence_bulk_copies() { Machine::current->thread().stores.show_completed(); }
 
 }  // namespace sim
 
-// Runs every stream to its end. Returns what went wrong, or an empty string.
-extern "C" const char* simulate(u64 seed, const void* heaps, int ranks, const void* operations,
-                                int count, bool clock_runs, const void* stall) {
+// ---- What machine.py calls.
+
+extern "C" {
+
+void* new_machine(u64 seed, const Heap* heaps, int ranks, bool clock_runs, const Stall* stall) {
+  return new Machine(seed, heaps, ranks, clock_runs, *stall);
+}
+
+void delete_machine(void* machine) { delete static_cast<Machine*>(machine); }
+void set_clock(void* machine, u64 now) { static_cast<Machine*>(machine)->set_clock(now); }
+
+bool is_busy(void* machine, int rank) {
+  return !static_cast<Machine*>(machine)->ranks()[rank].stream.empty();
+}
+
+// What went wrong, or an empty string. With `must_end`, a wait that remains is a deadlock.
+const char* run_machine(void* machine, const Operation* operations, int count, bool must_end) {
   static std::string report;
-  Machine machine(seed, static_cast<const Heap*>(heaps), ranks, clock_runs,
-                  *static_cast<const Stall*>(stall));
-  Machine::current = &machine;
+  Machine::current = static_cast<Machine*>(machine);
   // A wild address ends the run with a report, like any other failure.
   struct sigaction on_fault = {}, before;
   on_fault.sa_handler = [](int) { Machine::current->fail("an invalid address"); };
   on_fault.sa_flags = SA_NODEFER;
   sigaction(SIGSEGV, &on_fault, &before);
-  report = machine.run(static_cast<const Operation*>(operations), count);
+  report = Machine::current->run(operations, count);
   sigaction(SIGSEGV, &before, nullptr);
+  if (report.empty() && must_end) report = describe_waits(Machine::current->ranks());
   return report.c_str();
+}
 }

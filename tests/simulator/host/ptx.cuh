@@ -1,4 +1,4 @@
-// The host twin of kernels_cu/common/ptx.cuh, without the tensor cores.
+// The host twin of kernels_cu/common/ptx.cuh.
 #pragma once
 
 #include "common/basics.cuh"
@@ -76,5 +76,43 @@ inline float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits);
 // As on sm_80, so that the cast in software is tested.
 constexpr bool kConvertsToE4m3 = false;
 u16 to_e4m3_pair(float low, float high);
+
+// ---- Tensor cores. A background copy is made at once.
+
+inline void start_copy(Vector* to, const void* from, bool valid) {
+  *to = valid ? *static_cast<const Vector*>(from) : Vector{};
+}
+
+inline void end_copy_group() {}
+template <int kStillRunning>
+inline void await_copy_groups() {}
+
+inline Vector load_matrices(const Vector* row) {
+  const u64* rows = sim::meet_warp(sim::Collective::kShuffle, u64(row));
+  Vector v;
+  for (int m = 0; m < 4; ++m) {
+    v.word[m] = reinterpret_cast<const Vector*>(rows[8 * m + lane_id() / 4])->word[lane_id() % 4];
+  }
+  return v;
+}
+
+template <bool kBfloat>
+inline void multiply_add(float (&sum)[4], const Vector& a, u32 b0, u32 b1) {
+  // Four lanes hold a row of `a` or a column of `b`, four numbers each.
+  const auto gather = [](u32 low, u32 high, int first, int count, float (*into)[16]) {
+    const u64* all = sim::meet_warp(sim::Collective::kShuffle, u64(high) << 32 | low);
+    for (int i = 0; i < 16 * count; ++i) {
+      const u16 bits = all[4 * first + i / 4] >> 16 * (i % 4);
+      into[i / 16][i % 16] = kBfloat ? __uint_as_float(u32(bits) << 16) : from_float16(bits);
+    }
+  };
+  float rows[2][16], columns[2][16];
+  gather(a.word[0], a.word[2], lane_id() / 4, 1, &rows[0]);
+  gather(a.word[1], a.word[3], lane_id() / 4, 1, &rows[1]);
+  gather(b0, b1, lane_id() % 4 * 2, 2, columns);
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) sum[i] += rows[i / 2][k] * columns[i % 2][k];
+  }
+}
 
 }  // namespace ptx

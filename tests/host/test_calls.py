@@ -12,8 +12,6 @@ from tests import compare, samples
 
 from .support import ClusterRanks, RoundTrip, fetch, handles, poison, small_config, to_gpu
 
-pytestmark = pytest.mark.gpu
-
 
 @pytest.fixture
 def rng():
@@ -76,6 +74,7 @@ def test_subnormal_sums_are_not_flushed(alone):
     compare.same_bits(alone.combine(got.x, got.handle).get(), y)
 
 
+@pytest.mark.gpu
 def test_offsets_past_32_bits(rng):
     if cupy.cuda.runtime.memGetInfo()[0] < 16 << 30:
         pytest.skip("needs 16 GiB of free GPU memory")
@@ -95,6 +94,7 @@ def test_offsets_past_32_bits(rng):
     compare.same_bits(out[1][-3:].get(), x[1][-3:].get() * np.array(8, "bfloat16"))
 
 
+@pytest.mark.gpu
 def test_the_largest_counts_of_ranks_and_experts():
     with ClusterRanks(
         small_config(num_experts=4096, top_k=32, hidden=8, max_tokens=2), 256

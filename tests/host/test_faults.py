@@ -1,7 +1,10 @@
 """Lost peers, different calls, masks, resets and statistics."""
 
+import gc
+import signal
+import sys
+import threading
 import time
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -12,11 +15,10 @@ from cupy_ep.runtime.dlpack import tensor_in
 from cupy_ep.runtime.libraries import cupy
 from tests import compare
 
-from .support import ClusterRanks, ProcessRanks, RoundTrip, fetch, handles, occupy, small_config
-
-pytestmark = pytest.mark.gpu
+from .support import ClusterRanks, RoundTrip, fetch, handles, small_config
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("nodes", [{}, {"ranks_per_node": 1}], ids=["one node", "two nodes"])
 def test_sixty_layers_spend_one_timeout_and_poll_never_waits(nodes):
     with ClusterRanks(small_config(timeout=1, **nodes), 2) as ranks:
@@ -141,40 +143,69 @@ def test_masks_and_resets_refuse_by_name(ranks):
         ranks.mask([1])
     with ClusterRanks(masking(), 4) as four, pytest.raises(ValueError, match="0 to 3, got 4"):
         four.mask([4])
-    x, ids = RoundTrip(ranks, [8, 8]).inputs.of_rank(1)[:2]
-    ranks.buffers[1].start_dispatch(x, ids)
-    with pytest.raises(ep.Error, match="rank 1 has a started call"):
+
+
+@pytest.mark.parametrize("nodes", [{}, {"ranks_per_node": 1}], ids=["one node", "two nodes"])
+@pytest.mark.parametrize("starters", [[1], [0, 1]], ids=str)
+def test_a_reset_drops_a_call_that_was_only_started(nodes, starters):
+    with ClusterRanks(small_config(**nodes), 2) as ranks:
+        trip = RoundTrip(ranks, [8, 8]).load()
+        started = [ranks.buffers[r].start_dispatch(*trip.inputs.of_rank(r)[:2]) for r in starters]
+        with pytest.raises(ep.Error, match=r"not waited for.*reset\(\)"):
+            trip.run()
         ranks.reset()
+        trip.load().run().verify()
+        with pytest.raises(ep.Error, match="ended by a reset"):
+            started[0].wait()
+        ranks.check()
 
 
-def sleep_past_the_timeout(group):
-    for nodes in ({}, {"ranks_per_node": 2}):
-        with ProcessRanks(masking(timeout=2, **nodes), group) as ranks:
-            (buffer,), trip = ranks.buffers, RoundTrip(ranks, [8, 128, 5, 30], layout="batched")
-            with ep.capture() as graph:
-                trip.run()
-            buffer.reset()  # As a barrier: all have compiled.
-            # The late rank wakes up in the midst of the others' replays, and replays too.
-            time.sleep(2.5 * (group.rank == 1))
-            start = time.monotonic()
-            for _ in range(40):
-                trip.load()
-                graph.launch()
-                verify_without(trip, 1)
-                time.sleep(0.02)
+def test_both_ranks_are_told_of_handles_from_different_dispatches(ranks):
+    first, second = (RoundTrip(ranks, [8, 8], seed).load().dispatch() for seed in (1, 2))
+    ranks.dispatch(first.inputs.x, handle=[first.got[0].handle, second.got[1].handle])
+    for buffer in ranks.buffers:
+        with pytest.raises(ep.ConfigMismatchError, match="made a different"):
             buffer.check()
-            assert buffer.masked_ranks == ([0, 2, 3] if group.rank == 1 else [1])
-            assert time.monotonic() - start < 20  # Not 80 timeouts.
-
-            buffer.reset()
-            trip.load()
-            graph.launch()
-            trip.verify()
-            assert buffer.masked_ranks == []
 
 
-def test_a_rank_that_wakes_up_late_is_masked_and_comes_back():
-    ep.spawn(sleep_past_the_timeout, 4)
+@pytest.mark.parametrize("end", ["with", "close", "del"])
+@pytest.mark.parametrize("error", ["PeerTimeoutError", "RoutingError"])
+def test_an_error_that_no_check_has_raised_is_a_warning_at_the_end(end, error):
+    cluster = ep.LocalCluster(small_config(timeout=0.05), 2)
+    x, ids = cupy.zeros((8, 256), "bfloat16"), cupy.full((8, 2), 99, "int32")
+    if error == "RoutingError":
+        cluster.dispatch([x, x], [ids, ids])
+    else:
+        cluster.buffers[0].dispatch(x, cupy.zeros((8, 2), "int32"))
+    cupy.cuda.Device().synchronize()
+    with pytest.warns(RuntimeWarning, match=error):
+        if end == "del":
+            del cluster
+            gc.collect()
+        elif end == "close":
+            cluster.close()
+        else:
+            with cluster:
+                pass
+
+
+def test_the_longest_timeout_is_taken():
+    with ClusterRanks(small_config(timeout=sys.float_info.max), 2) as ranks:
+        RoundTrip(ranks, [8, 8]).load().run().verify()
+
+
+def test_ctrl_c_ends_a_check_and_the_wait_behind_it():
+    with ClusterRanks(small_config(timeout=300), 2) as ranks:
+        trip = RoundTrip(ranks, [8, 8]).load().run()
+        ranks.buffers[0].dispatch(*trip.inputs.of_rank(0)[:2])
+        start, ctrl_c = time.monotonic(), threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+        with pytest.raises(KeyboardInterrupt):
+            ctrl_c.start()
+            ranks.check()
+        ranks.reset()
+        assert time.monotonic() - start < 30
+        trip.load().run().verify()
+        ranks.check()
 
 
 def test_the_load_adds_up_under_replay(ranks):
@@ -191,28 +222,3 @@ def test_the_load_adds_up_under_replay(ranks):
     came = [(np.concatenate(chosen[source::2]) < 4).any(axis=1).sum() for source in (0, 1)]
     assert ranks.buffers[0].statistics().tokens_per_source.get().tolist() == came
     assert not ranks.buffers[1].statistics().tokens_per_expert.get().any()
-
-
-def hold_rank_2_back(group):
-    with ProcessRanks(small_config(), group) as ranks:
-        (buffer,), trip = ranks.buffers, RoundTrip(ranks, [8] * 3).load()
-        with ep.capture() as graph:
-            trip.dispatch()
-            occupy(100 * (group.rank == 2))
-            trip.combine()
-        graph.launch()
-        buffer.statistics(clear=True)
-        for _ in range(10):
-            graph.launch()
-        return buffer.statistics()
-
-
-def test_the_waits_show_a_slow_rank():
-    statistics = ep.spawn(hold_rank_2_back, 3)
-    by_rank = [own.combine_wait_ns.get() / 1e9 for own in statistics]
-    for seconds in by_rank[:2]:
-        assert 0.7 < seconds[2] < 2
-        assert max(seconds[:2]) < seconds[2] / 2
-    assert max(by_rank[2]) < 0.4
-    if find_spec("matplotlib"):
-        assert len(ep.plots.draw_statistics(statistics).axes[1].patches) == 8

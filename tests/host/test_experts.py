@@ -8,14 +8,13 @@ from tests import samples
 
 from .support import ClusterRanks, RoundTrip, poison, small_config, to_gpu
 
-pytestmark = pytest.mark.gpu
-
 
 def weights(rng, config, count, intermediate):
     shapes = (count, 2 * intermediate, config.hidden), (count, config.hidden, intermediate)
     return [(rng.standard_normal(shape) / shape[2] ** 0.5).astype(config.dtype) for shape in shapes]
 
 
+@pytest.mark.filterwarnings("ignore:.*CapacityError")
 @pytest.mark.parametrize(
     "shape, intermediate, options",
     [
@@ -25,7 +24,7 @@ def weights(rng, config, count, intermediate):
         ({}, 512, {"capacity": 150}),
         ({"hidden": 8}, 8, {"quantize": "fp8"}),
         ({"hidden": 136, "dtype": "float16"}, 200, {"expert_alignment": 16, "quantize": "fp8"}),
-        ({"hidden": 2880, "num_experts": 70}, 72, {}),
+        pytest.param({"hidden": 2880, "num_experts": 70}, 72, {}, marks=pytest.mark.gpu),
     ],
 )
 def test_swiglu_in_a_graph_follows_the_counts(shape, intermediate, options):

@@ -9,8 +9,6 @@ from tests import compare, samples
 
 from .support import handles, small_config, to_gpu
 
-pytestmark = pytest.mark.gpu
-
 
 def dense_layer(x, ids, weights, matrices, out_gradient):
     """With experts `tanh(x @ matrix)`, in float64: the output and the gradients of its inputs."""
@@ -91,6 +89,7 @@ def scaled_by_experts(config, x, ids, weights, num_ranks):
         return np.concatenate([out.get() for out in cluster.combine(y, handles(got))])
 
 
+@pytest.mark.gpu
 def test_exact_sums_depend_on_neither_the_ranks_nor_the_batch():
     shape = {"num_experts": 32, "top_k": 8, "max_tokens": 320}
     exact, partial = small_config(**shape, reduction="exact"), small_config(**shape)
@@ -104,6 +103,7 @@ def test_exact_sums_depend_on_neither_the_ranks_nor_the_batch():
     assert (scaled_by_experts(partial, *tokens, 8) != alone).any()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "tokens, num_experts, top_k, num_ranks, ranks_per_node, num_sms",
     [

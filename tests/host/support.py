@@ -1,12 +1,16 @@
 """Moves samples to the GPU and back, and runs them on any kind of ranks."""
 
+import gc
+
 import ml_dtypes
 import numpy as np
 
 import cupy_ep as ep
 from cupy_ep import reference
+from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
+from tests.simulator.cuda import tasks
 
 FIELDS = ("x", "scales", *compare.LABELS)
 
@@ -14,6 +18,12 @@ FIELDS = ("x", "scales", *compare.LABELS)
 def small_config(**changes):
     defaults = {"num_experts": 8, "top_k": 2, "hidden": 256, "max_tokens": 128, "timeout": 30}
     return ep.Config(**defaults | changes)
+
+
+def return_memory():
+    gc.collect()
+    current_gpu().synchronize("a test")
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def to_gpu(array):
@@ -55,6 +65,9 @@ def fetch(got):
 
 def occupy(milliseconds, blocks=1):
     """Keeps the current stream, and one SM a block, busy."""
+    if tasks.gpus:
+        cupy.cuda.get_current_stream().queue.enqueue(milliseconds / 1e3)
+        return
     code = """extern "C" __global__ void occupy(unsigned long long ns) {
         unsigned long long start, now;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));

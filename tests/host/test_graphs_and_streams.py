@@ -13,8 +13,6 @@ from tests import compare, samples
 
 from .support import ClusterRanks, RoundTrip, occupy, small_config, to_gpu
 
-pytestmark = pytest.mark.gpu
-
 
 def tokens(seed):
     return samples.values(np.random.default_rng(seed), (8, 256), "bfloat16")

@@ -12,8 +12,6 @@ from tests import compare, samples
 
 from .support import fetch, small_config, to_gpu
 
-pytestmark = pytest.mark.gpu
-
 
 class OnlyDlpack:
     def __init__(self, array):
@@ -43,11 +41,6 @@ def batch():
     return samples.batch(np.random.default_rng(0), small_config(), [8], "ragged")
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 @pytest.mark.parametrize("protocol", [lambda array: array, OnlyDlpack, OnlyInterface])
 @pytest.mark.parametrize("upload", [to_gpu, strided, reversed_rows, misaligned])
 def test_any_strides_through_any_protocol(alone, batch, protocol, upload):
@@ -65,6 +58,7 @@ def from_numpy(torch, array):
     return torch.from_numpy(array).cuda()
 
 
+@pytest.mark.gpu
 def test_fp8_goes_to_pytorch_and_back_without_a_copy(alone, batch, torch):
     x, ids, weights = (from_numpy(torch, array) for array in batch.of_rank(0)[:3])
     got = alone.dispatch(x.requires_grad_(), ids, weights, quantize="fp8", layout="rank", sync=True)
@@ -82,6 +76,7 @@ def test_fp8_goes_to_pytorch_and_back_without_a_copy(alone, batch, torch):
     compare.same_bits(fetch(again)["x"], expected.x)
 
 
+@pytest.mark.gpu
 def test_a_pytorch_graph_needs_no_warm_up(batch, torch):
     config, rng = small_config(max_tokens=78), np.random.default_rng(1)
     inputs = [from_numpy(torch, array) for array in batch.of_rank(0)[:3]]
@@ -103,6 +98,7 @@ def test_a_pytorch_graph_needs_no_warm_up(batch, torch):
             compare.combines([out.view(torch.int16).cpu().numpy().view("bfloat16")], wanted)
 
 
+@pytest.mark.gpu
 def test_work_goes_on_pytorchs_current_stream(alone, batch, torch):
     x, ids, weights = (from_numpy(torch, array) for array in batch.of_rank(0)[:3])
     got = alone.dispatch(torch.zeros_like(x), ids, weights)
@@ -115,6 +111,7 @@ def test_work_goes_on_pytorchs_current_stream(alone, batch, torch):
     compare.dispatches([fetch(got)], batch.reference_dispatch(alone.config))
 
 
+@pytest.mark.gpu
 def test_a_consumer_follows_the_stream_that_the_call_ran_on(alone, batch, torch):
     x, ids, weights = (from_numpy(torch, array) for array in batch.of_rank(0)[:3])
     got = alone.dispatch(x, ids, weights)
@@ -128,6 +125,7 @@ def test_a_consumer_follows_the_stream_that_the_call_ran_on(alone, batch, torch)
     np.testing.assert_array_equal(counts, batch.reference_dispatch(alone.config)[0].counts)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("capturer", ["cupy_ep", "torch"])
 def test_a_capture_survives_bfloat16_and_fp8_there_and_back(alone, batch, torch, capturer):
     x, ids = (from_numpy(torch, array) for array in batch.of_rank(0)[:2])
@@ -147,6 +145,7 @@ def test_a_capture_survives_bfloat16_and_fp8_there_and_back(alone, batch, torch,
     compare.same_bits(fetch(again)["x"][:rows], expected.x[:rows])
 
 
+@pytest.mark.gpu
 def test_numba_arrays_go_in_and_out_without_a_copy():
     cuda = pytest.importorskip("numba.cuda")
     config = small_config(dtype="float16")
@@ -170,6 +169,7 @@ def jax():
     return pytest.importorskip("jax")
 
 
+@pytest.mark.gpu
 def test_fp8_and_bfloat16_go_to_jax_and_back_without_a_copy(alone, batch, jax):
     inputs = [jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]]
     got = alone.dispatch(*inputs, quantize="fp8", layout="rank", sync=True)
@@ -184,11 +184,13 @@ def test_fp8_and_bfloat16_go_to_jax_and_back_without_a_copy(alone, batch, jax):
     assert np.asarray(array).any()
 
 
+@pytest.mark.gpu
 def test_a_call_under_jit_is_refused(alone, batch, jax):
     with pytest.raises(TypeError, match=r"x must be a concrete array.*outside jax.jit"):
         jax.jit(alone.dispatch)(*batch.of_rank(0)[:2])
 
 
+@pytest.mark.gpu
 def test_jax_arrays_eagerly_and_in_a_capture(alone, batch, jax):
     inputs = jax.block_until_ready([jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]])
     eager = alone.dispatch(*inputs)

@@ -1,0 +1,78 @@
+"""What enqueued work uses, by which later work knows whether it has to wait."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+
+# For each array of a call: its place among the addresses, its first byte and the one after its
+# last as offsets from its address, and whether it is written.
+Extents = Sequence[tuple[int, int, int, bool]]
+
+
+class Footprint:
+    """Memory is known by its addresses, so it does not matter through which array it is reached.
+
+    Attributes:
+        buffers: The identities of the buffers that the work calls.
+        uses: For each call its extents and addresses.
+    """
+
+    __slots__ = ("_edges", "buffers", "uses")
+
+    def __init__(self) -> None:
+        self.buffers: list[int] = []
+        self.uses: list[tuple[Extents, Sequence[int]]] = []
+        self._edges: tuple[list[int], list[int]] | None = None
+
+    @classmethod
+    def of_array(cls, address: int, extent: tuple[int, int], is_written: bool) -> Footprint:
+        footprint = cls()
+        footprint.uses.append(([(0, *extent, is_written)], [address]))
+        return footprint
+
+    def add(self, other: Footprint) -> None:
+        self.buffers += [buffer for buffer in other.buffers if buffer not in self.buffers]
+        self.uses += other.uses
+        self._edges = None
+
+    def conflicts_with(self, other: Footprint) -> bool:
+        return any(map(other.buffers.__contains__, self.buffers)) or self.races_with(other)
+
+    def races_with(self, other: Footprint) -> bool:
+        """Whether one writes memory that the other reads or writes."""
+        (used, written), (their_used, their_written) = self._ranges(), other._ranges()
+        return _intersect(written, their_used) or _intersect(used, their_written)
+
+    def _ranges(self) -> tuple[list[int], list[int]]:
+        # Not before they are needed, which on a single stream is never.
+        if self._edges is None:
+            ranges = sorted(
+                (addresses[index] + first, addresses[index] + end, is_written)
+                for extents, addresses in self.uses
+                for index, first, end, is_written in extents
+                if first < end
+            )
+            self._edges = _edges_of(ranges), _edges_of(one for one in ranges if one[2])
+        return self._edges
+
+
+def _edges_of(ranges: Iterable[tuple[int, int, bool]]) -> list[int]:
+    """The starts and ends, in turn, of the union of sorted ranges."""
+    edges: list[int] = []
+    for start, end, _ in ranges:
+        if edges and start <= edges[-1]:
+            edges[-1] = max(edges[-1], end)
+        else:
+            edges += start, end
+    return edges
+
+
+def _intersect(some: list[int], others: list[int]) -> bool:
+    few, many = (some, others) if len(some) < len(others) else (others, some)
+    for start, end in zip(few[::2], few[1::2], strict=True):
+        # Both ends must lie in the same gap.
+        gap = bisect_right(many, start)
+        if gap % 2 or bisect_left(many, end) != gap:
+            return True
+    return False

@@ -1,0 +1,48 @@
+"""A test in this folder runs on the simulator and on the GPU, unless it is marked for one."""
+
+import sys
+import zlib
+
+import pytest
+
+from tests.simulator.cuda import simulated_cuda
+from tests.simulator.cuda import torch as simulated_torch
+from tests.simulator.toolchain import needs_compiler
+
+from .support import ClusterRanks, return_memory, small_config
+
+
+def pytest_generate_tests(metafunc):
+    devices = {"simulator": needs_compiler, "gpu": pytest.mark.gpu}
+    chosen = [name for name in devices if metafunc.definition.get_closest_marker(name)] or devices
+    choices = [pytest.param(name, marks=devices[name]) for name in chosen]
+    metafunc.parametrize("device", choices, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    if request.param == "gpu":
+        yield "gpu"
+        return_memory()
+    else:
+        with simulated_cuda(seed=zlib.crc32(request.node.name.encode())):
+            yield "simulator"
+
+
+@pytest.fixture
+def torch(device, monkeypatch):
+    if device == "simulator":
+        monkeypatch.setitem(sys.modules, "torch", simulated_torch)
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def ranks():
+    with ClusterRanks(small_config(), 2) as two:
+        yield two
+
+
+@pytest.fixture
+def alone():
+    with ClusterRanks(small_config(), 1) as one:
+        yield one.buffers[0]

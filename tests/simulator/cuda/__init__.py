@@ -1,0 +1,48 @@
+"""CuPy, the driver and NVRTC on the simulator, so that the public API runs without a GPU.
+
+The seam is runtime/libraries.py: nothing else in cupy_ep is replaced.
+"""
+
+import contextlib
+import gc
+import sys
+import tempfile
+
+import pytest
+
+from cupy_ep import graph
+from cupy_ep.runtime import captures, libraries
+
+from . import modules, tasks
+
+
+@contextlib.contextmanager
+def simulated_cuda(seed=0):
+    """The seed chooses which streams lag behind, and how each kernel's warps interleave."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        tempfile.TemporaryDirectory() as cache,
+        tasks.Gpus(seed) as gpus,
+    ):
+        patch.setenv("CUPY_EP_CACHE_DIR", cache)
+        patch.setattr(tasks, "gpus", gpus)
+        for name, module in modules.make().items():
+            patch.setitem(sys.modules, name, module)
+        patch.delitem(sys.modules, "torch", raising=False)  # Its streams would be a real GPU's.
+        _forget_the_gpu()
+        try:
+            yield gpus
+        finally:
+            gc.collect()
+            _forget_the_gpu()
+
+
+def _forget_the_gpu():
+    for name, module in [*sys.modules.items()]:
+        for value in [*vars(module).values()] if name.startswith("cupy_ep.runtime.") else ():
+            if isinstance(value, libraries._Library):
+                value.__dict__ = {"_module": value._module}
+            elif hasattr(value, "cache_clear") and name != libraries.__name__:
+                value.cache_clear()
+    for state in (captures._by_number, captures._open, graph._thread.__dict__):
+        state.clear()
