@@ -116,7 +116,9 @@ class Gpu:
         """To or from the host, at once: on a stream that follows nothing and is never captured."""
         with self.current(), RelaxedCapture():
             runtime = cupy.cuda.runtime
-            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._copy_stream.ptr)
+            runtime.memcpyAsync(
+                target, source, nbytes, runtime.memcpyDefault, self._copy_stream.ptr
+            )
             self._copy_stream.synchronize()
 
     def read_int(self, address: int) -> int:

@@ -1,6 +1,8 @@
 """The package as a user gets it, in a new process that sees no GPU."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import hatchling.builders.wheel
 
+import cupy_ep as ep
 from tests.conftest import needs_nvrtc
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +30,21 @@ def test_the_import_loads_no_framework_and_no_cuda_library():
     loaded = {name.partition(".")[0] for name in python("-c", program).stdout.split()}
     assert "cupy_ep" in loaded
     assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py", "numba", "matplotlib"} & loaded
+
+
+def test_the_adapters_use_the_public_api_alone():
+    package = ROOT / "cupy_ep"
+    for path in (package / "torch.py", *package.glob("deep_ep/*.py")):
+        depth = len(path.relative_to(package).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == depth:
+                assert node.module is None, path
+                assert {alias.name for alias in node.names} <= set(ep.__all__), path
+            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                is_own = ast.unparse(node.value) in ("self", "Natives")
+                assert is_own or node.attr == "_version", (
+                    f"{path}: {ast.unparse(node)}"
+                )  # PyTorch's
 
 
 def test_skipping_exit_handlers_keeps_the_exit_code_and_all_output():

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from cupy_ep import deep_ep
 from cupy_ep.runtime.libraries import cupy
+from tests.host.places import occupy_torch
 
 HIDDEN, EXPERTS, TOP_K, MOST = 512, 16, 4, 32
 
@@ -134,6 +135,70 @@ def comm_and_its_stream():
     buffer.destroy()
 
 
+def results_read_late_on_another_stream():
+    """As vLLM overlaps two batches."""
+    buffers, reader = (normal_buffer(), low_latency_buffer()), torch.cuda.Stream()
+    batches = [Batch(seed, [32, 1, 7, 20]) for seed in range(16, 20)]
+
+    def normal(batch):
+        arguments = {"topk_idx": batch.ids, "num_worst_tokens": 128, "async_finish": True}
+        x, *_, event = buffers[0].dispatch(batch.x, **arguments, **layout_of(buffers[0], batch.ids))
+        event.current_stream_wait()
+        return x
+
+    def low_latency(batch):
+        return buffers[1].low_latency_dispatch(batch.x, batch.ids, MOST, EXPERTS, use_fp8=False)[0][
+            0
+        ]
+
+    for dispatch in (normal, low_latency):
+        copies = []
+        for batch in batches:
+            x = dispatch(batch)
+            reader.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(reader):
+                occupy_torch(torch, 50)
+                copies.append(x.clone())
+            x.record_stream(reader)
+            assert x.untyped_storage().resizable()
+            del x
+        torch.cuda.synchronize()
+        for copy, batch in zip(copies, batches, strict=True):
+            to_first_expert = (batch.all_ids == batch.rank * batch.local).any(1)
+            rows = batch.all_x[batch.arrives if dispatch is normal else to_first_expert]
+            same(copy[: len(rows)], rows)
+    for buffer in buffers:
+        buffer.destroy()
+
+
+def pytorch_fills_new_memory_behind_a_fast_host():
+    buffer, batch, results = normal_buffer(), Batch(20, [4096] * 4), []
+    torch.use_deterministic_algorithms(True)
+    for _ in range(30):
+        occupy_torch(torch, 1)
+        per_rank, _, per_expert, in_rank, event = buffer.get_dispatch_layout(
+            batch.ids, EXPERTS, async_finish=True
+        )
+        x, *_, event = buffer.dispatch(
+            batch.x,
+            topk_idx=batch.ids,
+            num_tokens_per_rank=per_rank,
+            num_tokens_per_expert=per_expert,
+            is_token_in_rank=in_rank,
+            num_worst_tokens=4 * 4096,
+            previous_event=event,
+            async_finish=True,
+        )
+        event.current_stream_wait()
+        results.append((per_expert, x))
+    torch.use_deterministic_algorithms(False)
+    rows = batch.all_x[batch.arrives]
+    for per_expert, x in results:
+        same(per_expert, torch.bincount(batch.ids[batch.ids >= 0], minlength=EXPERTS).int())
+        same(x[: len(rows)], rows)
+    buffer.destroy()
+
+
 def routing_by_rank_alone():
     buffer, batch = normal_buffer(), Batch(2, [20, 3, 7, 33])
     x, ids, weights, counts, _, _ = buffer.dispatch(batch.x, **layout_of(buffer, batch.ids))
@@ -193,7 +258,6 @@ def low_latency_formats():
     ]
     for number, options in enumerate(formats, 1):
         buffer.clean_low_latency_buffer(MOST, HIDDEN, EXPERTS)
-        time.sleep(0.2 * (batch.rank == 3))
         x, counts, handle, event, hook = buffer.low_latency_dispatch(
             batch.x, batch.ids, MOST, EXPERTS, load, waits, async_finish=True, **options
         )
@@ -212,19 +276,26 @@ def low_latency_formats():
             same(handle[0][expert, :count], batch.token[chose].int())
             by_source = torch.bincount(batch.home[chose], minlength=batch.size)
             same(handle[1][expert], (by_source.cumsum(0) - by_source) << 32 | by_source)
-    assert batch.rank == 3 or waits[3] > 10**7
 
+    def require_wait_for_late_rank(call):
+        """Never in a first call, whose compile may make any rank the late one."""
+        waits.zero_()
+        for _ in range(3):
+            time.sleep(0.2 * (batch.rank == 3))
+            call()
+            torch.cuda.synchronize()
+        assert batch.rank == 3 or waits[3] > 10**7
+
+    require_wait_for_late_rank(
+        lambda: buffer.low_latency_dispatch(batch.x, batch.ids, MOST, EXPERTS, None, waits)
+    )
     y, out = scale_rows(batch, x), torch.empty_like(batch.x)
     arguments = batch.ids, batch.weights, handle
     assert buffer.low_latency_combine(y, *arguments, out=out)[0] is out
     same(out, batch.scaled_sums())
-    # Not in the first call, whose compile may make any rank the late one.
-    waits.zero_()
-    for _ in range(3):
-        time.sleep(0.2 * (batch.rank == 3))
-        buffer.low_latency_combine(y, *arguments, combine_wait_recv_cost_stats=waits)
-        torch.cuda.synchronize()
-    assert batch.rank == 3 or waits[3] > 10**7
+    require_wait_for_late_rank(
+        lambda: buffer.low_latency_combine(y, *arguments, combine_wait_recv_cost_stats=waits)
+    )
     buffer.get_next_low_latency_combine_buffer(handle)[...] = y
     same(buffer.low_latency_combine(y * 0, *arguments, zero_copy=True)[0], batch.scaled_sums())
     with pytest.raises(NotImplementedError, match="use_logfmt"):

@@ -18,8 +18,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason
 RANKS = 4
 # Processes are slow to start, so each set of them runs several programs.
 PROGRAMS = [
-    "normal_calls_of_any_length routing_by_rank_alone",
-    "worst_case_rows_in_a_graph comm_and_its_stream",
+    "normal_calls_of_any_length routing_by_rank_alone pytorch_fills_new_memory_behind_a_fast_host",
+    "worst_case_rows_in_a_graph comm_and_its_stream results_read_late_on_another_stream",
     "low_latency_formats masks",
     "two_calls_in_flight a_gemm_in_a_graph_with_no_warm_up cupy_arrays_give_cupy_arrays",
 ]

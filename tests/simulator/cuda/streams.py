@@ -126,6 +126,9 @@ class Stream:
         stream.ptr = foreign.__cuda_stream__()[1]
         return stream
 
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
     @property
     def queue(self):
         return Queue.at(self.ptr)
@@ -165,7 +168,9 @@ class Stream:
     def end_capture(self):
         if (capture := self.queue.capture) is None or capture.origin is not self.queue:
             raise CudaError("this stream has begun no capture")
-        is_joined = {node for node in capture.nodes if node.work} <= tasks.with_ancestors(self.queue.last)
+        is_joined = {node for node in capture.nodes if node.work} <= tasks.with_ancestors(
+            self.queue.last
+        )
         tasks.gpus.captures.remove(capture)
         for queue in tasks.gpus.streams:
             if queue.capture is capture:

@@ -101,6 +101,7 @@ _C = SimpleNamespace(_cuda_getCurrentRawStream=lambda device: _current().ptr)
 cuda = SimpleNamespace(
     CUDAGraph=_CUDAGraph,
     Stream=lambda: Stream(non_blocking=True),
+    current_stream=_current,
     graph=_graph,
     is_initialized=lambda: True,
     stream=partial(setting, "torch_stream"),
