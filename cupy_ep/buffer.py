@@ -20,7 +20,6 @@ from .plan.formats import Options
 from .plan.paths import Path
 from .plan.status import lost_ranks
 from .results import Dispatched, Handle, Statistics
-from .runtime.ranges import annotated
 from .runtime.submission import Submission
 from .runtime.symmetric import Reserve
 
@@ -40,12 +39,11 @@ class Pending(Generic[Result]):
         self._is_captured = work.capture is not None
         self._rest: tuple[Call, Any, Any] | None = call, work.requested, first
 
-    @annotated
     def wait(self) -> Result:
         """Enqueues the receive and returns the result. The host does not wait."""
         if self._rest is not None:
             call, stream, first = self._rest
-            with Submission(call.endpoint.gpu, stream, first) as work:
+            with Submission(call.endpoint.gpu, "cupy_ep.wait", stream, first) as work:
                 if (work.capture is not None) != self._is_captured:
                     raise Error("a call's start and its wait() must both be captured, or neither")
                 call.endpoint.enter(work, resumes=self._start)
@@ -90,7 +88,6 @@ class Buffer:
         """The GPU memory that this buffer takes, results not counted."""
         return self._endpoint.geometry.buffer_bytes
 
-    @annotated
     def dispatch(
         self,
         x: Any,
@@ -136,9 +133,8 @@ class Buffer:
         inputs = x, topk_idx, topk_weights, scales, num_tokens
         options = layout, quantize, scale_format, scale_order, expert_alignment, capacity
         arguments = inputs, options, handle, out, sync, zero_unused, allocator
-        return self._call(DispatchCall, arguments, stream, x)
+        return self._call("cupy_ep.dispatch", DispatchCall, arguments, stream, x)
 
-    @annotated
     def start_dispatch(
         self,
         x: Any,
@@ -164,9 +160,8 @@ class Buffer:
         inputs = x, topk_idx, topk_weights, scales, num_tokens
         options = layout, quantize, scale_format, scale_order, expert_alignment, capacity
         arguments = inputs, options, handle, out, sync, zero_unused, allocator
-        return self._call(DispatchCall, arguments, stream, x, is_split=True)
+        return self._call("cupy_ep.start_dispatch", DispatchCall, arguments, stream, x, True)
 
-    @annotated
     def combine(
         self,
         y: Any,
@@ -192,9 +187,8 @@ class Buffer:
             stream: By default the current stream of the framework that owns `y`.
         """
         arguments = y, handle, topk_weights, bias, out, weighted, allocator
-        return self._call(CombineCall, arguments, stream, y)
+        return self._call("cupy_ep.combine", CombineCall, arguments, stream, y)
 
-    @annotated
     def start_combine(
         self,
         y: Any,
@@ -209,9 +203,8 @@ class Buffer:
     ) -> Pending[Any]:
         """The send of `combine`. The buffer takes no other call until `wait()`."""
         arguments = y, handle, topk_weights, bias, out, weighted, allocator
-        return self._call(CombineCall, arguments, stream, y, is_split=True)
+        return self._call("cupy_ep.start_combine", CombineCall, arguments, stream, y, True)
 
-    @annotated
     def combine_weights(
         self,
         values: Any,
@@ -230,7 +223,8 @@ class Buffer:
             allocator: Makes `out` if that is None, from a shape and a dtype's name.
             stream: By default the current stream of the framework that owns `values`.
         """
-        return self._call(CombineWeightsCall, (values, handle, out, allocator), stream, values)
+        arguments = values, handle, out, allocator
+        return self._call("cupy_ep.combine_weights", CombineWeightsCall, arguments, stream, values)
 
     def path(self, call: str, /, *args: Any, **options: Any) -> Path:
         """The way that a call would take, and why. Nothing is sent, allocated or compiled.
@@ -321,6 +315,7 @@ class Buffer:
 
     def _call(
         self,
+        name: str,
         make: Callable[..., Call],
         arguments: tuple[Any, ...],
         stream: Any,
@@ -328,11 +323,11 @@ class Buffer:
         is_split: bool = False,
     ) -> Any:
         endpoint = self._endpoint
-        with Submission(endpoint.gpu, stream, first) as work:
+        with Submission(endpoint.gpu, name, stream, first) as work:
             endpoint.enter(work)
             if is_split:
                 return Pending(work, make(work, endpoint, *arguments, True), first)
-            return executor.run(work, [make(work, endpoint, *arguments)])[0]
+            return executor.run(work, make(work, endpoint, *arguments))
 
 
 class _Rehearsal(Buffer):
@@ -340,11 +335,12 @@ class _Rehearsal(Buffer):
 
     def _call(
         self,
+        name: str,
         make: Callable[..., Call],
         arguments: tuple[Any, ...],
         stream: Any,
         first: Any,
         is_split: bool = False,
     ) -> Any:
-        with Submission(self._endpoint.gpu, stream, first) as work:
+        with Submission(self._endpoint.gpu, "cupy_ep.path", stream, first) as work:
             return make(work, self._endpoint, *arguments, *[True] * is_split).program.plan.path

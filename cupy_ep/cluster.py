@@ -12,6 +12,7 @@ from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Endpoint
 from .calls.result import empty_result
+from .calls.together import CallsTogether
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
@@ -19,7 +20,6 @@ from .plan.formats import Options
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
-from .runtime.ranges import annotated
 from .runtime.submission import Submission
 
 
@@ -58,7 +58,6 @@ class LocalCluster:
         self.buffers = [Buffer._around(endpoint) for endpoint in self._endpoints]
         gpu.synchronize("making a LocalCluster")
 
-    @annotated
     def dispatch(
         self,
         x: Sequence[Any],
@@ -96,9 +95,8 @@ class LocalCluster:
             (inputs, (*common, rows), own_handle, own_out, sync, zero_unused, allocator)
             for rows, *inputs, own_handle, own_out in ranks
         ]
-        return self._call(DispatchCall, arguments, stream, x)
+        return self._call("cupy_ep.dispatch", DispatchCall, arguments, stream, x)
 
-    @annotated
     def combine(
         self,
         y: Sequence[Any],
@@ -113,9 +111,9 @@ class LocalCluster:
     ) -> list[Any]:
         """`Buffer.combine` on every rank."""
         ranks = self._by_rank(y=y, handle=handle, topk_weights=topk_weights, bias=bias, out=out)
-        return self._call(CombineCall, [(*own, weighted, allocator) for own in ranks], stream, y)
+        arguments = [(*own, weighted, allocator) for own in ranks]
+        return self._call("cupy_ep.combine", CombineCall, arguments, stream, y)
 
-    @annotated
     def combine_weights(
         self,
         values: Sequence[Any],
@@ -127,7 +125,8 @@ class LocalCluster:
     ) -> list[Any]:
         """`Buffer.combine_weights` on every rank."""
         ranks = self._by_rank(values=values, handle=handle, out=out)
-        return self._call(CombineWeightsCall, [(*own, allocator) for own in ranks], stream, values)
+        arguments = [(*own, allocator) for own in ranks]
+        return self._call("cupy_ep.combine_weights", CombineWeightsCall, arguments, stream, values)
 
     def empty_dispatched(
         self,
@@ -205,17 +204,20 @@ class LocalCluster:
         return list(zip(*columns, strict=True))
 
     def _call(
-        self, make: Callable[..., Call], by_rank: Sequence[tuple[Any, ...]], stream: Any, first: Any
+        self,
+        name: str,
+        make: Callable[..., Call],
+        by_rank: Sequence[tuple[Any, ...]],
+        stream: Any,
+        first: Any,
     ) -> list[Any]:
-        with Submission(self._gpu, stream, first[0] if first else None) as work:
+        with Submission(self._gpu, name, stream, first[0] if first else None) as work:
             calls = []
             for endpoint, arguments in zip(self._endpoints, by_rank, strict=True):
                 endpoint.enter(work)
                 calls.append(make(work, endpoint, *arguments))
-            if len({len(call.program.plan.sends) for call in calls}) > 1:
-                raise ValueError("out must be direct on all ranks or on none, got a mix")
             work.awaits_host = False  # All ranks' calls are here.
-            return executor.run(work, calls, self._side_streams)
+            return executor.run(work, CallsTogether(calls, self._side_streams))
 
 
 class _SharedMemory:

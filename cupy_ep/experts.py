@@ -12,13 +12,11 @@ from .plan.experts import SWIGLU_ARRAYS, plan_swiglu
 from .results import Dispatched
 from .runtime.arrays import is_tensor
 from .runtime.devices import current_gpu
-from .runtime.ranges import annotated
 from .runtime.submission import Submission
 
 __all__ = ["swiglu"]
 
 
-@annotated
 def swiglu(
     got: Dispatched,
     gate_up: Any,
@@ -57,6 +55,6 @@ def swiglu(
 
     gpu = current_gpu()
     arrays = [got.x, got.scales, got.counts, got.offsets, gate_up, down, out, None]
-    with Submission(gpu, stream, gate_up) as work:
+    with Submission(gpu, "cupy_ep.swiglu", stream, gate_up) as work:
         call = Call(work, plan_swiglu, SWIGLU_ARRAYS, arrays, (gpu.sms,), allocator)
-        return executor.run(work, [call])[0][SWIGLU_ARRAYS.index("out")]
+        return executor.run(work, call)[SWIGLU_ARRAYS.index("out")]

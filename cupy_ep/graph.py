@@ -32,21 +32,18 @@ class Graph:
         if self._graph is None:
             raise Error("this graph cannot be launched: its capture has not ended, or it failed")
         recorded = self._capture
-        with Submission(self._gpu, stream) as work:
+        with Submission(self._gpu, "cupy_ep.launch", stream) as work:
             if work.capture:
                 raise Error("a graph's launch cannot be part of a capture: make its calls instead")
             for endpoint, turn in recorded.turns.items():
                 endpoint.enter(work, resumes=seen(turn.resumes))
-            work.footprint = recorded.footprint
-            work.follows |= recorded.frameworks
-            work.leads |= recorded.frameworks
-            work.order()
+            work.order(recorded.footprint)
             self._graph.launch(work.stream)
             for endpoint, turn in recorded.turns.items():
                 endpoint.turn.started = seen(turn.started)
             for handle, tokens in recorded.fills.items():
                 note_run(handle, tokens)
-            work.record([], {})
+            work.record(recorded.footprint, None, {})
 
 
 @contextlib.contextmanager
@@ -76,6 +73,8 @@ def capture(stream: Any = None) -> Iterator[Graph]:
             graph._capture = recorded = captures.adopt(stream)
             with _keeping_allocations(recorded.kept):
                 yield graph
+            # Whoever launches it goes on to read its results with their own framework.
+            recorded.footprint.leads |= recorded.footprint.follows
             graph._graph = stream.end_capture()
     except BaseException:
         # The block's own exception says more than CUDA's complaint, also if no capture had begun.

@@ -8,11 +8,9 @@ from .plan.checks import as_integer, check_integer
 from .plan.layout import LAYOUT_ARRAYS, plan_layout, split_counts
 from .results import DispatchLayout
 from .runtime.devices import current_gpu
-from .runtime.ranges import annotated
 from .runtime.submission import Submission
 
 
-@annotated
 def get_dispatch_layout(
     topk_idx: Any,
     num_experts: int,
@@ -38,7 +36,7 @@ def get_dispatch_layout(
     sms = gpu.sms if num_sms is None else min(gpu.sms, check_integer("num_sms", num_sms, 1, None))
     shape = {"num_experts": num_experts, "num_ranks": num_ranks, "ranks_per_node": ranks_per_node}
     facts = sms, *map(as_integer, shape, shape.values())
-    with Submission(gpu, stream, topk_idx) as work:
+    with Submission(gpu, "cupy_ep.get_dispatch_layout", stream, topk_idx) as work:
         call = Call(work, plan_layout, LAYOUT_ARRAYS, [topk_idx, None, None], facts, allocator)
-        ((_, counts, in_rank),) = executor.run(work, [call])
+        _, counts, in_rank = executor.run(work, call)
     return DispatchLayout(**split_counts(counts, num_experts, num_ranks), token_in_rank=in_rank)

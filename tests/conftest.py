@@ -1,3 +1,5 @@
+import fcntl
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -17,13 +19,27 @@ needs_nvrtc = pytest.mark.skipif(
 )
 
 
+# Without what NVSHMEM's own collectives need, a rank takes 0.5 GiB and not 2.9.
+_SMALL_NVSHMEM = {
+    "NVSHMEM_DISABLE_NVLS": "1",
+    "NVSHMEM_DISABLE_NCCL": "1",
+    "NVSHMEM_MAX_TEAMS": "7",
+}
+# Many a GPU test starts up to eight processes.
+_MOST_GPU_WORKERS = 10
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config):
-    """The whole suite takes every core, unless there is a GPU: some tests need that alone."""
-    is_open = getattr(config.option, "numprocesses", 0) is None and not config.option.usepdb
-    is_whole = not config.option.file_or_dir and not hasattr(config, "workerinput")
-    if is_open and is_whole and why_no_gpu():
-        config.option.numprocesses, config.option.dist = "auto", "worksteal"
+    """The whole suite, or all that `-m` selects, runs on every core."""
+    option = config.option
+    if hasattr(config, "workerinput"):
+        option.loadgroup = True  # A worker sees the command line, and not what is chosen below.
+    elif getattr(option, "numprocesses", 0) is None and not (option.usepdb or option.file_or_dir):
+        workers = min(_MOST_GPU_WORKERS, len(os.sched_getaffinity(0)))
+        option.numprocesses, option.dist = (
+            ("auto", "worksteal") if why_no_gpu() else (workers, "loadgroup")
+        )
     return (yield)
 
 
@@ -32,3 +48,18 @@ def pytest_collection_modifyitems(items):
     if on_gpu and (reason := why_no_gpu()):
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason=reason))
+    items.sort(key=lambda item: item.get_closest_marker("whole_gpu") is not None)
+
+
+@pytest.fixture(autouse=True)
+def _turn_on_the_gpu(request):
+    """Tests share the GPU, except with one that is marked `whole_gpu`."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    with open(__file__) as lock, pytest.MonkeyPatch.context() as patch:
+        is_alone = request.node.get_closest_marker("whole_gpu")
+        fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        for name, value in _SMALL_NVSHMEM.items():
+            patch.setenv(name, os.environ.get(name, value))
+        yield

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..plan.formats import ArraySpec
 from ..plan.plans import Plan
-from ..runtime.arrays import contiguous_copy, describe, is_tensor, new_array
+from ..runtime.arrays import contiguous_copy, is_tensor, new_array
 from ..runtime.programs import program_for
 from ..runtime.submission import Submission
 
@@ -29,8 +28,9 @@ class Call:
     """
 
     endpoint: Any = None
-    # Memory that the launches use, besides the arrays.
+    # Memory that the launches use, besides the arrays and the buffer.
     _also_held: Any = None
+    _new_frameworks: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -49,48 +49,38 @@ class Call:
 
     def prepare(self, work: Submission) -> None:
         """All that can fail, apart from the launches themselves."""
-        program = self.program
-        self.follows, self.leads, self._loose = program.follows, program.leads, program.large
+        program, endpoint = self.program, self.endpoint
         if self._allocator is not None:
             check_allocator(self._allocator)
         if program.new:
             self._allocate(work)
-        self.to_copy = program.check_addresses(self.addresses)
-        self.phases = program.phases
-        self.arguments = [*self.addresses, 0]
-        self._stream = work.stream
+        buffers = (endpoint.identity,) if endpoint else ()
+        self._binding = program.bind(
+            buffers, self.addresses, self._allocations, self._new_frameworks
+        )
+        self.footprint, self.to_copy = self._binding.footprint, self._binding.to_copy
+        self._parts, self.arguments, self._stream = program.parts, [*self.addresses, 0], work.stream
+        self._memory = endpoint and endpoint.memory
 
     def _allocate(self, work: Submission) -> None:
-        self._loose = loose = self._loose.copy()
-        if self._allocator is not None:
-            for index, spec in self.program.new:
-                loose.append((index, self._allocate_by_caller(work, self._allocator, index, spec)))
-            return
-        with work.as_cupys():
-            for index, spec in self.program.new:
-                self._owners[index] = array = new_array(spec.storage)
-                self.arrays[index] = spec.within(array)
-                self.addresses[index] = getattr(array, "bytes", array).data.ptr
-                loose.append((index, 0))
-
-    def _allocate_by_caller(
-        self, work: Submission, allocator: Allocator, index: int, spec: ArraySpec
-    ) -> int:
-        """Returns the array's framework."""
-        name, storage = self.program.names[index], spec.storage
-        array = allocator(storage.shape, storage.dtype)
-        owner = [array]
-        (kind,), (self.addresses[index],), (self._allocations[index],) = work.read((name,), owner)
-        found = kind and describe(name, kind, work.gpu.index)
-        if kind is None or found != self.program.plan.operands[name].array:
-            raise ValueError(
-                f"allocator must return a contiguous {storage.dtype}{list(storage.shape)} for "
-                f"{name}, got {found}"
-            )
-        self._owners[index], self.arrays[index] = owner[0], spec.within(array)
-        self.follows |= kind[0]
-        self.leads |= kind[0]
-        return kind[0]
+        program, allocator = self.program, self._allocator
+        addresses, allocations = [*self.addresses], [*self._allocations]
+        if allocator is None:
+            with work.as_cupys():
+                made = owners = [new_array(storage) for storage in program.storages]
+            starts = [getattr(array, "bytes", array).data.ptr for array in made]
+            found: Sequence[Any] = starts, [None] * len(made)
+            self._new_frameworks = (0,) * len(made)
+        else:
+            made = [allocator(shape, dtype) for shape, dtype, _ in program.storages]
+            kinds, *found = work.read(program.new_names, owners := made.copy())
+            self._new_frameworks = program.frameworks_of_new(kinds)
+        for (index, spec), array, owner, *place in zip(
+            program.new, made, owners, *found, strict=True
+        ):
+            self.arrays[index], self._owners[index] = spec.within(array), owner
+            addresses[index], allocations[index] = place
+        self.addresses, self._allocations = tuple(addresses), tuple(allocations)
 
     def copy_inputs(self, work: Submission) -> None:
         """Those that are strided or misaligned. The work must be ordered by now."""
@@ -102,20 +92,25 @@ class Call:
                 self.arguments[index] = self._owners[-1].data.ptr
         self.to_copy = ()
 
-    def hold(self, work: Submission, held: list[Any], allocations: dict[int, int]) -> None:
-        """Adds what has to stay alive for the launches that `work` has made."""
-        owners, sizes = self._owners, self._allocations
+    def launch(self, work: Submission, part: int) -> None:
+        arguments, stream = self.arguments, work.stream.ptr
+        for launch in self._parts[part]:
+            launch(arguments, stream)
+
+    def held(self, work: Submission) -> tuple[Any, dict[int, int]]:
+        """What has to stay alive for the launches that `work` has made, and its allocations."""
+        owners, allocations = self._owners, self._binding.allocations
         if work.capture:
             if self._allocator is not None and work.is_torchs_capture:
                 owners = [None if is_tensor(owner) else owner for owner in owners]
-        elif self._loose and work.stream.ptr == self._stream.ptr:
+        elif self._binding.loose and work.stream.ptr == self._stream.ptr:
             # A framework's pool reuses memory only for later work on its own stream.
-            owners, sizes = owners.copy(), sizes.copy()
-            for index, framework in self._loose:
+            owners, sizes = owners.copy(), [*self._allocations]
+            for index, framework in self._binding.loose:
                 if not framework & work.elsewhere:
                     owners[index] = sizes[index] = None
-        held += owners, self._also_held
-        allocations.update(filter(None, sizes))
+            allocations = dict(filter(None, sizes))
+        return (owners, self._also_held, self._memory), allocations
 
     def finish(self, work: Submission) -> Any:
         """After the last launch: the result."""

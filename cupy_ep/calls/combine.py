@@ -39,7 +39,7 @@ class CombineCall(_HomewardCall):
             bias, second_bias, *_ = *given, None, None
 
         share = self._also_held = handle.facts.direct
-        is_direct = share and share.holds("y", work.read(("y",), [y])[1][0])
+        is_direct = share and share.holds("y", work.address_of("y", y))
         direct = share.plan if is_direct else None
         facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), is_split
         arrays = [y, topk_weights, bias, second_bias, handle.array, out]

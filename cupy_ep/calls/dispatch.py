@@ -100,6 +100,7 @@ class DispatchCall(Call):
         arrays[_HANDLE], arrays[-1] = self.arrays[_HANDLE], self.arrays[-1]
         facts = self.endpoint.planner, form, self._zero_unused
         call = Call(work, plan_sized_receive, DISPATCH_ARRAYS, arrays, facts, self._allocator)
+        call.endpoint = self.endpoint
         call.prepare(work)
         executor.receive(work, call, Start(self.arguments[-1]))
         return call

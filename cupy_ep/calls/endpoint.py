@@ -96,7 +96,7 @@ class Endpoint:
     def claim(self, work: Submission) -> None:
         """Keeps other threads out until `work` ends."""
         # Threads that took turns here would do so in another order on each rank.
-        if not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(False):
             raise Error(
                 "another thread is in a call on this buffer: threads must take turns, in the "
                 "same order on every rank, or have a buffer each"
@@ -104,8 +104,6 @@ class Endpoint:
         work.locks.append(self._lock)
         if not self.memory:
             self.require_open()
-        work.buffers.append(self.memory)
-        work.footprint.buffers.append(self.identity)
 
     def enter(self, work: Submission, resumes: Start | None = None) -> Turn:
         """Makes `work` this buffer's next call, or the rest of the one that it `resumes`."""

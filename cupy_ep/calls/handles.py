@@ -55,6 +55,6 @@ def _after_unseen_replays(handle: Handle, work: Submission, per_token: Any) -> i
         return stated
     # Another framework's graphs refill it with different numbers, so only the GPU knows.
     work.gpu.synchronize("reading a handle that other graphs refill")
-    _, (address,), _ = work.read(("handle",), [handle.array])
+    address = work.address_of("handle", handle.array)
     tokens = work.gpu.read_int(address + ROWS_OF_X_OFFSET) if address else None
     return tokens if tokens in possible else None

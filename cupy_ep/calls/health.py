@@ -55,7 +55,7 @@ def check(endpoints: list[Endpoint]) -> None:
 def settle(endpoint: Endpoint) -> int:
     """A reset's first half. Returns the latest call's number."""
     endpoint.gpu.require_no_capture("reset()")
-    with Submission(endpoint.gpu, None) as work:
+    with Submission(endpoint.gpu, "cupy_ep.reset", None) as work:
         endpoint.claim(work)
         endpoint.gpu.synchronize("reset()", cancelling([endpoint]))
         for launch in endpoint.planner.network.abandon():
@@ -80,19 +80,19 @@ def statistics(endpoint: Endpoint, clear: bool, stream: Any) -> Statistics:
         endpoint.address + first,
         (geometry.buffer_offsets["load"] - first) // 8 + ranks + experts,
     )
-    with Submission(endpoint.gpu, stream) as work:
+    with Submission(endpoint.gpu, "cupy_ep.statistics", stream) as work:
         with work.as_cupys():
             copy = new_array(ArraySpec((size,), "int64"))
-        work.footprint = Footprint.of_array(copy.data.ptr, (0, copy.nbytes), True)
-        work.footprint.buffers.append(endpoint.identity)
+        footprint = Footprint.of_array(copy.data.ptr, (0, copy.nbytes), True)
+        footprint.buffers.append(endpoint.identity)
         work.awaits_host = endpoint.awaits_host
-        work.order()
+        work.order(footprint)
         runtime.memcpyAsync(
             copy.data.ptr, counters, copy.nbytes, runtime.memcpyDefault, work.stream.ptr
         )
         if clear:
             runtime.memsetAsync(counters, 0, copy.nbytes, work.stream.ptr)
-        work.record([copy, endpoint.memory], {})
+        work.record(footprint, [copy, endpoint.memory], {})
     return Statistics(
         tokens_per_expert=copy[-experts:],
         tokens_per_source=copy[-experts - ranks : -experts],

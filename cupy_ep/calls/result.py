@@ -32,8 +32,8 @@ def empty_result(
     if allocator is not None:
         check_allocator(allocator)
     geometry, names = endpoint.geometry, ("x", "scales")
-    with Submission(endpoint.gpu, None, x) as work:
-        kinds = zip(names, work.read(names, [x, scales])[0], strict=True)
+    with Submission(endpoint.gpu, "cupy_ep.empty_dispatched", None, x) as work:
+        kinds = zip(names, next(work.read(names, [x, scales])), strict=True)
         like_x, like_scales = (
             kind and describe(name, kind, work.gpu.index) for name, kind in kinds
         )

@@ -3,8 +3,9 @@
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -15,66 +16,43 @@ from ..plan.sizes import FP8
 from .dlpack import CUDA_DEVICE_TYPES, Fp8Array, tensor_in
 from .exports import result_type
 from .libraries import cupy
-
-# The frameworks, as bits of a set.
-CUPY, TORCH, OTHER = 1, 2, 4
-
-# All of an array but its address, in the framework's own terms, which are the quickest to get:
-# framework, shape, dtype, item bytes, strides in bytes unless it is contiguous, and GPU.
-Kind = tuple[int, tuple[int, ...], Any, int, tuple[int, ...] | None, int | None]
-# The address and the size of the memory that an array keeps alive.
-Allocation = tuple[int, int]
-Reading = tuple[Kind, int, Allocation]
+from .readings import OTHER, TORCH, Kind, Reading, read_cupy, read_tensor
 
 
-class Imported(NamedTuple):
+class Imported:
     """An array that came through DLPack or the CUDA array interface."""
 
-    reading: Reading
-    owner: Any  # Keeps the memory alive.
+    def __init__(self, reading: Reading, owner: Any) -> None:
+        self._reading, self._owner = reading, owner  # The owner keeps the memory alive.
 
 
-def _read_cupy(array: Any, dtype: str | None = None) -> Reading:
-    pointer = array.data
-    strides, memory = None if array._c_contiguous else array.strides, pointer.mem
-    kind = CUPY, array.shape, dtype or array.dtype, array.itemsize, strides, pointer.device_id
-    return kind, pointer.ptr, (memory.ptr, memory.size)
+class _Readers(dict[type, Callable[[Any], Reading]]):
+    """By an array's type."""
+
+    def __missing__(self, array_type: type) -> Callable[[Any], Reading]:
+        known: list[tuple[Any, Any]] = [
+            ((Imported, result_type()), attrgetter("_reading")),
+            (cupy.ndarray, read_cupy),
+            (Fp8Array, lambda array: read_cupy(array.bytes, FP8)),
+            (getattr(sys.modules.get("torch"), "Tensor", ()), read_tensor),
+        ]
+        fitting = (reader for kinds, reader in known if issubclass(array_type, kinds))
+        return self.setdefault(array_type, next(fitting, _not_directly))
 
 
-def _read_fp8(array: Fp8Array) -> Reading:
-    return _read_cupy(array.bytes, FP8)
+def _not_directly(array: Any) -> Reading:
+    raise RuntimeError("it has to be imported first")
 
 
-def _read_tensor(tensor: Any) -> Reading:
-    shape, item_bytes, strides = tensor.shape, tensor.itemsize, None
-    if tensor.is_contiguous():
-        end = tensor.nbytes
-    else:
-        strides = tuple(stride * item_bytes for stride in tensor.stride())
-        _, end = Description(shape, "", item_bytes, strides).extent
-    address, offset = tensor.data_ptr(), tensor.storage_offset() * item_bytes
-    size = tensor.untyped_storage().nbytes()
-    kind = TORCH, shape, tensor.dtype, item_bytes, strides, tensor.get_device()
-    # A storage can be shrunk under its tensors, which keep their shapes and offsets.
-    return kind, address if offset + end <= size else 0, (address - offset, size)
-
-
-def _find_reader(array_type: type) -> Callable[[Any], Reading] | None:
-    """None if such an array has to be imported first."""
-    if issubclass(array_type, cupy.ndarray):
-        return _read_cupy
-    if issubclass(array_type, Fp8Array):
-        return _read_fp8
-    if issubclass(array_type, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _read_tensor
-    return (lambda imported: imported.reading) if array_type is Imported else None
-
-
-reader_of: Callable[[type], Callable[[Any], Reading] | None] = cache(_find_reader)
+readers = _Readers()
 
 
 def is_tensor(array: Any) -> bool:
-    return reader_of(type(array)) is _read_tensor
+    return readers[type(array)] is read_tensor
+
+
+def needs_import(array: Any) -> bool:
+    return array is not None and readers[type(array)] is _not_directly
 
 
 def interface_stream(array: Any) -> int | None:
@@ -125,7 +103,7 @@ def _from_dlpack(name: str, array: Any, stream: int) -> Imported:
         strides = [ctypes.c_int64(s * item_bytes).value for s in tensor.strides[: tensor.ndim]]
     layout = tuple(tensor.shape[: tensor.ndim]), tensor.dtype, item_bytes, strides
     address = tensor.data and tensor.data + tensor.byte_offset
-    return Imported(_reading(*layout, tensor.device_id, address), capsule)
+    return Imported(_foreign_reading(*layout, tensor.device_id, address), capsule)
 
 
 def _from_interface(array: Any) -> Imported:
@@ -136,10 +114,10 @@ def _from_interface(array: Any) -> Imported:
     address = interface["data"][0] or 0
     device = cupy.cuda.runtime.pointerGetAttributes(address).device if address else None
     layout = tuple(interface["shape"]), dtype, dtype.itemsize, interface.get("strides")
-    return Imported(_reading(*layout, device, address), array)
+    return Imported(_foreign_reading(*layout, device, address), array)
 
 
-def _reading(
+def _foreign_reading(
     shape: tuple[int, ...],
     dtype: Any,
     item_bytes: int,

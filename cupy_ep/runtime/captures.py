@@ -15,7 +15,7 @@ from .timeline import Timeline
 _lock = threading.RLock()
 _by_number: dict[int, Capture] = {}
 # Those that may not have ended, with a stream by which that can be told.
-_open: dict[Capture, Any] = {}
+maybe_open: dict[Capture, Any] = {}
 
 
 @cache
@@ -33,7 +33,7 @@ class Capture:
     Attributes:
         kept: Objects that live as long as the graph.
         is_ours: Whether `ep.capture` began it, so that its replays are seen.
-        footprint, frameworks: Of all its calls together.
+        footprint: Of all its calls together.
         turns, fills: What a replay changes on the host, by endpoint and by handle.
     """
 
@@ -42,7 +42,7 @@ class Capture:
     def __init__(self, graph: Any) -> None:
         self.kept: list[Any] = []
         self.is_ours = False
-        self.timeline, self.footprint, self.frameworks = Timeline(), Footprint(), 0
+        self.timeline, self.footprint = Timeline(), Footprint()
         self.turns: dict[Any, Any] = {}
         self.fills: dict[Any, int] = {}
 
@@ -77,7 +77,7 @@ def capture_of(stream: Any) -> Capture | None:
             release_dead_graphs()
             capture = _by_number[int(number)] = Capture(graph)
             if not streams.is_borrowed(stream):
-                _open[capture] = stream
+                maybe_open[capture] = stream
     return capture
 
 
@@ -86,26 +86,24 @@ def adopt(stream: Any) -> Capture:
     with _lock:
         capture = capture_of(stream)
         assert capture is not None
-        capture.is_ours, _open[capture] = True, stream
+        capture.is_ours, maybe_open[capture] = True, stream
     return capture
 
 
 def close(capture: Capture | None) -> None:
     with _lock:
         if capture is not None:
-            _open.pop(capture, None)
+            maybe_open.pop(capture, None)
 
 
 def open_captures() -> list[Capture]:
     """Of any thread. One on another framework's stream is seen only while that is current."""
-    if not _open:
-        return []
     with _lock:
-        for capture, stream in [*_open.items()]:
+        for capture, stream in [*maybe_open.items()]:
             status, number, *_ = checked(driver.cuStreamGetCaptureInfo(stream.ptr))
             if not status or _by_number.get(int(number)) is not capture:
-                del _open[capture]
-        return [*_open]
+                del maybe_open[capture]
+        return [*maybe_open]
 
 
 def is_capturing(device: int) -> bool:
@@ -117,4 +115,4 @@ def is_capturing(device: int) -> bool:
 def release_dead_graphs() -> None:
     with _lock:
         for number in [n for n, one in _by_number.items() if one.release_if_graph_is_gone()]:
-            _open.pop(_by_number.pop(number), None)
+            maybe_open.pop(_by_number.pop(number), None)

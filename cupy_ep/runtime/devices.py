@@ -108,7 +108,8 @@ class Gpu:
                 config.hStream, config.numAttrs = stream, early * len(self._attributes)
                 last_stream, was_early = stream, early
             bind(arguments)
-            checked(launch_kernel(config, function, ctypes.addressof(parameters), 0))
+            if (result := launch_kernel(config, function, ctypes.addressof(parameters), 0))[0]:
+                checked(result)
 
         return launch_on
 

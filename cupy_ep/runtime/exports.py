@@ -5,7 +5,7 @@ call may have run on another, and a consumer that is being captured must not wai
 that is not.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from ..plan.plans import Description
@@ -13,6 +13,7 @@ from . import streams
 from .captures import capture_of
 from .footprints import Footprint
 from .libraries import cupy
+from .readings import read_cupy
 from .timeline import timeline_of
 
 _NO_ORDER = -1  # DLPack's stream for a consumer that needs none.
@@ -30,6 +31,13 @@ def result_type() -> Any:
     """Made on first use, since importing cupy_ep does not import CuPy."""
 
     class Result(cupy.ndarray):  # type: ignore[misc]
+        # A result is passed back call after call, and only an assignment can change its shape.
+        _reading = cached_property(read_cupy)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            self.__dict__.pop("_reading", None)
+            super().__setattr__(name, value)
+
         def _current_stream(self) -> Any:
             return cupy.cuda.get_current_stream(self.data.device_id)
 

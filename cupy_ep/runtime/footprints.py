@@ -16,12 +16,14 @@ class Footprint:
     Attributes:
         buffers: The identities of the buffers that the work calls.
         uses: For each call its extents and addresses.
+        follows, leads: The frameworks whose current streams the work is ordered with: after what
+            they have so far, and before what they get later.
     """
 
-    __slots__ = ("_edges", "buffers", "uses")
+    __slots__ = ("_edges", "buffers", "follows", "leads", "uses")
 
-    def __init__(self) -> None:
-        self.buffers: list[int] = []
+    def __init__(self, buffers: Iterable[int] = (), follows: int = 0, leads: int = 0) -> None:
+        self.buffers, self.follows, self.leads = [*buffers], follows, leads
         self.uses: list[tuple[Extents, Sequence[int]]] = []
         self._edges: tuple[list[int], list[int]] | None = None
 
@@ -34,6 +36,8 @@ class Footprint:
     def add(self, other: Footprint) -> None:
         self.buffers += [buffer for buffer in other.buffers if buffer not in self.buffers]
         self.uses += other.uses
+        self.follows |= other.follows
+        self.leads |= other.leads
         self._edges = None
 
     def conflicts_with(self, other: Footprint) -> bool:

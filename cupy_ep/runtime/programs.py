@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
-from operator import or_
+from itertools import chain, compress
+from operator import add, le, or_
 from threading import get_ident
 from typing import Any
 
 from ..plan.plans import START, Plan
 from ..plan.sizes import VECTOR_BYTES
-from .arrays import CUPY, Kind, describe
+from .arrays import describe
 from .devices import Gpu, Launcher
+from .footprints import Footprint
+from .readings import CUPY, Allocation, Kind
 from .streams import RelaxedCapture
 
 # An array that a call uses is held until the GPU is done with it, in case its memory belongs to
@@ -19,7 +23,25 @@ from .streams import RelaxedCapture
 # framework's current stream.
 ALWAYS_HELD_BYTES = 64 << 20
 
-_MOST_PROGRAMS = 4096
+SEND, RECEIVE, BOTH = range(3)
+
+_MOST_PROGRAMS, _MOST_BINDINGS = 4096, 64
+
+
+@dataclass(slots=True)
+class Binding:
+    """All that follows from a call's addresses, which tend to recur as allocators reuse memory.
+
+    Attributes:
+        allocations: The sizes of the memory behind the arrays, by address.
+        to_copy: The places of the inputs that the kernels cannot read where they lie.
+        loose: The place and the framework of each array that is new or above ALWAYS_HELD_BYTES.
+    """
+
+    footprint: Footprint
+    allocations: dict[int, int]
+    to_copy: Sequence[int]
+    loose: Sequence[tuple[int, int]]
 
 
 class Program:
@@ -27,9 +49,7 @@ class Program:
 
     Attributes:
         new: The place and the spec of each array that a call has to allocate.
-        large: The place and the framework of each array above ALWAYS_HELD_BYTES.
-        follows, leads: The frameworks whose earlier work a call follows, and those whose later
-            work follows the call.
+        new_names, storages: Their names, and the contiguous arrays that hold them.
     """
 
     def __init__(
@@ -38,23 +58,30 @@ class Program:
         self.plan, self.names, self._gpu = plan, names, gpu
         self._operands = operands = {names.index(name): one for name, one in plan.operands.items()}
         self.new = [(index, one.new) for index, one in operands.items() if one.new]
-        self.extents = [(i, *one.array.extent, one.is_written) for i, one in operands.items()]
-        self._sizes = [(index, end) for index, _, end, _ in self.extents if end]
+        self._new_places = [index for index, _ in self.new]
+        self.new_names = [names[index] for index, _ in self.new]
+        self.storages = [spec.storage for _, spec in self.new]
+        self._latest_new: tuple[tuple[Kind, ...], tuple[int, ...]] = (), ()
+        self._extents = [(i, *one.array.extent, one.is_written) for i, one in operands.items()]
+        self._nbytes = [i in operands and operands[i].array.nbytes for i in range(len(names))]
         self._has_gaps = any(one.array.strides and not one.is_written for one in operands.values())
-
-        frameworks = {index: kind[0] for index, kind in enumerate(kinds) if kind}
-        self.large = [
-            (index, frameworks[index])
-            for index, one in operands.items()
-            if one.array.nbytes > ALWAYS_HELD_BYTES and not one.new
+        self._large = [
+            (index, kind[0])
+            for index, kind in enumerate(kinds)
+            if kind and self._nbytes[index] > ALWAYS_HELD_BYTES
         ]
-        self.follows = self.leads = 0
-        for index, framework in frameworks.items():
+        self._follows = self._leads = 0
+        for name, kind in zip(names, kinds, strict=True):
             # CuPy's stream would otherwise put every call of a program that works on other streams
             # in one queue, merely because results are CuPy arrays.
-            is_handle, is_field = names[index].endswith("handle"), "." in names[index]
-            self.follows |= framework & ~CUPY if is_handle else framework
-            self.leads |= framework & ~CUPY if is_handle or is_field else framework
+            is_handle, is_field, framework = (
+                name.endswith("handle"),
+                "." in name,
+                kind[0] if kind else 0,
+            )
+            self._follows |= framework & ~CUPY if is_handle else framework
+            self._leads |= framework & ~CUPY if is_handle or is_field else framework
+        self._bindings: dict[Hashable, Binding] = {}
 
     @cached_property
     def phases(self) -> list[list[Launcher]]:
@@ -63,19 +90,60 @@ class Program:
         with RelaxedCapture():
             return [[self._gpu.launcher(launch, names) for launch in phase] for phase in phases]
 
-    def check_addresses(self, addresses: list[int]) -> Sequence[int]:
-        """Returns the places of the inputs that the kernels cannot read where they lie."""
+    @cached_property
+    def parts(self) -> tuple[list[Launcher], ...]:
+        """The launches of SEND, RECEIVE and BOTH."""
+        sends = len(self.plan.sends)
+        return tuple(
+            [*chain(*one)] for one in (self.phases[:sends], self.phases[sends:], self.phases)
+        )
+
+    def frameworks_of_new(self, kinds: tuple[Kind, ...]) -> tuple[int, ...]:
+        """Checks the arrays that a caller's allocator has made for `storages`."""
+        if kinds == self._latest_new[0]:
+            return self._latest_new[1]
+        for name, storage, kind in zip(self.new_names, self.storages, kinds, strict=True):
+            found = kind and describe(name, kind, self._gpu.index)
+            if found != self.plan.operands[name].array:
+                raise ValueError(
+                    f"allocator must return a contiguous {storage.dtype}{list(storage.shape)} for "
+                    f"{name}, got {found}"
+                )
+        self._latest_new = kinds, tuple(kind[0] for kind in kinds)
+        return self._latest_new[1]
+
+    def bind(
+        self,
+        buffers: tuple[int, ...],
+        addresses: tuple[int, ...],
+        allocations: tuple[Allocation | None, ...],
+        new_frameworks: tuple[int, ...],
+    ) -> Binding:
+        """`new_frameworks` has one for each of `new`: 0 for those that cupy_ep has allocated."""
+        key = addresses, allocations, new_frameworks
+        if (binding := self._bindings.get(key)) is None:
+            to_copy, met = self._check_addresses(addresses), reduce(or_, new_frameworks, 0)
+            footprint = Footprint(buffers, self._follows | met, self._leads | met)
+            footprint.uses.append((self._extents, addresses))
+            loose = [*self._large, *zip(self._new_places, new_frameworks, strict=True)]
+            if len(self._bindings) == _MOST_BINDINGS:
+                self._bindings.clear()
+            binding = Binding(footprint, dict(filter(None, allocations)), to_copy, loose)
+            self._bindings[key] = binding
+        return binding
+
+    def _check_addresses(self, addresses: Sequence[int]) -> Sequence[int]:
+        """Returns the places of the inputs that have to be copied."""
         if not self._has_gaps and reduce(or_, addresses) % VECTOR_BYTES == 0:
-            end = 1
-            for start, size in sorted([(addresses[i], size) for i, size in self._sizes]):
-                if start < end:
-                    break
-                end = start + size
-            else:
+            starts = [*compress(addresses, self._nbytes)]
+            ends = sorted(map(add, starts, filter(None, self._nbytes)))
+            starts.sort()
+            # No array starts at null, or before the one below it has ended.
+            if all(map(le, (1, *ends), starts)):
                 return ()
         return self._examine(addresses)
 
-    def _examine(self, addresses: list[int]) -> list[int]:
+    def _examine(self, addresses: Sequence[int]) -> list[int]:
         """Array by array, if any is null, overlaps another or is out of line."""
         to_copy, ranges = [], []
         for index, operand in self._operands.items():

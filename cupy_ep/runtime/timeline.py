@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from .footprints import Footprint
 from .libraries import cupy
@@ -15,14 +17,20 @@ from .waiting import poll_until
 # What a stream's earlier calls may keep alive, beyond the latest call's own arrays.
 MOST_HELD_BYTES = 256 << 20
 
+# Calls that have finished are looked for only after this many bytes, since that takes a while. A
+# call adds a sixteenth of it to its own.
+_BYTES_BETWEEN_RETIREMENTS = 64 << 20
+
 _PER_THREAD_STREAM = 2  # CUDA's name for a stream that each thread has of its own.
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Entry:
     event: Any
     footprint: Footprint
+    stream: Any
     held: Any
-    allocations: dict[int, int]  # The sizes of those behind `held`, by address.
+    allocations: Mapping[int, int]  # The sizes of those behind `held`, by address.
     awaits_host: bool  # It cannot finish until this process has made other ranks' calls.
 
 
@@ -36,14 +44,19 @@ class _Lane(deque[Entry]):
         """What would be freed if all calls but the latest were done."""
         allocations: dict[int, int] = {}
         for entry in self:
-            allocations |= entry.allocations
+            allocations.update(entry.allocations)
         return sum(allocations.values()) - sum(self[-1].allocations.values()) if self else 0
 
 
 class Timeline:
-    """A GPU has one for eager work, and each capture one of its own."""
+    """A GPU has one for eager work, and each capture one of its own.
+
+    Attributes:
+        is_due: Whether it is time to `retire`.
+    """
 
     def __init__(self) -> None:
+        self.is_due, self._recent_bytes = False, 0
         self._lanes: dict[int, _Lane] = {}
         self._spare_events: list[Any] = []
         # Reentrant, since releasing an array can run any destructor. It is never held during a
@@ -52,9 +65,9 @@ class Timeline:
 
     def order(self, stream: Any, footprint: Footprint) -> None:
         """Makes `stream` wait for the calls on other streams that conflict with `footprint`."""
-        own = _key(stream)
-        if len(self._lanes) == (own in self._lanes):
+        if len(self._lanes) == (stream.ptr in self._lanes):
             return
+        own = _key(stream)
         with self._lock:
             for key, lane in self._lanes.items():
                 if key == own:
@@ -69,7 +82,7 @@ class Timeline:
         stream: Any,
         footprint: Footprint,
         held: Any,
-        allocations: dict[int, int],
+        allocations: Mapping[int, int],
         awaits_host: bool,
     ) -> None:
         """Notes work that has just been enqueued. Waits if too much memory is held for it."""
@@ -78,12 +91,14 @@ class Timeline:
         except IndexError:
             event = cupy.cuda.Event(disable_timing=True)
         event.record(stream)
-        key = _key(stream)
+        key, nbytes = _key(stream), sum(allocations.values())
         with self._lock:
             if (lane := self._lanes.get(key)) is None:
                 lane = self._lanes[key] = _Lane()
-            lane.most_bytes += sum(allocations.values())
-            lane.append(Entry(event, footprint, (held, stream), allocations, awaits_host))
+            lane.append(Entry(event, footprint, stream, held, allocations, awaits_host))
+            lane.most_bytes += nbytes
+            self._recent_bytes += nbytes + _BYTES_BETWEEN_RETIREMENTS // 16
+            self.is_due = self._recent_bytes >= _BYTES_BETWEEN_RETIREMENTS or len(self._lanes) > 1
         if lane.most_bytes > MOST_HELD_BYTES and len(lane) > 1:
             self._throttle(lane)
 
@@ -93,6 +108,7 @@ class Timeline:
             return
         finished = []  # Destructors run after the lock is released.
         with self._lock, RelaxedCapture():
+            self.is_due, self._recent_bytes = False, 0
             for key, lane in [*self._lanes.items()]:
                 while lane and lane[0].event.done:
                     finished.append(lane.popleft())

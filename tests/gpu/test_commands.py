@@ -39,6 +39,14 @@ def test_bench_draws_the_sweep(tmp_path):
     assert (tmp_path / "sweep.svg").read_text().count("tokens a rank") == 2
 
 
+def test_bench_times_the_host(tmp_path):
+    path = tmp_path / "figures.json"
+    assert main(["bench", "host", "--json", str(path)]) == 0
+    steps = json.loads(path.read_text())["cases"]["host"]
+    for step in ("dispatch", "start_combine", "combine, new addresses", "dispatch, allocating"):
+        assert steps[step]["cupy_us"] > 0
+
+
 def test_bench_times_whole_calls_and_processes(tmp_path):
     path = tmp_path / "figures.json"
     assert main(["bench", "decode-direct-whole", "processes-1", "--json", str(path)]) == 0

@@ -11,21 +11,26 @@ from .scenarios import SCENARIOS
 
 pytestmark = pytest.mark.gpu
 
-every_scenario = pytest.mark.parametrize(
-    "size, scenario",
-    [(size, scenario) for size, scenarios in SCENARIOS.items() for scenario in scenarios],
-)
+# Processes are slow to start, so one set of them runs several scenarios.
+_SCENARIOS_A_SPAWN = 5
+BATCHES = [
+    (size, tuple(scenarios[first : first + _SCENARIOS_A_SPAWN]))
+    for size, scenarios in SCENARIOS.items()
+    for first in range(0, len(scenarios), _SCENARIOS_A_SPAWN)
+]
 
 
 @pytest.mark.parametrize("schedule", ["lockstep", "concurrent"])
-@every_scenario
+@pytest.mark.parametrize(
+    "size, scenario", [(size, one) for size, batch in BATCHES for one in batch]
+)
 def test_in_a_local_cluster(size, scenario, schedule):
     scenario(lambda config: ClusterRanks(config, size, schedule))
 
 
-def run_scenarios(group):
+def run_scenarios(group, number):
     failures = {}
-    for scenario in SCENARIOS[group.size]:
+    for scenario in BATCHES[number][1]:
         try:
             scenario(lambda config: ProcessRanks(config, group))
             failures[scenario.__name__] = None
@@ -35,12 +40,23 @@ def run_scenarios(group):
 
 
 @functools.cache
-def failures_by_rank(size):
-    """Processes are slow to start, so one set of them runs all the scenarios of its size."""
-    return ep.spawn(run_scenarios, size)
+def failures_by_rank(number):
+    return ep.spawn(run_scenarios, BATCHES[number][0], number)
 
 
-@every_scenario
-def test_in_nvshmem_processes(size, scenario):
-    for rank, failures in enumerate(failures_by_rank(size)):
-        assert failures[scenario.__name__] is None, f"rank {rank}: {failures[scenario.__name__]}"
+@pytest.mark.parametrize(
+    "number, name",
+    [
+        pytest.param(
+            number,
+            one.__name__,
+            marks=pytest.mark.xdist_group(f"batch-{number}"),
+            id=f"{size}-{one.__name__}",
+        )
+        for number, (size, batch) in enumerate(BATCHES)
+        for one in batch
+    ],
+)
+def test_in_nvshmem_processes(number, name):
+    for rank, failures in enumerate(failures_by_rank(number)):
+        assert failures[name] is None, f"rank {rank}: {failures[name]}"

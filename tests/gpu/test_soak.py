@@ -10,7 +10,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.runtime.libraries import cupy
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 STEPS, WARM_UP_STEPS = 100_000, 2000
 SHAPE = {"EXPERTS": 24, "TOP_K": 4, "HIDDEN": 128, "MAX_TOKENS": 272}

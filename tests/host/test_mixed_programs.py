@@ -185,7 +185,7 @@ FAULTS = {
     "a stale address": keep_the_first_addresses,
     "no wait for an earlier call": leaving_out(Timeline, "order"),
     "no wait for a framework's stream": leaving_out(streams, "follow"),
-    "no array held": leaving_out(Call, "hold"),
+    "no array held": lambda patch: patch.setattr(Call, "held", lambda call, work: (None, {})),
 }
 
 

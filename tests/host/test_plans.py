@@ -7,8 +7,7 @@ import pytest
 
 import cupy_ep as ep
 from cupy_ep import reference
-from cupy_ep.runtime import ranges
-from cupy_ep.runtime.libraries import cupy
+from cupy_ep.runtime.libraries import cupy, nvtx
 from tests import compare, samples
 
 from .places import first_expert, settled, to_torch, tokens
@@ -212,8 +211,8 @@ def test_a_path_is_told_and_nothing_is_sent(changes, layout, direct, names):
 
 def test_calls_carry_nvtx_ranges(alone, monkeypatch):
     marks = []
-    monkeypatch.setattr(ranges.nvtx, "RangePush", marks.append)
-    monkeypatch.setattr(ranges.nvtx, "RangePop", lambda: marks.append("end"))
+    monkeypatch.setattr(nvtx, "RangePush", marks.append)
+    monkeypatch.setattr(nvtx, "RangePop", lambda: marks.append("end"))
     got = alone.dispatch(cupy.ones((8, 256), "bfloat16"), cupy.zeros((8, 2), "int32"))
     with pytest.raises(TypeError):
         alone.combine(got.x, None)

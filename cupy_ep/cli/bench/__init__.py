@@ -90,4 +90,5 @@ def _show_progress(text: str) -> None:
 
 
 def _line(case: str, step: str, cells: Sequence[str]) -> str:
-    return f"{case:<27}{step:<10}" + "".join(f"{cell:>11}" for cell in cells)
+    label = f"{case:<{min(27, 36 - len(step))}}{step}"
+    return f"{label:<37}" + "".join(f"{cell:>11}" for cell in cells)

@@ -1,31 +1,36 @@
-"""Times the host's share of an eager call with `out=`."""
+"""Times the host's share of eager calls."""
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any, NamedTuple
 
+from ...buffer import Buffer
 from ...cluster import LocalCluster
 from ...runtime.libraries import cupy
-from .cases import Host
+from .cases import Exchange, Host
 from .tools import random_bfloat16, require
 
 # Few enough that the GPU's queue never makes the host wait.
 _CALLS, _ROUNDS = 100, 20
+# Sets of inputs that are used in turn: more than a plan remembers the addresses of.
+_MANY_SETS = 200
 
 
 class HostTime(NamedTuple):
     """One line of the report, in microseconds. PyTorch's is None if that is not installed."""
 
     step: str
-    cupy_us: float
+    cupy_us: float | None
     torch_us: float | None = None
 
     @staticmethod
     def heading() -> tuple[str, tuple[str, ...]]:
-        legend = "The host's microseconds for an eager call with out=, by the inputs' framework."
+        legend = "The host's microseconds for an eager call, by the inputs' framework."
         return legend, ("CuPy", "PyTorch")
 
     def cells(self) -> list[str]:
@@ -33,49 +38,92 @@ class HostTime(NamedTuple):
 
 
 def measure(host: Host) -> list[HostTime]:
-    frameworks = [lambda array: array]
-    if find_spec("torch"):
-        frameworks.append(import_module("torch").from_dlpack)
-    with cupy.cuda.Stream.null:
-        columns = [_times(host, convert) for convert in frameworks]
-    return list(map(HostTime, ("dispatch", "combine"), *columns))
-
-
-def _times(host: Host, convert: Callable[[Any], Any]) -> list[float]:
-    case = host.exchange
-    shape, ids = (case.tokens, case.hidden), case.routing(0)
-    with LocalCluster(case.config, 1) as cluster:
+    with cupy.cuda.Stream.null, LocalCluster(host.exchange.config, 1) as cluster:
         (buffer,) = cluster.buffers
-        got = buffer.empty_dispatched()
-        # Two sets in turn, so that no call has the addresses of the one before.
-        xs = [random_bfloat16(shape, seed) for seed in (0, 1)]
-        outs = [cupy.empty_like(x) for x in xs]
-        weights = [cupy.full(ids.shape, 1 / case.top_k, "float32") for _ in xs]
-        inputs = [
-            [*map(convert, (x, cupy.asarray(ids), w))] for x, w in zip(xs, weights, strict=True)
-        ]
-        y, targets = convert(got.x), [*map(convert, outs)]
-
-        def dispatch(turn: int) -> None:
-            buffer.dispatch(*inputs[turn], out=got)
-
-        def combine(turn: int) -> None:
-            buffer.combine(y, got.handle, out=targets[turn])
-
-        times = [_microseconds(call, buffer.check) for call in (dispatch, combine)]
-        for turn, (x, out) in enumerate(zip(xs, outs, strict=True)):
-            dispatch(turn)
-            combine(turn)
-            require((out == x).all(), "the tokens that came back")
-    return times
+        ours, theirs = _native_times(buffer, host.exchange, lambda array: array), {}
+        if find_spec("torch"):
+            convert = import_module("torch").from_dlpack
+            theirs = _native_times(buffer, host.exchange, convert)
+            theirs |= _adapter_times(buffer, host.exchange, convert)
+    return [HostTime(step, ours.get(step), theirs.get(step)) for step in ours | theirs]
 
 
-def _microseconds(call: Callable[[int], None], settle: Callable[[], None]) -> float:
-    rounds = []
-    for _ in range(_ROUNDS):
-        start = time.perf_counter()
-        for number in range(_CALLS):
-            call(number % 2)
-        rounds.append(time.perf_counter() - start)
-        settle()
-    return 1e6 * statistics.median(rounds) / _CALLS
+def _inputs(case: Exchange, count: int, convert: Callable[[Any], Any]) -> list[list[Any]]:
+    """Sets of tokens, ids, weights, and an array for the tokens that come back."""
+    x, ids = random_bfloat16((case.tokens, case.hidden), 0), cupy.asarray(case.routing(0))
+    arrays = x, ids, cupy.full(ids.shape, 1 / case.top_k, "float32"), cupy.zeros_like(x)
+    return [[convert(array.copy()) for array in arrays] for _ in range(count)]
+
+
+def _native_times(
+    buffer: Buffer, case: Exchange, convert: Callable[[Any], Any]
+) -> dict[str, float]:
+    got, sets = buffer.empty_dispatched(), _inputs(case, _MANY_SETS, convert)
+    y, handle, clock = convert(got.x), got.handle, _Clock(buffer)
+
+    def with_out(suffix: str, used: list[list[Any]]) -> None:
+        clock.time("dispatch" + suffix, lambda x, i, w, _: buffer.dispatch(x, i, w, out=got), used)
+        clock.time("combine" + suffix, lambda x, i, w, o: buffer.combine(y, handle, out=o), used)
+
+    # Two sets in turn, so that no call has the addresses of the one before.
+    with_out("", two := sets[:2])
+    with_out(", new addresses", sets)
+    for x, *_, out in sets:
+        require((cupy.from_dlpack(out) == cupy.from_dlpack(x)).all(), "the tokens that came back")
+    clock.split("dispatch", lambda x, i, w, _: buffer.start_dispatch(x, i, w, out=got), two)
+    clock.split("combine", lambda x, i, w, o: buffer.start_combine(y, handle, out=o), two)
+    clock.time("dispatch, allocating", lambda x, i, w, _: buffer.dispatch(x, i, w), two)
+    clock.time("combine, allocating", lambda x, i, w, o: buffer.combine(y, handle), two)
+    return clock.medians()
+
+
+def _adapter_times(
+    buffer: Buffer, case: Exchange, convert: Callable[[Any], Any]
+) -> dict[str, float]:
+    adapter, clock = import_module("cupy_ep.torch"), _Clock(buffer)
+    for suffix, wants_gradients in (("", False), (", with grad", True)):
+        two = _inputs(case, 2, convert)
+        for x, _, weights, _ in two:
+            x.requires_grad = weights.requires_grad = wants_gradients
+        got = adapter.dispatch(buffer, *two[0][:3])
+        clock.time(
+            f"torch.dispatch{suffix}", lambda x, i, w, _: adapter.dispatch(buffer, x, i, w), two
+        )
+        clock.time(f"torch.combine{suffix}", adapter.combine, [[buffer, got.x, got]])
+        require(adapter.combine(buffer, got.x, got).equal(two[0][0]), "the tokens that came back")
+    return clock.medians()
+
+
+class _Clock:
+    def __init__(self, buffer: Buffer) -> None:
+        self._settle = buffer.check
+        self._rounds: dict[str, list[float]] = defaultdict(list)
+
+    def time(self, step: str, call: Callable[..., Any], sets: list[list[Any]]) -> None:
+        turns = cycle(sets)
+        for _ in range(_ROUNDS):
+            start = time.perf_counter()
+            for _ in range(_CALLS):
+                call(*next(turns))
+            self._rounds[step].append(time.perf_counter() - start)
+            self._settle()
+
+    def split(self, step: str, start: Callable[..., Any], sets: list[list[Any]]) -> None:
+        turns = cycle(sets)
+        for _ in range(_ROUNDS):
+            starting = waiting = 0.0
+            for _ in range(_CALLS):
+                before = time.perf_counter()
+                pending = start(*next(turns))
+                between = time.perf_counter()
+                pending.wait()
+                starting, waiting = (
+                    starting + between - before,
+                    waiting + time.perf_counter() - between,
+                )
+            self._rounds[f"start_{step}"].append(starting)
+            self._rounds[f"{step}'s wait"].append(waiting)
+            self._settle()
+
+    def medians(self) -> dict[str, float]:
+        return {step: 1e6 * statistics.median(r) / _CALLS for step, r in self._rounds.items()}

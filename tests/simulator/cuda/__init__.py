@@ -12,6 +12,7 @@ import pytest
 
 from cupy_ep import graph
 from cupy_ep.runtime import captures, libraries
+from cupy_ep.runtime.arrays import readers
 
 from . import modules, tasks
 
@@ -44,5 +45,5 @@ def _forget_the_gpu():
                 value.__dict__ = {"_module": value._module}
             elif hasattr(value, "cache_clear") and name != libraries.__name__:
                 value.cache_clear()
-    for state in (captures._by_number, captures._open, graph._thread.__dict__):
+    for state in (readers, captures._by_number, captures.maybe_open, graph._thread.__dict__):
         state.clear()

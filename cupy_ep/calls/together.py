@@ -1,0 +1,63 @@
+"""All ranks' calls in a LocalCluster, which the executor takes as one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..plan.constants import JUNCTION
+from ..runtime.footprints import Footprint
+from ..runtime.streams import forked
+from ..runtime.submission import Submission
+from .call import Call
+
+
+class CallsTogether:
+    """With `side_streams`, one for each call but the first, they run side by side."""
+
+    def __init__(self, calls: Sequence[Call], side_streams: Sequence[Any]) -> None:
+        if len({len(call.program.plan.sends) for call in calls}) > 1:
+            raise ValueError("out must be direct on all ranks or on none, got a mix")
+        self._calls, self._side_streams = calls, side_streams
+
+    def prepare(self, work: Submission) -> None:
+        self.footprint = Footprint()
+        for call in self._calls:
+            call.prepare(work)
+            self.footprint.add(call.footprint)
+        self.to_copy = [call for call in self._calls if call.to_copy]
+
+    def copy_inputs(self, work: Submission) -> None:
+        for call in self.to_copy:
+            call.copy_inputs(work)
+
+    def launch(self, work: Submission, part: int) -> None:
+        """Always both parts. Every rank finishes a phase before any starts the next."""
+        phases = zip(*(call.program.phases for call in self._calls), strict=True)
+        if self._side_streams:
+            self._launch_side_by_side(work, phases)
+            return
+        for phase in phases:
+            for call, launches in zip(self._calls, phase, strict=True):
+                for launch in launches:
+                    launch(call.arguments, work.stream.ptr)
+
+    def _launch_side_by_side(self, work: Submission, phases: Any) -> None:
+        # Launched early, a few blocks would crowd onto the first SMs to come free.
+        fills_gpu = self._calls[0].endpoint.config.num_sms is None
+        if work.capture:
+            work.gpu.launch(JUNCTION.launch(1, unused=0), work.stream)
+        # Joined after each phase, since CUDA may run a graph's branches one after another, and a
+        # receive that came before another rank's send would then wait in vain.
+        for phase in phases:
+            with forked(work.stream, self._side_streams) as streams:
+                for stream, call, launches in zip(streams, self._calls, phase, strict=True):
+                    for number, launch in enumerate(launches):
+                        launch(call.arguments, stream.ptr, number > 0 or fills_gpu)
+        if work.capture:
+            work.gpu.launch(JUNCTION.launch(1, unused=0), work.stream)
+
+    def held(self, work: Submission) -> tuple[Any, dict[int, int]]:
+        held, by_call = zip(*(call.held(work) for call in self._calls), strict=True)
+        return held, {address: size for sizes in by_call for address, size in sizes.items()}
+
+    def finish(self, work: Submission) -> list[Any]:
+        return [call.finish(work) for call in self._calls]
