@@ -1,4 +1,4 @@
-"""One call's work on the GPU, and the stream rule: docs/graphs.md states it."""
+"""One call's work on the GPU, and the stream rule: docs/streams.md states it."""
 
 from __future__ import annotations
 
