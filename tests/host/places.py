@@ -8,6 +8,7 @@ import numpy as np
 
 import cupy_ep as ep
 from cupy_ep.runtime.libraries import cupy
+from cupy_ep.runtime.streams import as_stream
 from tests import samples
 
 from .support import occupy, to_gpu
@@ -44,7 +45,7 @@ def settled(array):
 def occupy_torch(torch, milliseconds):
     """Keeps PyTorch's current stream busy."""
     outer = cupy.cuda.get_current_stream()
-    with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+    with as_stream(torch.cuda.current_stream(), cupy.cuda.runtime.getDevice()):
         occupy(milliseconds)
     outer.use()
 
