@@ -36,7 +36,7 @@ class Pending(Generic[Result]):
     def __init__(self, work: Submission, call: Call, first: Any) -> None:
         self._start = Start.new(is_seen=work.capture is None or work.capture.is_ours)
         executor.send(work, call, self._start)
-        self._is_captured = work.capture is not None
+        self._is_captured, self._named = work.capture is not None, work.named
         self._rest: tuple[Call, Any, Any] | None = call, work.requested, first
 
     def wait(self) -> Result:
@@ -49,6 +49,7 @@ class Pending(Generic[Result]):
                 call.endpoint.enter(work, resumes=self._start)
                 if work.capture and not work.capture.is_ours:
                     self._start.is_seen = False
+                work.meet_named(self._named)
                 self._result, self._rest = executor.receive(work, call, self._start), None
         return self._result
 
@@ -342,5 +343,6 @@ class _Rehearsal(Buffer):
         first: Any,
         is_split: bool = False,
     ) -> Any:
+        self._endpoint.require_open()
         with Submission(self._endpoint.gpu, "cupy_ep.path", stream, first) as work:
             return make(work, self._endpoint, *arguments, *[True] * is_split).program.plan.path

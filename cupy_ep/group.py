@@ -15,6 +15,7 @@ from .errors import ConfigMismatchError, Error
 from .plan.checks import check_integer
 from .plan.constants import linked_kernels
 from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
+from .plan.sizes import Geometry
 from .runtime import captures
 from .runtime.communicators import Communicator, as_communicator, gather, local_rank
 from .runtime.deadlines import attempt
@@ -88,10 +89,10 @@ class Group:
             if not nbytes or not (region := heap.allocate(nbytes, self._sharers)):
                 return None
             cupy.cuda.runtime.memset(region.addresses[self.rank], 0, nbytes)
-            self._admit(heap, Nodes(self.size, node_size))
+            self._admit(heap, nodes := Nodes(self.size, node_size))
         self._gpu.synchronize("reserve()")
         gather(self._comm, "finishing a reserve")
-        return Reserve(heap, region, nbytes)
+        return Reserve(heap, region, nbytes, nodes)
 
     def close(self) -> None:
         """Closes the group's buffers and, if `init` started it, NVSHMEM. Collective.
@@ -152,7 +153,9 @@ class Group:
         with self._gpu.current(), RelaxedCapture():
             config = _with_nodes(config, heap.mapped)
             nbytes = config.buffer_bytes(self.size)
-            if reserve and (addresses := reserve.take(nbytes)):
+            if reserve and (
+                addresses := reserve.take(nbytes, Geometry.of(config, self.size).nodes)
+            ):
                 where = self._gpu, self.rank, addresses, reserve, self._sharers
                 endpoint = Endpoint(config, *where, nvshmem=True, is_zeroed=True)
             else:

@@ -16,8 +16,8 @@ class HandleFacts(NamedTuple):
 class Handle:
     """A dispatch's routing, for `combine` and `dispatch(handle=)`.
 
-    `Handle(handle.array, handle.facts)` is as good as `handle`, and so is one with a copy of the
-    array in any framework.
+    Until another dispatch refills it, `Handle(handle.array, handle.facts)` is as good as `handle`,
+    and so is one with a copy of the array in any framework.
 
     Attributes:
         array: int32 on the GPU. What it holds is private: see routing.cuh.

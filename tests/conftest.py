@@ -19,11 +19,13 @@ needs_nvrtc = pytest.mark.skipif(
 )
 
 
-# Without what NVSHMEM's own collectives need, a rank takes 0.5 GiB and not 2.9.
-_SMALL_NVSHMEM = {
+# For the processes that GPU tests start side by side. Without what NVSHMEM's own collectives need,
+# a rank takes 0.5 GiB and not 2.9.
+_FRUGAL = {
     "NVSHMEM_DISABLE_NVLS": "1",
     "NVSHMEM_DISABLE_NCCL": "1",
     "NVSHMEM_MAX_TEAMS": "7",
+    "OMP_NUM_THREADS": "1",
 }
 # Many a GPU test starts up to eight processes.
 _MOST_GPU_WORKERS = 10
@@ -60,6 +62,6 @@ def _turn_on_the_gpu(request):
     with open(__file__) as lock, pytest.MonkeyPatch.context() as patch:
         is_alone = request.node.get_closest_marker("whole_gpu")
         fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
-        for name, value in _SMALL_NVSHMEM.items():
+        for name, value in _FRUGAL.items():
             patch.setenv(name, os.environ.get(name, value))
         yield

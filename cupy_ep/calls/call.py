@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 from ..plan.plans import Plan
 from ..runtime.arrays import contiguous_copy, is_tensor, new_array
-from ..runtime.programs import program_for
+from ..runtime.bindings import OWN, Launches, bindings_for
 from ..runtime.submission import Submission
 
 # From a shape and a dtype's name, a contiguous GPU array.
@@ -24,13 +25,13 @@ class Call:
 
     Attributes:
         arrays: By their place in the program's names. `prepare` fills in those that are new.
-        arguments: What the launches are bound to: an address for each array, then the start.
+        start: The number by which the kernels know a call that is split in two, else 0.
     """
 
     endpoint: Any = None
+    start = 0
     # Memory that the launches use, besides the arrays and the buffer.
     _also_held: Any = None
-    _new_frameworks: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -41,76 +42,63 @@ class Call:
         facts: tuple[Any, ...],
         allocator: Allocator | None,
     ) -> None:
+        if allocator is not None:
+            check_allocator(allocator)
         self.arrays, self._allocator = arrays, allocator
         # What the work holds: the arrays, but those that came through a protocol as imported.
         self._owners = arrays.copy()
-        kinds, self.addresses, self._allocations = work.read(names, self._owners)
-        self.program = program_for(work.gpu, make_plan, names, kinds, facts)
+        buffer, given = self.endpoint and self.endpoint.identity, work.read(names, self._owners)
+        self._bindings = bindings_for(work.gpu, buffer, make_plan, names, given, facts)
+        self.program = self._bindings.program
 
     def prepare(self, work: Submission) -> None:
         """All that can fail, apart from the launches themselves."""
-        program, endpoint = self.program, self.endpoint
-        if self._allocator is not None:
-            check_allocator(self._allocator)
-        if program.new:
-            self._allocate(work)
-        buffers = (endpoint.identity,) if endpoint else ()
-        self._binding = program.bind(
-            buffers, self.addresses, self._allocations, self._new_frameworks
+        self.binding = binding = self._bindings[self._allocate(work) if self.program.new else ()]
+        self.footprint, self.to_copy, self.launches = (
+            binding.footprint,
+            binding.to_copy,
+            binding.launches,
         )
-        self.footprint, self.to_copy = self._binding.footprint, self._binding.to_copy
-        self._parts, self.arguments, self._stream = program.parts, [*self.addresses, 0], work.stream
-        self._memory = endpoint and endpoint.memory
+        self._stream, self._memory = work.stream.ptr, self.endpoint and self.endpoint.memory
 
-    def _allocate(self, work: Submission) -> None:
+    def _allocate(self, work: Submission) -> tuple[Any, ...]:
         program, allocator = self.program, self._allocator
-        addresses, allocations = [*self.addresses], [*self._allocations]
         if allocator is None:
             with work.as_cupys():
-                made = owners = [new_array(storage) for storage in program.storages]
-            starts = [getattr(array, "bytes", array).data.ptr for array in made]
-            found: Sequence[Any] = starts, [None] * len(made)
-            self._new_frameworks = (0,) * len(made)
+                made = owners = [*map(new_array, program.storages)]
+            readings: Any = tuple(
+                [(OWN, getattr(one, "bytes", one).data.ptr, None) for one in made]
+            )
         else:
             made = [allocator(shape, dtype) for shape, dtype, _ in program.storages]
-            kinds, *found = work.read(program.new_names, owners := made.copy())
-            self._new_frameworks = program.frameworks_of_new(kinds)
-        for (index, spec), array, owner, *place in zip(
-            program.new, made, owners, *found, strict=True
-        ):
-            self.arrays[index], self._owners[index] = spec.within(array), owner
-            addresses[index], allocations[index] = place
-        self.addresses, self._allocations = tuple(addresses), tuple(allocations)
+            readings = work.read(program.new_names, owners := made.copy())
+        for (index, spec), array, owner in zip(program.new, made, owners, strict=True):
+            self.arrays[index] = spec.within(array) if spec.column_stride else array
+            self._owners[index] = owner
+        return readings
 
     def copy_inputs(self, work: Submission) -> None:
         """Those that are strided or misaligned. The work must be ordered by now."""
-        operands, names = self.program.plan.operands, self.program.names
+        operands, addresses = self.program.plan.operands, [*self.binding.addresses]
         with work.as_cupys():
             for index in self.to_copy:
-                array = operands[names[index]].array
-                self._owners.append(contiguous_copy(array, self.addresses[index], work.gpu.index))
-                self.arguments[index] = self._owners[-1].data.ptr
-        self.to_copy = ()
+                array = operands[self.program.names[index]].array
+                copy = contiguous_copy(array, addresses[index], work.gpu.index)
+                self._also_held, addresses[index] = (self._also_held, copy), copy.data.ptr
+        self.to_copy, self.launches = (), Launches(self.program, addresses)
 
     def launch(self, work: Submission, part: int) -> None:
-        arguments, stream = self.arguments, work.stream.ptr
-        for launch in self._parts[part]:
-            launch(arguments, stream)
+        stream = work.stream.ptr
+        for launch in self.launches.parts[part]:
+            launch(stream, self.start)
 
     def held(self, work: Submission) -> tuple[Any, dict[int, int]]:
         """What has to stay alive for the launches that `work` has made, and its allocations."""
-        owners, allocations = self._owners, self._binding.allocations
-        if work.capture:
-            if self._allocator is not None and work.is_torchs_capture:
-                owners = [None if is_tensor(owner) else owner for owner in owners]
-        elif self._binding.loose and work.stream.ptr == self._stream.ptr:
-            # A framework's pool reuses memory only for later work on its own stream.
-            owners, sizes = owners.copy(), [*self._allocations]
-            for index, framework in self._binding.loose:
-                if not framework & work.elsewhere:
-                    owners[index] = sizes[index] = None
-            allocations = dict(filter(None, sizes))
-        return (owners, self._also_held, self._memory), allocations
+        is_plain = work.capture is None and work.stream.ptr == self._stream
+        chosen, allocations = self.binding.held(work.elsewhere if is_plain else None)
+        if self._allocator is not None and work.is_torchs_capture:
+            chosen = [not is_tensor(owner) for owner in self._owners]
+        return ([*compress(self._owners, chosen)], self._also_held, self._memory), allocations
 
     def finish(self, work: Submission) -> Any:
         """After the last launch: the result."""

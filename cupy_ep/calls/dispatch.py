@@ -17,7 +17,7 @@ from . import executor
 from .call import Allocator, Call
 from .endpoint import Endpoint
 from .handles import check_handle, note_dispatch, tokens_in
-from .turns import Start
+from .turns import WHOLE, Start
 
 _fields_of = attrgetter(*RESULT_FIELDS, "handle.array")
 _NO_OUTPUTS = (None,) * len(DISPATCH_OUTPUTS)
@@ -69,38 +69,54 @@ class DispatchCall(Call):
         facts = endpoint.planner, options, *like, self._zero_unused, self._sync, is_split
         arrays = [*inputs, routing, *outputs]
         super().__init__(work, plan_dispatch, DISPATCH_ARRAYS, arrays, facts, allocator)
-        self._tokens = self.program.plan.operands["x"].array.shape[0]
         for field in ("x", "scales") if share else ():
             name = f"out.{field}"
             operand = self.program.plan.operands.get(name)
-            address = self.addresses[DISPATCH_ARRAYS.index(name)]
+            address = self._bindings.given[DISPATCH_ARRAYS.index(name)][1]
             if share and operand and operand.array.nbytes and not share.holds(field, address):
                 raise ValueError(f"{name} must be the direct result's own array, got another")
 
     def finish(self, work: Submission) -> Dispatched:
-        result = self._out
+        result, tokens = self._out, self.program.plan.operands["x"].array.shape[0]
         if result is None:
             call = self._receive_exactly(work) if self._sync else self
             *fields, routing = call.arrays[_FIRST_OUTPUT:]
-            facts = HandleFacts(self.endpoint.identity, call.program.plan.form, self._tokens, None)
+            facts = HandleFacts(self.endpoint.identity, call.program.plan.form, tokens, None)
             by_name = dict(zip(RESULT_FIELDS, fields, strict=True))
             result = Dispatched(**by_name, handle=Handle(routing, facts))
-        note_dispatch(result.handle, self._tokens, work)
+        note_dispatch(result.handle, tokens, work)
         return result
 
     def _receive_exactly(self, work: Submission) -> Call:
         """The receive so far has only counted the rows."""
+        # The peers have had this rank's rows, so a call that fails here must not be made again.
+        self.endpoint.turn.started = WHOLE
         wait_for_stream(work.stream)
         self.endpoint.require_peers()
         form: ResultFormat = self.program.plan.form
         if form.rows.layout != "batched":
-            needed = work.gpu.read_int(self.addresses[-1] + ROWS_NEEDED_OFFSET)
+            needed = work.gpu.read_int(self.binding.addresses[-1] + ROWS_NEEDED_OFFSET)
             form = form._replace(rows=form.rows.resized(min(needed, form.rows.capacity)))
         arrays = [None] * len(DISPATCH_ARRAYS)
         arrays[_HANDLE], arrays[-1] = self.arrays[_HANDLE], self.arrays[-1]
         facts = self.endpoint.planner, form, self._zero_unused
-        call = Call(work, plan_sized_receive, DISPATCH_ARRAYS, arrays, facts, self._allocator)
-        call.endpoint = self.endpoint
-        call.prepare(work)
-        executor.receive(work, call, Start(self.arguments[-1]))
+        try:
+            call = _SizedReceive(work, self.endpoint, arrays, facts, self._allocator)
+            call.prepare(work)
+        except (TypeError, ValueError) as error:
+            raise Error(f"{error}. The tokens were sent, so all ranks must reset()") from error
+        executor.receive(work, call, Start(self.start))
         return call
+
+
+class _SizedReceive(Call):
+    def __init__(
+        self,
+        work: Submission,
+        endpoint: Endpoint,
+        arrays: list[Any],
+        facts: tuple[Any, ...],
+        allocator: Allocator | None,
+    ) -> None:
+        self.endpoint = endpoint
+        super().__init__(work, plan_sized_receive, DISPATCH_ARRAYS, arrays, facts, allocator)

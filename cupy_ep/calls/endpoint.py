@@ -58,6 +58,7 @@ class Endpoint:
         self.awaits_host = not nvshmem and len(buffers) > 1
         # Reentrant, so that a Ctrl-C that skips its release does not lock the thread out.
         self._lock = threading.RLock()
+        self._pause_lock = threading.RLock()
         self._is_loss_reported = False
 
         status_type = host_structs(self.geometry)[1]
@@ -97,13 +98,21 @@ class Endpoint:
         """Keeps other threads out until `work` ends."""
         # Threads that took turns here would do so in another order on each rank.
         if not self._lock.acquire(False):
-            raise Error(
-                "another thread is in a call on this buffer: threads must take turns, in the "
-                "same order on every rank, or have a buffer each"
-            )
+            with self._pause_lock:
+                if not self._lock.acquire(False):
+                    raise Error(
+                        "another thread is in a call on this buffer: threads must take turns, in "
+                        "the same order on every rank, or have a buffer and a stream each"
+                    )
         work.locks.append(self._lock)
         if not self.memory:
             self.require_open()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside it no call is being made, and other threads' calls wait and are not refused."""
+        with self._pause_lock, self._lock:
+            yield
 
     def enter(self, work: Submission, resumes: Start | None = None) -> Turn:
         """Makes `work` this buffer's next call, or the rest of the one that it `resumes`."""
@@ -133,7 +142,7 @@ class Endpoint:
         return error
 
     def read_state(self) -> Any:
-        """The GPU must be idle for this and the next three."""
+        """The GPU must be idle for this and the next four."""
         state = host_structs(self.geometry)[0]()
         self.gpu.copy(ctypes.addressof(state), self.address, ctypes.sizeof(state))
         return state
@@ -142,6 +151,11 @@ class Endpoint:
         """Over the start of the buffer."""
         data = np.frombuffer(start, np.uint8)
         self.gpu.copy(self.address, data.ctypes.data, data.nbytes)
+
+    def unmap(self, peer: int) -> None:
+        """Only that pointer is written, since another framework may replay a graph at any time."""
+        null, first = ctypes.c_uint64(0), host_structs(self.geometry)[0].buffer_of.offset
+        self.gpu.copy(self.address + first + 8 * peer, ctypes.addressof(null), 8)
 
     def restart(self, call: int) -> None:
         self.write(restarted_bytes(self._initial, self.read_state(), call))
@@ -178,13 +192,17 @@ def cancelling(endpoints: Sequence[Endpoint]) -> Cancelling:
     @contextlib.contextmanager
     def for_a_moment() -> Iterator[None]:
         waiting = [endpoint for endpoint in endpoints if not endpoint.status.cancelled]
+        lost = [status.lost_ranks(endpoint.status) for endpoint in waiting]
         try:
             for endpoint in waiting:
                 endpoint.cancel_waits()
             yield
         finally:
-            for endpoint in waiting:
+            for endpoint, earlier in zip(waiting, lost, strict=True):
                 endpoint.status.cancelled = 0
+                # With masks, later calls would quietly go without a peer that did nothing wrong.
+                if status.lost_ranks(endpoint.status) != earlier:
+                    endpoint.turn.started = WHOLE
 
     return for_a_moment
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..runtime.programs import BOTH, RECEIVE, SEND
+from ..runtime.bindings import BOTH, RECEIVE, SEND
 from ..runtime.submission import Submission
 from .call import Call
 from .together import CallsTogether
@@ -19,13 +19,13 @@ def run(work: Submission, call: Call | CallsTogether) -> Any:
 def send(work: Submission, call: Call, start: Start) -> None:
     """The first half of a call."""
     call.prepare(work)
-    call.arguments[-1] = start.number
+    call.start = start.number
     _enqueue(work, call, SEND, start, start)
 
 
 def receive(work: Submission, call: Call, start: Start) -> Any:
     """The second half, and the result."""
-    call.arguments[-1] = start.number
+    call.start = start.number
     _enqueue(work, call, RECEIVE, start, None)
     return call.finish(work)
 

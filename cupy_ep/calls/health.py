@@ -1,5 +1,6 @@
 """Reports errors, masks ranks, brings them back, and reads the statistics."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,12 +36,13 @@ def mask(endpoints: list[Endpoint], ranks: Iterable[int]) -> None:
     # First, since that ends any wait for them that the GPU is in.
     for endpoint in endpoints:
         mark_named(endpoint.status, peers_of(endpoint))
-    gpu.synchronize("mask()")
-    for endpoint in endpoints:
-        state = endpoint.read_state()
-        for peer in peers_of(endpoint):
-            state.buffer_of[peer] = None
-        endpoint.write(bytes(state))
+    with contextlib.ExitStack() as stack:
+        for endpoint in endpoints:
+            stack.enter_context(endpoint.paused())
+        gpu.synchronize("mask()")
+        for endpoint in endpoints:
+            for peer in peers_of(endpoint):
+                endpoint.unmap(peer)
 
 
 def check(endpoints: list[Endpoint]) -> None:

@@ -31,14 +31,14 @@ class CallsTogether:
 
     def launch(self, work: Submission, part: int) -> None:
         """Always both parts. Every rank finishes a phase before any starts the next."""
-        phases = zip(*(call.program.phases for call in self._calls), strict=True)
+        phases = zip(*(call.launches.phases for call in self._calls), strict=True)
         if self._side_streams:
             self._launch_side_by_side(work, phases)
             return
         for phase in phases:
-            for call, launches in zip(self._calls, phase, strict=True):
+            for launches in phase:
                 for launch in launches:
-                    launch(call.arguments, work.stream.ptr)
+                    launch(work.stream.ptr, 0)
 
     def _launch_side_by_side(self, work: Submission, phases: Any) -> None:
         # Launched early, a few blocks would crowd onto the first SMs to come free.
@@ -49,9 +49,9 @@ class CallsTogether:
         # receive that came before another rank's send would then wait in vain.
         for phase in phases:
             with forked(work.stream, self._side_streams) as streams:
-                for stream, call, launches in zip(streams, self._calls, phase, strict=True):
+                for stream, launches in zip(streams, phase, strict=True):
                     for number, launch in enumerate(launches):
-                        launch(call.arguments, stream.ptr, number > 0 or fills_gpu)
+                        launch(stream.ptr, 0, number > 0 or fills_gpu)
         if work.capture:
             work.gpu.launch(JUNCTION.launch(1, unused=0), work.stream)
 

@@ -11,9 +11,8 @@ from .formats import LAYOUTS, RESULT_FIELDS, ArraySpec, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .network import Crossing, Network
 from .paths import Path, choose_path
-from .plans import START
 from .sizes import DISPATCH_NUMBER_OFFSET, NUM_TOKENS_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
-from .structs import Address
+from .structs import START, Address
 from .tuning import Tuning
 
 # Three of them still fit in the kernels' 64 bits.

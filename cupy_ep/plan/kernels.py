@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import re
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .structs import ArgumentSlot, read_struct
+from .structs import START, ArgumentSlot, read_struct
 
 # A wheel carries the sources inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -84,14 +85,17 @@ class Launch(NamedTuple):
     params: ctypes.Structure
     slots: list[ArgumentSlot]
 
-    def binder(self, names: Sequence[str]) -> Callable[[Sequence[int]], None]:
-        """A function that writes arguments, given in the order of `names`, into `params`."""
-        words = memoryview(self.params).cast("B").cast("Q") if self.slots else memoryview(b"")
-        places = [(word, names.index(value.name), value.offset) for word, value in self.slots]
+    def binder(self, names: Sequence[str]) -> Callable[[Sequence[int]], array[int]]:
+        """From addresses in the order of `names`: `params` as 64-bit words, and two to spare."""
+        padding = -ctypes.sizeof(self.params) % 8 + 16
+        blank = array("Q", bytes(self.params) + bytes(padding))
+        places = [(w, names.index(one.name), one.offset) for w, one in self.slots if one != START]
 
-        def bind(arguments: Sequence[int]) -> None:
+        def bind(addresses: Sequence[int]) -> array[int]:
+            words = blank[:]
             for word, index, offset in places:
-                words[word] = arguments[index] + offset
+                words[word] = addresses[index] + offset
+            return words
 
         return bind
 

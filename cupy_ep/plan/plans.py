@@ -13,9 +13,6 @@ from .paths import Path
 from .sizes import ITEM_BYTES, VECTOR_BYTES
 from .structs import Address, Argument
 
-# The one argument that is no array: see Endpoint::start in endpoint.cuh.
-START = Argument("start")
-
 
 class Description(NamedTuple):
     """An array, without its address."""

@@ -26,6 +26,9 @@ class Argument:
         return Argument(self.name, self.offset + offset)
 
 
+# The one argument that is no array: see Endpoint::start in endpoint.cuh.
+START = Argument("start")
+
 # 0 stands for no array.
 Address = Argument | int
 # The 64-bit word of a kernel's parameters into which an argument goes.

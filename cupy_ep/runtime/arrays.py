@@ -33,11 +33,15 @@ class _Readers(dict[type, Callable[[Any], Reading]]):
         known: list[tuple[Any, Any]] = [
             ((Imported, result_type()), attrgetter("_reading")),
             (cupy.ndarray, read_cupy),
-            (Fp8Array, lambda array: read_cupy(array.bytes, FP8)),
+            (Fp8Array, _read_fp8),
             (getattr(sys.modules.get("torch"), "Tensor", ()), read_tensor),
         ]
         fitting = (reader for kinds, reader in known if issubclass(array_type, kinds))
         return self.setdefault(array_type, next(fitting, _not_directly))
+
+
+def _read_fp8(array: Fp8Array) -> Reading:
+    return getattr(array.bytes, "_fp8_reading", None) or read_cupy(array.bytes, FP8)
 
 
 def _not_directly(array: Any) -> Reading:

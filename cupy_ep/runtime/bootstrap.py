@@ -1,16 +1,14 @@
 """Starts NVSHMEM, whose own sockets connect the ranks. Every failure says what to set."""
 
 import contextlib
-import fcntl
 import os
-import time
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, MutableMapping
 
 import numpy as np
 
 from ..errors import Error
 from .communicators import Communicator, gather
-from .deadlines import attempt
+from .deadlines import attempt, file_lock
 from .libraries import nvshmem
 
 INTERFACE = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
@@ -50,27 +48,11 @@ def start(comm: Communicator, one_host: bool, enter_gpu: Callable[[], object]) -
     _on_all_ranks(comm, "start NVSHMEM", connect, seconds)
 
 
-@contextlib.contextmanager
-def turn_on_this_host(seconds: float = 60) -> Iterator[None]:
+def turn_on_this_host(seconds: float = 60) -> contextlib.AbstractContextManager[None]:
     """For ranks that share a GPU. NVSHMEM has them meet in shared memory of a fixed name, and ends
-    the process if another group starts at the same moment. After `seconds` it goes on regardless.
+    the process if another group starts at the same moment.
     """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            folder = os.open("/dev/shm", os.O_RDONLY)
-            stack.callback(os.close, folder)
-            deadline = time.monotonic() + seconds
-            while not _try_lock(folder) and time.monotonic() < deadline:
-                time.sleep(0.05)
-        yield
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    return file_lock("/dev/shm", seconds)
 
 
 def _patience() -> float:

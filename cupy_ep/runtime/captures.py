@@ -33,7 +33,7 @@ class Capture:
     Attributes:
         kept: Objects that live as long as the graph.
         is_ours: Whether `ep.capture` began it, so that its replays are seen.
-        footprint: Of all its calls together.
+        footprint, named: Of all its calls together.
         turns, fills: What a replay changes on the host, by endpoint and by handle.
     """
 
@@ -43,6 +43,7 @@ class Capture:
         self.kept: list[Any] = []
         self.is_ours = False
         self.timeline, self.footprint = Timeline(), Footprint()
+        self.named: dict[int, Any] = {}
         self.turns: dict[Any, Any] = {}
         self.fills: dict[Any, int] = {}
 
@@ -76,7 +77,7 @@ def capture_of(stream: Any) -> Capture | None:
         if (capture := _by_number.get(int(number))) is None:
             release_dead_graphs()
             capture = _by_number[int(number)] = Capture(graph)
-            if not streams.is_borrowed(stream):
+            if streams.outlives_capture(stream):
                 maybe_open[capture] = stream
     return capture
 
@@ -97,7 +98,7 @@ def close(capture: Capture | None) -> None:
 
 
 def open_captures() -> list[Capture]:
-    """Of any thread. One on another framework's stream is seen only while that is current."""
+    """Of any thread. Another framework's is known only from its first call on."""
     with _lock:
         for capture, stream in [*maybe_open.items()]:
             status, number, *_ = checked(driver.cuStreamGetCaptureInfo(stream.ptr))

@@ -7,16 +7,18 @@ RawModule could compile the source itself, but only with a GPU present, and it a
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Error
 from ..plan.kernels import Kernel
 from . import linker
+from .deadlines import file_lock
 from .libraries import checked, nvrtc
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# For another process's compile, after which that process may be stopped or stuck.
+_PATIENCE_SECONDS = 30
 
 
 class Build(NamedTuple):
@@ -65,18 +67,27 @@ def cache_directory() -> Path:
 def cached_cubin(kernel: Kernel, architecture: int) -> bytes:
     """A cache that is damaged or read-only costs a compile, never a failure."""
     path = cache_directory() / cache_key(kernel, architecture)
+    if cubin := _read_entry(path):
+        return cubin
+    with contextlib.ExitStack() as stack:
+        # All ranks want the same kernel at once. One compiles it, and the others sleep.
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            stack.enter_context(file_lock(path, _PATIENCE_SECONDS))
+        if not (cubin := _read_entry(path)):
+            cubin = build(kernel, architecture).cubin
+            with contextlib.suppress(OSError), path.open("r+b") as entry:
+                entry.write(hashlib.sha256(cubin).digest() + cubin)
+                entry.truncate()
+    return cubin
+
+
+def _read_entry(path: Path) -> bytes | None:
+    """None also for one that is only half written."""
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
         if hashlib.sha256(cubin).digest() == digest:
             return cubin
-
-    cubin = build(kernel, architecture).cubin
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Written aside and renamed, since other ranks may be writing the same entry.
-        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-            draft = Path(aside) / path.name
-            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(path)
-    return cubin
+    return None

@@ -2,13 +2,13 @@
 
 import ctypes
 import tempfile
-from collections.abc import Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from typing import Any, Protocol
 
 from ..errors import Error
 from ..plan.kernels import Kernel, Launch
-from ..plan.plans import START
+from ..plan.structs import START
 from . import captures
 from .compiler import cached_cubin
 from .libraries import checked, cupy, driver
@@ -19,9 +19,13 @@ from .waiting import Cancelling, wait_for_device
 OLDEST_ARCHITECTURE = 80
 
 
-class Launcher(Protocol):
-    def __call__(self, arguments: Sequence[int], stream: int, early: bool = True) -> None:
+class BoundLaunch(Protocol):
+    def __call__(self, stream: int, start: int, early: bool = True) -> None:
         """An `early` kernel takes its SMs while the one before it still runs."""
+
+
+# From the addresses of a call's arrays.
+Launcher = Callable[[Sequence[int]], BoundLaunch]
 
 
 def count_gpus() -> int:
@@ -88,10 +92,10 @@ class Gpu:
     def launch(self, launch: Launch, stream: Any) -> None:
         """One that takes no array."""
         with RelaxedCapture():
-            self.launcher(launch, [START.name])([0], stream.ptr)
+            self.launcher(launch, ())(())(stream.ptr, 0)
 
     def launcher(self, launch: Launch, names: Sequence[str]) -> Launcher:
-        """`names` says which argument stands where."""
+        """`names` says which array's address stands where."""
         # Through the driver, because RawKernel cannot pass launch attributes.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
@@ -99,19 +103,26 @@ class Gpu:
         config.sharedMemBytes = launch.kernel.shared_bytes
         config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         function, bind = self.load(launch.kernel), launch.binder(names)
-        parameters, launch_kernel = ctypes.pointer(launch.params), driver.cuLaunchKernelEx
-        last_stream, was_early = 0, True
+        # A kernel that takes no start gets it in a spare word.
+        start_word = next((word for word, one in launch.slots if one == START), -2)
+        launch_kernel, last_stream, was_early = driver.cuLaunchKernelEx, 0, True
 
-        def launch_on(arguments: Sequence[int], stream: int, early: bool = True) -> None:
+        def launch_on(words: Any, table: int, stream: int, start: int, early: bool = True) -> None:
             nonlocal last_stream, was_early
             if stream != last_stream or early != was_early:
                 config.hStream, config.numAttrs = stream, early * len(self._attributes)
                 last_stream, was_early = stream, early
-            bind(arguments)
-            if (result := launch_kernel(config, function, ctypes.addressof(parameters), 0))[0]:
+            words[start_word] = start
+            if (result := launch_kernel(config, function, table, 0))[0]:
                 checked(result)
 
-        return launch_on
+        def bound_to(addresses: Sequence[int]) -> BoundLaunch:
+            # The driver takes a table of pointers to the arguments, which is the last spare word.
+            words = bind(addresses)
+            words[-1], count = words.buffer_info()
+            return partial(launch_on, words, words[-1] + 8 * (count - 1))
+
+        return bound_to
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """To or from the host, at once: on a stream that follows nothing and is never captured."""

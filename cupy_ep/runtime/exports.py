@@ -5,15 +5,16 @@ call may have run on another, and a consumer that is being captured must not wai
 that is not.
 """
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from ..plan.plans import Description
+from ..plan.sizes import FP8
 from . import streams
 from .captures import capture_of
 from .footprints import Footprint
 from .libraries import cupy
-from .readings import read_cupy
+from .readings import read_result
 from .timeline import timeline_of
 
 _NO_ORDER = -1  # DLPack's stream for a consumer that needs none.
@@ -32,10 +33,12 @@ def result_type() -> Any:
 
     class Result(cupy.ndarray):  # type: ignore[misc]
         # A result is passed back call after call, and only an assignment can change its shape.
-        _reading = cached_property(read_cupy)
+        _reading = cached_property(read_result)
+        _fp8_reading = cached_property(partial(read_result, dtype=FP8))
 
         def __setattr__(self, name: str, value: Any) -> None:
-            self.__dict__.pop("_reading", None)
+            for cached in ("_reading", "_fp8_reading"):
+                self.__dict__.pop(cached, None)
             super().__setattr__(name, value)
 
         def _current_stream(self) -> Any:

@@ -25,7 +25,7 @@ class Footprint:
     def __init__(self, buffers: Iterable[int] = (), follows: int = 0, leads: int = 0) -> None:
         self.buffers, self.follows, self.leads = [*buffers], follows, leads
         self.uses: list[tuple[Extents, Sequence[int]]] = []
-        self._edges: tuple[list[int], list[int]] | None = None
+        self._edges: tuple[int, list[int], list[int]] = 0, [], []  # Of so many uses.
 
     @classmethod
     def of_array(cls, address: int, extent: tuple[int, int], is_written: bool) -> Footprint:
@@ -38,7 +38,6 @@ class Footprint:
         self.uses += other.uses
         self.follows |= other.follows
         self.leads |= other.leads
-        self._edges = None
 
     def conflicts_with(self, other: Footprint) -> bool:
         return any(map(other.buffers.__contains__, self.buffers)) or self.races_with(other)
@@ -50,15 +49,17 @@ class Footprint:
 
     def _ranges(self) -> tuple[list[int], list[int]]:
         # Not before they are needed, which on a single stream is never.
-        if self._edges is None:
+        # By their number, since another thread may be adding to a capture's.
+        if (edges := self._edges)[0] != len(self.uses):
+            uses = self.uses.copy()
             ranges = sorted(
                 (addresses[index] + first, addresses[index] + end, is_written)
-                for extents, addresses in self.uses
+                for extents, addresses in uses
                 for index, first, end, is_written in extents
                 if first < end
             )
-            self._edges = _edges_of(ranges), _edges_of(one for one in ranges if one[2])
-        return self._edges
+            self._edges = edges = len(uses), _edges_of(ranges), _edges_of(r for r in ranges if r[2])
+        return edges[1:]
 
 
 def _edges_of(ranges: Iterable[tuple[int, int, bool]]) -> list[int]:

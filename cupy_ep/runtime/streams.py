@@ -28,9 +28,14 @@ def stream_at(pointer: int, device: int) -> Any:
     return stream
 
 
-def is_borrowed(stream: Any) -> bool:
-    """Whether its owner may destroy the stream while this object lives."""
-    return isinstance(stream, cupy.cuda.ExternalStream) or hasattr(stream, "is_borrowed")
+def outlives_capture(stream: Any) -> bool:
+    """Whether the stream may still be asked about when its owner is done with it."""
+    if not (isinstance(stream, cupy.cuda.ExternalStream) or hasattr(stream, "is_borrowed")):
+        return True
+    # PyTorch never destroys the streams of its pool. The id of any other is its address.
+    if (torchs := of_torch(cupy.cuda.runtime.getDevice())) is None or torchs.ptr != stream.ptr:
+        return False
+    return sys.modules["torch"].cuda.current_stream().stream_id != stream.ptr
 
 
 def as_stream(stream: Any, device: int) -> Any:

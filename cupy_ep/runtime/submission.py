@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import Error
@@ -26,6 +26,7 @@ class Submission:
     Attributes:
         capture: The one that the work becomes part of, or None if it runs now.
         elsewhere: The frameworks whose current stream is not known to be `stream`.
+        named: The streams that its arrays name in their CUDA array interfaces.
         turns: The turn of each buffer that the work calls.
         locks: Released on exit.
         awaits_host: Whether the work waits for calls that this process has yet to make.
@@ -35,6 +36,7 @@ class Submission:
     capture: Capture | None
     elsewhere = OTHER
     awaits_host = False
+    named: tuple[Any, ...] = ()
     _others: tuple[tuple[int, Any], ...] = ()  # Current streams besides the work's own.
     _always_met = 0  # The frameworks that count even if none of the arrays is theirs.
 
@@ -109,17 +111,16 @@ class Submission:
             return False
         return capture_of(self._torchs) is self.capture
 
-    def read(self, names: Sequence[str], arrays: list[Any]) -> Iterator[tuple[Any, ...]]:
-        """The kinds, the addresses and the allocations. What has to be imported is replaced."""
+    def read(self, names: Sequence[str], arrays: list[Any]) -> tuple[Any, ...]:
+        """A Reading for each. An array that has to be imported is replaced in `arrays`."""
         try:
-            readings = [_NO_ARRAY if one is None else readers[type(one)](one) for one in arrays]
+            return tuple([_NO_ARRAY if one is None else readers[type(one)](one) for one in arrays])
         except RuntimeError:
-            readings = None
-        return zip(*readings or self._read_with_imports(names, arrays))  # noqa: B905
+            pass
+        return tuple(self._read_with_imports(names, arrays))
 
     def address_of(self, name: str, array: Any) -> int:
-        _, (address,), _ = self.read((name,), [array])
-        return address
+        return self.read((name,), [array])[0][1]
 
     def _read_with_imports(self, names: Sequence[str], arrays: list[Any]) -> Iterator[Any]:
         for index, (name, array) in enumerate(zip(names, arrays, strict=True)):
@@ -130,12 +131,17 @@ class Submission:
             except RuntimeError as error:  # From a sparse, nested or fake tensor.
                 raise TypeError(f"{name} must be a dense array: {error}") from None
 
+    def meet_named(self, named: Iterable[Any]) -> None:
+        """Orders the work with streams that arrays name, as it does with a framework's."""
+        for stream in named:
+            if all(stream.ptr != known.ptr for known in self.named):
+                self.named += (stream,)
+                if stream.ptr != self.stream.ptr and capture_of(stream) is self.capture:
+                    self._others += ((OTHER, stream),)
+
     def _import(self, name: str, array: Any) -> Any:
         if (pointer := interface_stream(array)) is not None:
-            stream = streams.stream_at(pointer, self.gpu.index)
-            is_new = all(stream.ptr != known.ptr for bit, known in self._others if bit == OTHER)
-            if is_new and stream.ptr != self.stream.ptr and capture_of(stream) is self.capture:
-                self._others += ((OTHER, stream),)
+            self.meet_named([streams.stream_at(pointer, self.gpu.index)])
         with streams.RelaxedCapture():
             # A captured stream would draw the producer into the capture, and JAX refuses -1.
             consumer = self.capture.idle_stream if self.capture else self.stream
@@ -173,6 +179,7 @@ class Submission:
         if capture := self.capture:
             capture.kept.append(held)
             capture.footprint.add(footprint)
+            capture.named |= {stream.ptr: stream for stream in self.named}
             held, allocations = None, {}
         (capture or self.gpu).timeline.record(
             self.stream, footprint, held, allocations, self.awaits_host

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ..errors import Error
+from ..plan.nodes import Nodes
 from . import bootstrap
 from .communicators import Communicator, gather
 from .devices import Gpu
@@ -45,13 +46,14 @@ class Region:
 class Reserve:
     """A zeroed region that is handed out in pieces, each once. All ranks must ask alike."""
 
-    def __init__(self, heap: "Heap", region: Region, nbytes: int) -> None:
-        self.heap, self.room = heap, nbytes
+    def __init__(self, heap: "Heap", region: Region, nbytes: int, nodes: Nodes) -> None:
+        """The kernels that cross between `nodes` have been admitted to the heap."""
+        self.heap, self.room, self._nodes = heap, nbytes, nodes
         self._region, self._used = region, 0
 
-    def take(self, nbytes: int) -> list[int] | None:
+    def take(self, nbytes: int, nodes: Nodes) -> list[int] | None:
         first = self._used
-        if nbytes > self.room:
+        if nbytes > self.room or (nodes.has_network and nodes != self._nodes):
             return None
         self._used, self.room = first + nbytes, self.room - nbytes
         return [address and address + first for address in self._region.addresses]

@@ -14,7 +14,7 @@ from .libraries import cupy
 from .streams import RelaxedCapture
 from .waiting import poll_until
 
-# What a stream's earlier calls may keep alive, beyond the latest call's own arrays.
+# What a stream's earlier calls may keep alive, beyond the latest call's arrays and one more.
 MOST_HELD_BYTES = 256 << 20
 
 # Calls that have finished are looked for only after this many bytes, since that takes a while. A
@@ -41,11 +41,14 @@ class _Lane(deque[Entry]):
     most_bytes = 0
 
     def older_bytes(self) -> int:
-        """What would be freed if all calls but the latest were done."""
+        """What would be freed if all calls but the latest were done, without the largest."""
         allocations: dict[int, int] = {}
         for entry in self:
             allocations.update(entry.allocations)
-        return sum(allocations.values()) - sum(self[-1].allocations.values()) if self else 0
+        for address in self[-1].allocations if self else ():
+            del allocations[address]
+        # The largest may well be a workspace that its owner keeps anyway.
+        return sum(allocations.values()) - max(allocations.values(), default=0)
 
 
 class Timeline:

@@ -160,10 +160,12 @@ def test_the_key_changes_with_a_header_a_constant_and_the_architecture(monkeypat
     assert len({*keys, key(small_kernel(), 90)}) == 4
 
 
-def test_eight_builds_at_once_leave_one_entry_that_is_used(cache, monkeypatch):
+def test_eight_ranks_at_once_compile_once_and_leave_an_entry_that_is_used(cache, monkeypatch):
+    builds, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *what: builds.append(what) or build(*what))
     with ThreadPoolExecutor(8) as pool:
         (cubin,) = set(pool.map(compiler.cached_cubin, [small_kernel()] * 8, [90] * 8))
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.iterdir())) == len(builds) == 1
     monkeypatch.delattr(compiler, "build")
     assert compiler.cached_cubin(small_kernel(), 90) == cubin
 

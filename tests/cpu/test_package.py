@@ -8,7 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-import hatchling.builders.wheel
+import pytest
 
 import cupy_ep as ep
 from tests.conftest import needs_nvrtc
@@ -59,7 +59,7 @@ def test_skipping_exit_handlers_keeps_the_exit_code_and_all_output():
 
 @needs_nvrtc
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    builder = hatchling.builders.wheel.WheelBuilder(str(ROOT))
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
     (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path)
     where = "from cupy_ep.plan.kernels import SOURCE_DIRECTORY; print(SOURCE_DIRECTORY)"

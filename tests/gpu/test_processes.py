@@ -8,11 +8,14 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cupy_ep as ep
 from cupy_ep.runtime.libraries import cupy
-from tests.host.support import ProcessRanks, RoundTrip, handles, small_config
+from tests import compare
+from tests.host.places import echo, tokens
+from tests.host.support import ProcessRanks, RoundTrip, handles, small_config, to_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -81,6 +84,26 @@ def overlap_two_buffers_across_nodes(group):
 
 def test_split_calls_cross_nodes():
     ep.spawn(overlap_two_buffers_across_nodes, 4)
+
+
+def make_buffers_in_a_reserve(group):
+    assert group.all_gather(bytes([group.rank])) == [b"\0", b"\1"]
+    assert group.ranks_per_node == 2
+    reserve, ids = group.reserve(64 << 20), to_gpu(np.array([[7 * (1 - group.rank), -1]] * 8))
+    x, far = to_gpu(tokens(group.rank)), small_config(ranks_per_node=1)
+    with ep.capture() as graph:
+        out = echo(near := ep.Buffer(group, small_config(), reserve=reserve), x, ids)
+        with pytest.raises(ep.Error, match="cannot be part of a capture"):
+            ep.Buffer(group, far, reserve=reserve)
+    graph.launch()
+    near.check()
+    compare.same_bits(out.get(), tokens(group.rank))
+    with ep.Buffer(group, far, reserve=reserve) as buffer:
+        compare.same_bits(echo(buffer, x, ids).get(), tokens(group.rank))
+
+
+def test_a_buffer_is_made_in_a_capture_only_if_the_reserve_has_its_nodes():
+    ep.spawn(make_buffers_in_a_reserve, 2)
 
 
 def keep_a_direct_result(group):

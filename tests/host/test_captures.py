@@ -14,6 +14,7 @@ from .places import (
     echo,
     first_expert,
     grab_free_memory,
+    in_a_new_thread,
     settled,
     to_torch,
     tokens,
@@ -132,12 +133,17 @@ def test_a_call_on_a_stream_outside_the_capture_is_refused(alone, torch, capture
     compare.same_bits(settled(out), tokens(0))
 
 
-def test_a_call_that_leaves_the_captured_stream_is_refused(alone):
+@every_capturer
+def test_a_capture_is_seen_from_other_streams_and_threads(alone, torch, capturer):
     x, ids = to_gpu(tokens(0)), first_expert()
-    with ep.capture():
+    with Recording(capturer, torch) as replay:
         got = alone.dispatch(x, ids)
-        with cupy.cuda.Stream(non_blocking=True), pytest.raises(ep.Error, match="has not ended"):
-            alone.combine(got.x, got.handle)
+        with pytest.raises(ep.Error, match="has not ended"):
+            in_a_new_thread(alone.combine, got.x, got.handle)
+        with pytest.raises(ep.Error, match="another stream or thread is capturing"):
+            in_a_new_thread(alone.check)
+    replay()
+    compare.same_bits(settled(got.x[:8]), tokens(0))
 
 
 @every_capturer

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -194,14 +195,17 @@ def test_the_longest_timeout_is_taken():
         RoundTrip(ranks, [8, 8]).load().run().verify()
 
 
-def test_ctrl_c_ends_a_check_and_the_wait_behind_it():
-    with ClusterRanks(small_config(timeout=300), 2) as ranks:
+@pytest.mark.parametrize("on_timeout", ["raise", "mask"])
+def test_ctrl_c_ends_a_check_and_the_wait_behind_it(on_timeout):
+    with ClusterRanks(small_config(timeout=300, on_timeout=on_timeout), 2) as ranks:
         trip = RoundTrip(ranks, [8, 8]).load().run()
         ranks.buffers[0].dispatch(*trip.inputs.of_rank(0)[:2])
         start, ctrl_c = time.monotonic(), threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
         with pytest.raises(KeyboardInterrupt):
             ctrl_c.start()
             ranks.check()
+        with pytest.raises(ep.Error):
+            trip.run()
         ranks.reset()
         assert time.monotonic() - start < 30
         trip.load().run().verify()
@@ -222,3 +226,31 @@ def test_the_load_adds_up_under_replay(ranks):
     came = [(np.concatenate(chosen[source::2]) < 4).any(axis=1).sum() for source in (0, 1)]
     assert ranks.buffers[0].statistics().tokens_per_source.get().tolist() == came
     assert not ranks.buffers[1].statistics().tokens_per_expert.get().any()
+
+
+def test_a_sized_dispatch_that_fails_after_its_send_cannot_be_made_again(alone):
+    x, ids = cupy.zeros((8, 256), "bfloat16"), cupy.zeros((8, 2), "int32")
+    with pytest.raises(ep.Error, match=r"allocator must return.*must reset"):
+        alone.dispatch(x, ids, sync=True, allocator=lambda shape, dtype: cupy.empty(shape, "int32"))
+    with pytest.raises(ep.Error, match="interrupted halfway"):
+        alone.dispatch(x, ids)
+
+
+def test_a_watchdog_may_mask_while_another_thread_calls():
+    with ClusterRanks(masking(), 4) as ranks:
+        trip, has_stopped = RoundTrip(ranks, [8] * 4, layout="batched"), threading.Event()
+        ranks.mask([1])
+
+        def keep_masking():
+            while not has_stopped.wait(1e-3):
+                ranks.mask([1])
+
+        with ThreadPoolExecutor(1) as pool:
+            watchdog = pool.submit(keep_masking)
+            try:
+                for _ in range(20):
+                    verify_without(trip.load().run(), 1)
+            finally:
+                has_stopped.set()
+        watchdog.result()
+        assert ranks.buffers[0].masked_ranks == [1]

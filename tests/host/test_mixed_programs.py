@@ -159,7 +159,7 @@ def send_nothing(patch):
 
     def launcher(gpu, launch, names):
         is_send = launch.kernel.name == "combine_sum"
-        return (lambda *arguments: None) if is_send else make(gpu, launch, names)
+        return (lambda addresses: lambda *where: None) if is_send else make(gpu, launch, names)
 
     patch.setattr(Gpu, "launcher", launcher)
 
@@ -168,10 +168,8 @@ def keep_the_first_addresses(patch):
     make = Launch.binder
 
     def binder(launch, names):
-        bind, first = make(launch, names), []
-        return lambda arguments: bind(
-            [*(first or first.extend(arguments) or first)[:-1], arguments[-1]]
-        )
+        bind, first = make(launch, names), {}
+        return lambda addresses: bind(first.setdefault("addresses", addresses))
 
     patch.setattr(Launch, "binder", binder)
 

@@ -23,6 +23,7 @@ from .places import (
     tokens,
 )
 from .support import ClusterRanks, RoundTrip, occupy, small_config, to_gpu
+from .test_arrays import OnlyInterface
 from .test_experts import weights
 
 PLACES = [*Recording.CAPTURERS, "torch stream", "cupy stream", "both streams"]
@@ -92,6 +93,54 @@ def test_pytorch_follows_a_call_that_met_its_tensors(alone, torch):
         got = alone.dispatch(x, ids)
         alone.combine(got.x, got.handle, out=out)
     compare.same_bits(settled(out.clone()), tokens(0))
+
+
+def test_cupys_own_work_on_a_result_or_a_handle_is_ordered(alone, torch):
+    x, ids = (to_torch(torch, array) for array in (to_gpu(tokens(0)), first_expert()))
+    got = alone.empty_dispatched(allocator=cupy.zeros)
+    y, saved = to_torch(torch, alone.dispatch(x, ids).x), cupy.zeros_like(got.handle.array)
+    alone.check()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        occupy_torch(torch, 50)
+        alone.dispatch(x, ids, out=got)
+        compare.same_bits(got.x[:8].get(), tokens(0))
+        occupy(50)
+        saved[...] = got.handle.array
+        compare.same_bits(settled(alone.combine(y, ep.Handle(saved, got.handle.facts))), tokens(0))
+
+
+def test_replays_and_waits_are_ordered_with_a_stream_that_an_array_names(alone):
+    source, ids = to_gpu(tokens(0)), first_expert()
+    x, out, own = (
+        cupy.zeros_like(source),
+        cupy.zeros_like(source),
+        cupy.cuda.Stream(non_blocking=True),
+    )
+    with own:
+        named_x, named_out = OnlyInterface(x), OnlyInterface(out)
+    with ep.capture() as graph:
+        got = alone.dispatch(named_x, ids)
+    alone.check()
+    with own:
+        occupy(50)
+        x[...] = source
+    graph.launch()
+    pending = alone.start_combine(got.x, got.handle, out=named_out)
+    occupy(50)
+    pending.wait()
+    compare.same_bits(out.get(own), tokens(0))
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("on_side_stream", [False, True])
+def test_a_view_of_a_large_workspace_does_not_make_the_host_wait(alone, on_side_stream):
+    ids, workspace = first_expert(), cupy.empty((600_000, 256), "bfloat16")
+    options = {"stream": cupy.cuda.Stream(non_blocking=True)} if on_side_stream else {}
+    echo(alone, workspace[:8], ids)
+    occupy(1000)
+    (done := cupy.cuda.Event()).record()
+    echo(alone, workspace[:8], ids, **options)
+    assert not done.done
 
 
 @pytest.mark.parametrize("hazard", ["read after write", "write after read"])

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from cupy_ep.plan.plans import START, Description
+from cupy_ep.plan.plans import Description
 
 from . import toolchain
 
@@ -55,7 +55,8 @@ def bound(make_plan, arrays, *facts):
     arrays = {name: array for name, array in arrays.items() if array is not None}
     plan = make_plan({name: describe(array) for name, array in arrays.items()}, *facts)
     for launch in plan.launches:
-        launch.binder([*arrays, START.name])([*map(address, arrays.values()), 0])
+        words = launch.binder([*arrays])([*map(address, arrays.values())])
+        ctypes.memmove(ctypes.byref(launch.params), words.tobytes(), ctypes.sizeof(launch.params))
     return plan
 
 

@@ -17,8 +17,6 @@ from .tools import random_bfloat16, require
 
 # Few enough that the GPU's queue never makes the host wait.
 _CALLS, _ROUNDS = 100, 20
-# Sets of inputs that are used in turn: more than a plan remembers the addresses of.
-_MANY_SETS = 200
 
 
 class HostTime(NamedTuple):
@@ -50,15 +48,16 @@ def measure(host: Host) -> list[HostTime]:
 
 def _inputs(case: Exchange, count: int, convert: Callable[[Any], Any]) -> list[list[Any]]:
     """Sets of tokens, ids, weights, and an array for the tokens that come back."""
-    x, ids = random_bfloat16((case.tokens, case.hidden), 0), cupy.asarray(case.routing(0))
-    arrays = x, ids, cupy.full(ids.shape, 1 / case.top_k, "float32"), cupy.zeros_like(x)
-    return [[convert(array.copy()) for array in arrays] for _ in range(count)]
+    x, ids = random_bfloat16((case.tokens + count, case.hidden), 0), cupy.asarray(case.routing(0))
+    weights, out = cupy.full(ids.shape, 1 / case.top_k, "float32"), cupy.zeros_like(x)
+    spans = [slice(first, first + case.tokens) for first in range(count)]
+    return [[*map(convert, (x[span], ids.copy(), weights.copy(), out[span]))] for span in spans]
 
 
 def _native_times(
     buffer: Buffer, case: Exchange, convert: Callable[[Any], Any]
 ) -> dict[str, float]:
-    got, sets = buffer.empty_dispatched(), _inputs(case, _MANY_SETS, convert)
+    got, sets = buffer.empty_dispatched(), _inputs(case, _CALLS * _ROUNDS, convert)
     y, handle, clock = convert(got.x), got.handle, _Clock(buffer)
 
     def with_out(suffix: str, used: list[list[Any]]) -> None:
@@ -66,9 +65,10 @@ def _native_times(
         clock.time("combine" + suffix, lambda x, i, w, o: buffer.combine(y, handle, out=o), used)
 
     # Two sets in turn, so that no call has the addresses of the one before.
-    with_out("", two := sets[:2])
+    with_out("", two := _inputs(case, 2, convert))
     with_out(", new addresses", sets)
-    for x, *_, out in sets:
+    for x, ids, weights, out in two:
+        buffer.combine(y, buffer.dispatch(x, ids, weights, out=got).handle, out=out)
         require((cupy.from_dlpack(out) == cupy.from_dlpack(x)).all(), "the tokens that came back")
     clock.split("dispatch", lambda x, i, w, _: buffer.start_dispatch(x, i, w, out=got), two)
     clock.split("combine", lambda x, i, w, o: buffer.start_combine(y, handle, out=o), two)

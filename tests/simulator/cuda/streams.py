@@ -114,6 +114,8 @@ class Queue:
 
 
 class Stream:
+    stream_id = 1  # As one of PyTorch's pool.
+
     def __init__(self, null=False, non_blocking=False, priority=0):
         self.ptr, self.device_id = 0, -1
         if not null:
