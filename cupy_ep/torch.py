@@ -99,7 +99,8 @@ def _needs_grad(rows: torch.Tensor, weights: torch.Tensor | None) -> bool:
 
 
 def _allocator(like: torch.Tensor) -> Callable[[tuple[int, ...], str], torch.Tensor]:
-    return lambda shape, dtype: like.new_empty(shape, dtype=getattr(torch, dtype))
+    # PyTorch parses a shape faster when it is spread out.
+    return lambda shape, dtype: like.new_empty(*shape, dtype=getattr(torch, dtype))
 
 
 def _with_versioned_weights(got: Dispatched) -> Dispatched:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import compress
 from typing import Any
 
 from ..plan.plans import Plan
 from ..runtime.arrays import contiguous_copy, is_tensor, new_array
-from ..runtime.bindings import OWN, Launches, bindings_for
+from ..runtime.bindings import OWN, bindings_for
+from ..runtime.devices import BoundLaunch
 from ..runtime.submission import Submission
 
 # From a shape and a dtype's name, a contiguous GPU array.
@@ -28,11 +28,6 @@ class Call:
         start: The number by which the kernels know a call that is split in two, else 0.
     """
 
-    endpoint: Any = None
-    start = 0
-    # Memory that the launches use, besides the arrays and the buffer.
-    _also_held: Any = None
-
     def __init__(
         self,
         work: Submission,
@@ -41,40 +36,39 @@ class Call:
         arrays: list[Any],
         facts: tuple[Any, ...],
         allocator: Allocator | None,
+        endpoint: Any = None,
+        share: Any = None,
     ) -> None:
+        """`share` is that of a direct result which the call uses."""
         if allocator is not None:
             check_allocator(allocator)
-        self.arrays, self._allocator = arrays, allocator
-        # What the work holds: the arrays, but those that came through a protocol as imported.
-        self._owners = arrays.copy()
-        buffer, given = self.endpoint and self.endpoint.identity, work.read(names, self._owners)
-        self._bindings = bindings_for(work.gpu, buffer, make_plan, names, given, facts)
+        self.arrays, self.endpoint, self.start = arrays, endpoint, 0
+        self._allocator, self._stream = allocator, work.stream.ptr
+        buffers, memory = ((endpoint.identity,), endpoint.memory) if endpoint else ((), None)
+        self._also_held: Any = memory, share
+        given, self._owners = work.read(names, arrays)
+        self._bindings = bindings_for(work.gpu, buffers, make_plan, names, given, facts)
         self.program = self._bindings.program
 
     def prepare(self, work: Submission) -> None:
         """All that can fail, apart from the launches themselves."""
         self.binding = binding = self._bindings[self._allocate(work) if self.program.new else ()]
-        self.footprint, self.to_copy, self.launches = (
-            binding.footprint,
-            binding.to_copy,
-            binding.launches,
-        )
-        self._stream, self._memory = work.stream.ptr, self.endpoint and self.endpoint.memory
+        self.footprint, self.to_copy = binding.footprint, binding.to_copy
+        self._launches = binding.launches
 
     def _allocate(self, work: Submission) -> tuple[Any, ...]:
         program, allocator = self.program, self._allocator
         if allocator is None:
             with work.as_cupys():
                 made = owners = [*map(new_array, program.storages)]
-            readings: Any = tuple(
-                [(OWN, getattr(one, "bytes", one).data.ptr, None) for one in made]
-            )
+            readings = tuple([(OWN, getattr(one, "bytes", one).data.ptr, 0, 0) for one in made])
         else:
             made = [allocator(shape, dtype) for shape, dtype, _ in program.storages]
-            readings = work.read(program.new_names, owners := made.copy())
+            readings, owners = work.read(program.new_names, made)
+        self._owners = self._owners.copy()
         for (index, spec), array, owner in zip(program.new, made, owners, strict=True):
-            self.arrays[index] = spec.within(array) if spec.column_stride else array
             self._owners[index] = owner
+            self.arrays[index] = spec.within(array) if spec.column_stride else array
         return readings
 
     def copy_inputs(self, work: Submission) -> None:
@@ -85,20 +79,26 @@ class Call:
                 array = operands[self.program.names[index]].array
                 copy = contiguous_copy(array, addresses[index], work.gpu.index)
                 self._also_held, addresses[index] = (self._also_held, copy), copy.data.ptr
-        self.to_copy, self.launches = (), Launches(self.program, addresses)
+        self.to_copy, self._launches = (), self.program.bound_to(addresses)
 
     def launch(self, work: Submission, part: int) -> None:
         stream = work.stream.ptr
-        for launch in self.launches.parts[part]:
+        for launch in self._launches[self.program.parts[part]]:
             launch(stream, self.start)
+
+    def phases(self) -> list[list[BoundLaunch]]:
+        return [self._launches[phase] for phase in self.program.phases]
 
     def held(self, work: Submission) -> tuple[Any, dict[int, int]]:
         """What has to stay alive for the launches that `work` has made, and its allocations."""
         is_plain = work.capture is None and work.stream.ptr == self._stream
-        chosen, allocations = self.binding.held(work.elsewhere if is_plain else None)
+        safe, allocations = self.binding.held(work.elsewhere if is_plain else None)
         if self._allocator is not None and work.is_torchs_capture:
-            chosen = [not is_tensor(owner) for owner in self._owners]
-        return ([*compress(self._owners, chosen)], self._also_held, self._memory), allocations
+            safe = [index for index, owner in enumerate(self._owners) if is_tensor(owner)]
+        held = [*self._owners, self._also_held]
+        for index in safe:
+            held[index] = None
+        return held, allocations
 
     def finish(self, work: Submission) -> Any:
         """After the last launch: the result."""

@@ -30,7 +30,7 @@ class CombineCall(_HomewardCall):
         allocator: Allocator | None,
         is_split: bool = False,
     ) -> None:
-        self.endpoint, second_bias = endpoint, None
+        second_bias = None
         count = tokens_in(handle, endpoint, work, out)
         if isinstance(bias, tuple):
             given = [one for one in bias if one is not None]
@@ -38,12 +38,14 @@ class CombineCall(_HomewardCall):
                 raise ValueError(f"bias must be an array or a pair, got {len(given)} arrays")
             bias, second_bias, *_ = *given, None, None
 
-        share = self._also_held = handle.facts.direct
+        share = handle.facts.direct
         is_direct = share and share.holds("y", work.address_of("y", y))
         direct = share.plan if is_direct else None
         facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), is_split
         arrays = [y, topk_weights, bias, second_bias, handle.array, out]
-        super().__init__(work, plan_combine, COMBINE_ARRAYS, arrays, facts, allocator)
+        super().__init__(
+            work, plan_combine, COMBINE_ARRAYS, arrays, facts, allocator, endpoint, share
+        )
 
 
 class CombineWeightsCall(_HomewardCall):
@@ -56,9 +58,8 @@ class CombineWeightsCall(_HomewardCall):
         out: Any,
         allocator: Allocator | None,
     ) -> None:
-        self.endpoint = endpoint
         count = tokens_in(handle, endpoint, work, out)
         arrays, facts = [values, handle.array, out], (endpoint.planner, handle.facts.form, count)
         super().__init__(
-            work, plan_combine_weights, COMBINE_WEIGHTS_ARRAYS, arrays, facts, allocator
+            work, plan_combine_weights, COMBINE_WEIGHTS_ARRAYS, arrays, facts, allocator, endpoint
         )

@@ -39,8 +39,7 @@ class DispatchCall(Call):
         is_split: bool = False,
     ) -> None:
         """`inputs` are the first of DISPATCH_ARRAYS, and `options` the fields of an Options."""
-        self.endpoint, self._out = endpoint, out
-        self._sync, self._zero_unused = bool(sync), bool(zero_unused)
+        self._out, self._sync, self._zero_unused = out, bool(sync), bool(zero_unused)
         if sync and work.capture:
             raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
         if sync and out is not None:
@@ -63,12 +62,22 @@ class DispatchCall(Call):
                 raise TypeError(f"out must be a Dispatched, got {type(out).__name__}")
             check_handle("out", out.handle, endpoint)
             _, form, _, share = out.handle.facts
-            outputs, self._also_held = _fields_of(out), share
+            outputs = _fields_of(out)
 
-        like = repeats, form, share and share.plan
-        facts = endpoint.planner, options, *like, self._zero_unused, self._sync, is_split
+        facts = (
+            endpoint.planner,
+            options,
+            repeats,
+            form,
+            share and share.plan,
+            self._zero_unused,
+            self._sync,
+            is_split,
+        )
         arrays = [*inputs, routing, *outputs]
-        super().__init__(work, plan_dispatch, DISPATCH_ARRAYS, arrays, facts, allocator)
+        super().__init__(
+            work, plan_dispatch, DISPATCH_ARRAYS, arrays, facts, allocator, endpoint, share
+        )
         for field in ("x", "scales") if share else ():
             name = f"out.{field}"
             operand = self.program.plan.operands.get(name)
@@ -101,22 +110,17 @@ class DispatchCall(Call):
         arrays[_HANDLE], arrays[-1] = self.arrays[_HANDLE], self.arrays[-1]
         facts = self.endpoint.planner, form, self._zero_unused
         try:
-            call = _SizedReceive(work, self.endpoint, arrays, facts, self._allocator)
+            call = Call(
+                work,
+                plan_sized_receive,
+                DISPATCH_ARRAYS,
+                arrays,
+                facts,
+                self._allocator,
+                self.endpoint,
+            )
             call.prepare(work)
         except (TypeError, ValueError) as error:
             raise Error(f"{error}. The tokens were sent, so all ranks must reset()") from error
         executor.receive(work, call, Start(self.start))
         return call
-
-
-class _SizedReceive(Call):
-    def __init__(
-        self,
-        work: Submission,
-        endpoint: Endpoint,
-        arrays: list[Any],
-        facts: tuple[Any, ...],
-        allocator: Allocator | None,
-    ) -> None:
-        self.endpoint = endpoint
-        super().__init__(work, plan_sized_receive, DISPATCH_ARRAYS, arrays, facts, allocator)

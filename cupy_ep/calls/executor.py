@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..runtime.bindings import BOTH, RECEIVE, SEND
+from ..runtime.programs import BOTH, RECEIVE, SEND
 from ..runtime.submission import Submission
 from .call import Call
 from .together import CallsTogether

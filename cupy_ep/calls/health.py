@@ -86,7 +86,7 @@ def statistics(endpoint: Endpoint, clear: bool, stream: Any) -> Statistics:
         with work.as_cupys():
             copy = new_array(ArraySpec((size,), "int64"))
         footprint = Footprint.of_array(copy.data.ptr, (0, copy.nbytes), True)
-        footprint.buffers.append(endpoint.identity)
+        footprint.buffers = (endpoint.identity,)
         work.awaits_host = endpoint.awaits_host
         work.order(footprint)
         runtime.memcpyAsync(

@@ -33,7 +33,7 @@ def empty_result(
         check_allocator(allocator)
     geometry, names = endpoint.geometry, ("x", "scales")
     with Submission(endpoint.gpu, "cupy_ep.empty_dispatched", None, x) as work:
-        kinds = zip(names, work.read(names, [x, scales]), strict=True)
+        kinds = zip(names, work.read(names, [x, scales])[0], strict=True)
         like_x, like_scales = (
             kind and describe(name, kind, work.gpu.index) for name, (kind, *_) in kinds
         )

@@ -31,7 +31,7 @@ class CallsTogether:
 
     def launch(self, work: Submission, part: int) -> None:
         """Always both parts. Every rank finishes a phase before any starts the next."""
-        phases = zip(*(call.launches.phases for call in self._calls), strict=True)
+        phases = zip(*(call.phases() for call in self._calls), strict=True)
         if self._side_streams:
             self._launch_side_by_side(work, phases)
             return

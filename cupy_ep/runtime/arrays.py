@@ -12,11 +12,11 @@ import numpy as np
 from ..plan.checks import dtype_name
 from ..plan.formats import ArraySpec
 from ..plan.plans import Description
-from ..plan.sizes import FP8
+from ..plan.sizes import FP8, ITEM_BYTES
 from .dlpack import CUDA_DEVICE_TYPES, Fp8Array, tensor_in
 from .exports import result_type
 from .libraries import cupy
-from .readings import OTHER, TORCH, Kind, Reading, read_cupy, read_tensor
+from .readings import NO_ARRAY, OTHER, TORCH, Kind, Reading, read_cupy, read_tensor
 
 
 class Imported:
@@ -31,6 +31,7 @@ class _Readers(dict[type, Callable[[Any], Reading]]):
 
     def __missing__(self, array_type: type) -> Callable[[Any], Reading]:
         known: list[tuple[Any, Any]] = [
+            (type(None), lambda _: NO_ARRAY),
             ((Imported, result_type()), attrgetter("_reading")),
             (cupy.ndarray, read_cupy),
             (Fp8Array, _read_fp8),
@@ -56,7 +57,7 @@ def is_tensor(array: Any) -> bool:
 
 
 def needs_import(array: Any) -> bool:
-    return array is not None and readers[type(array)] is _not_directly
+    return readers[type(array)] is _not_directly
 
 
 def interface_stream(array: Any) -> int | None:
@@ -68,7 +69,7 @@ def interface_stream(array: Any) -> int | None:
 
 @lru_cache(maxsize=1024)
 def describe(name: str, kind: Kind, device: int) -> Description:
-    framework, shape, dtype, item_bytes, strides, place = kind
+    framework, shape, dtype, strides, place = kind
     if framework == TORCH and place == -1:
         raise TypeError(f"{name} must be on the GPU, got a Tensor on the host")
     if place not in (None, device):
@@ -78,6 +79,9 @@ def describe(name: str, kind: Kind, device: int) -> Description:
     dtype = dtype.str if is_swapped else dtype_name(dtype)
     # UE8M0 scales are moved as the bytes that they are.
     dtype = "uint8" if dtype == "float8_e8m0fnu" else dtype
+    item_bytes = ITEM_BYTES.get(dtype, 1)  # No call takes any other dtype.
+    if framework == TORCH and strides:
+        strides = tuple(stride * item_bytes for stride in strides)
     return Description(tuple(shape), dtype, item_bytes, strides)
 
 
@@ -131,11 +135,7 @@ def _foreign_reading(
 ) -> Reading:
     strides = _unless_contiguous(shape, strides, item_bytes)
     first, end = Description(shape, "", item_bytes, strides).extent
-    return (
-        (OTHER, shape, dtype, item_bytes, strides, device),
-        address,
-        (address + first, end - first),
-    )
+    return (OTHER, shape, dtype, strides, device), address, address + first, end - first
 
 
 def _unless_contiguous(shape: tuple[int, ...], strides: Any, step: int) -> tuple[int, ...] | None:
@@ -158,6 +158,7 @@ def contiguous_copy(array: Description, address: int, device: int) -> Any:
 
 def new_array(spec: ArraySpec, pointer: Any = None) -> Any:
     """A contiguous one at `pointer`, or in new memory."""
-    if spec.dtype == FP8:
-        return Fp8Array(result_type()(spec.shape, "uint8", pointer))
-    return result_type()(spec.shape, spec.dtype, pointer)
+    shape, dtype, _ = spec
+    if dtype == FP8:
+        return Fp8Array(result_type()(shape, "uint8", pointer))
+    return result_type()(shape, dtype, pointer)

@@ -109,8 +109,9 @@ def open_captures() -> list[Capture]:
 
 def is_capturing(device: int) -> bool:
     """Whether this thread's current stream is, in CuPy or in PyTorch."""
-    current = cupy.cuda.get_current_stream(device), streams.of_torch(device)
-    return any(stream is not None and stream.ptr and stream.is_capturing() for stream in current)
+    current = streams.current_on(device)
+    both = current.cupys(), current.torchs()
+    return any(stream is not None and stream.ptr and stream.is_capturing() for stream in both)
 
 
 def release_dead_graphs() -> None:

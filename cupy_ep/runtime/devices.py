@@ -12,7 +12,7 @@ from ..plan.structs import START
 from . import captures
 from .compiler import cached_cubin
 from .libraries import checked, cupy, driver
-from .streams import RelaxedCapture
+from .streams import RelaxedCapture, current_on
 from .timeline import timeline_of
 from .waiting import Cancelling, wait_for_device
 
@@ -59,7 +59,8 @@ class Gpu:
                 f"cupy_ep needs sm_{OLDEST_ARCHITECTURE} or newer, "
                 f"and {self.name} is sm_{self.architecture}"
             )
-        self.timeline = timeline_of(index)
+        self.timeline, self.streams = timeline_of(index), current_on(index)
+        self.runtime = runtime  # Quicker to reach here than through CuPy.
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
 
         # See ptx::await_previous_kernel. Graphs can hold such launches from CUDA 12.3 on.

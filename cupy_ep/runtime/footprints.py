@@ -22,19 +22,23 @@ class Footprint:
 
     __slots__ = ("_edges", "buffers", "follows", "leads", "uses")
 
-    def __init__(self, buffers: Iterable[int] = (), follows: int = 0, leads: int = 0) -> None:
-        self.buffers, self.follows, self.leads = [*buffers], follows, leads
-        self.uses: list[tuple[Extents, Sequence[int]]] = []
-        self._edges: tuple[int, list[int], list[int]] = 0, [], []  # Of so many uses.
+    def __init__(
+        self,
+        buffers: tuple[int, ...] = (),
+        follows: int = 0,
+        leads: int = 0,
+        uses: list[tuple[Extents, Sequence[int]]] | None = None,
+    ) -> None:
+        self.buffers, self.follows, self.leads = buffers, follows, leads
+        self.uses = uses or []
+        self._edges: tuple[int, Sequence[int], Sequence[int]] = 0, (), ()  # Of so many uses.
 
     @classmethod
     def of_array(cls, address: int, extent: tuple[int, int], is_written: bool) -> Footprint:
-        footprint = cls()
-        footprint.uses.append(([(0, *extent, is_written)], [address]))
-        return footprint
+        return cls(uses=[([(0, *extent, is_written)], [address])])
 
     def add(self, other: Footprint) -> None:
-        self.buffers += [buffer for buffer in other.buffers if buffer not in self.buffers]
+        self.buffers += tuple(buffer for buffer in other.buffers if buffer not in self.buffers)
         self.uses += other.uses
         self.follows |= other.follows
         self.leads |= other.leads
@@ -47,7 +51,7 @@ class Footprint:
         (used, written), (their_used, their_written) = self._ranges(), other._ranges()
         return _intersect(written, their_used) or _intersect(used, their_written)
 
-    def _ranges(self) -> tuple[list[int], list[int]]:
+    def _ranges(self) -> tuple[Sequence[int], Sequence[int]]:
         # Not before they are needed, which on a single stream is never.
         # By their number, since another thread may be adding to a capture's.
         if (edges := self._edges)[0] != len(self.uses):
@@ -73,7 +77,7 @@ def _edges_of(ranges: Iterable[tuple[int, int, bool]]) -> list[int]:
     return edges
 
 
-def _intersect(some: list[int], others: list[int]) -> bool:
+def _intersect(some: Sequence[int], others: Sequence[int]) -> bool:
     few, many = (some, others) if len(some) < len(others) else (others, some)
     for start, end in zip(few[::2], few[1::2], strict=True):
         # Both ends must lie in the same gap.

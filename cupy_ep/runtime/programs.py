@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, reduce
-from itertools import compress
+from itertools import accumulate, compress, pairwise, starmap
 from operator import add, le, or_
 
 from ..plan.plans import Plan
 from ..plan.sizes import VECTOR_BYTES
 from .arrays import describe
-from .devices import Gpu, Launcher
+from .devices import BoundLaunch, Gpu, Launcher
 from .readings import CUPY, RESULT, Kind
 from .streams import RelaxedCapture
+
+SEND, RECEIVE, BOTH = range(3)
 
 
 class Program:
@@ -22,6 +24,7 @@ class Program:
         new: The place and the spec of each array that a call has to allocate.
         new_names, storages: Their names, and the contiguous arrays that hold them.
         extents, follows, leads: As in a Footprint, but for the frameworks of new arrays.
+        phases, parts: Which of its launches are each phase's, and those of SEND, RECEIVE and BOTH.
     """
 
     def __init__(
@@ -43,13 +46,19 @@ class Program:
             # in one queue, merely because a Dispatched holds CuPy arrays.
             is_field = name.endswith("handle") or "." in name
             self.leads |= 0 if is_field and framework == CUPY | RESULT else framework
+        edges = [0, *accumulate(map(len, (*plan.sends, *plan.receives)))]
+        self.phases = [*starmap(slice, pairwise(edges))]
+        first_receive = edges[len(plan.sends)]
+        self.parts = slice(first_receive), slice(first_receive, None), slice(None)
 
     @cached_property
-    def phases(self) -> list[list[Launcher]]:
+    def _launchers(self) -> list[Launcher]:
         """Loading can wait for running kernels, so all is loaded before a call's first launch."""
-        phases = *self.plan.sends, *self.plan.receives
         with RelaxedCapture():
-            return [[self._gpu.launcher(one, self.names) for one in phase] for phase in phases]
+            return [self._gpu.launcher(launch, self.names) for launch in self.plan.launches]
+
+    def bound_to(self, addresses: Sequence[int]) -> list[BoundLaunch]:
+        return [bind(addresses) for bind in self._launchers]
 
     def check_new(self, name: str, kind: Kind | None) -> None:
         """An array that a caller's allocator has made."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from .libraries import cupy, driver
@@ -33,7 +33,7 @@ def outlives_capture(stream: Any) -> bool:
     if not (isinstance(stream, cupy.cuda.ExternalStream) or hasattr(stream, "is_borrowed")):
         return True
     # PyTorch never destroys the streams of its pool. The id of any other is its address.
-    if (torchs := of_torch(cupy.cuda.runtime.getDevice())) is None or torchs.ptr != stream.ptr:
+    if current_on(cupy.cuda.runtime.getDevice()).torchs_pointer() != stream.ptr:
         return False
     return sys.modules["torch"].cuda.current_stream().stream_id != stream.ptr
 
@@ -55,16 +55,31 @@ def as_stream(stream: Any, device: int) -> Any:
     )
 
 
-def of_torch(device: int) -> Any | None:
-    """PyTorch's current stream, if this process uses PyTorch on a GPU."""
-    try:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.cuda.is_initialized():
+class CurrentStreams:
+    """Those of the calling thread, on one GPU. PyTorch's is None until it uses a GPU."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self.cupys: Callable[[], Any] = partial(cupy.cuda.get_current_stream, device)
+        self.torchs_pointer: Callable[[], int | None] = self._look_for_torch
+
+    def torchs(self) -> Any | None:
+        pointer = self.torchs_pointer()
+        return None if pointer is None else stream_at(pointer, self._device)
+
+    def _look_for_torch(self) -> int | None:
+        try:
+            torch = sys.modules.get("torch")
+            if torch is None or not torch.cuda.is_initialized():
+                return None
+        except AttributeError:  # Another thread is still importing it.
             return None
-    except AttributeError:  # Another thread is still importing it.
-        return None
-    # What PyTorch's own compiled code calls: the public way takes several microseconds.
-    return stream_at(torch._C._cuda_getCurrentRawStream(device), device)
+        # What PyTorch's own compiled code calls: the public way takes several microseconds.
+        self.torchs_pointer = partial(torch._C._cuda_getCurrentRawStream, self._device)
+        return self.torchs_pointer()
+
+
+current_on = cache(CurrentStreams)
 
 
 def new_event(stream: Any) -> Any:

@@ -12,10 +12,8 @@ from .arrays import imported, interface_stream, is_tensor, needs_import, readers
 from .captures import Capture, capture_of, maybe_open, open_captures
 from .devices import Gpu
 from .footprints import Footprint
-from .libraries import cupy, nvtx
-from .readings import CUPY, OTHER, TORCH
-
-_NO_ARRAY = None, 0, None  # In place of a Reading.
+from .libraries import nvtx
+from .readings import CUPY, NO_ARRAY, OTHER, TORCH
 
 
 class Submission:
@@ -34,25 +32,25 @@ class Submission:
 
     stream: Any
     capture: Capture | None
-    elsewhere = OTHER
-    awaits_host = False
-    named: tuple[Any, ...] = ()
-    _others: tuple[tuple[int, Any], ...] = ()  # Current streams besides the work's own.
-    _always_met = 0  # The frameworks that count even if none of the arrays is theirs.
 
     def __init__(self, gpu: Gpu, name: str, stream: Any, first: Any = None) -> None:
         """Without a `stream`, work goes where the framework of the `first` array puts its own."""
-        self.gpu, self._name, self.requested, self._first = gpu, name, stream, first
+        self.gpu, self.requested = gpu, stream
+        self._name, self._first = name, first
+        self.elsewhere, self.awaits_host = OTHER, False
+        self.named: tuple[Any, ...] = ()
         self.turns: list[Any] = []
         self.locks: list[Any] = []
+        self._others: tuple[tuple[int, Any], ...] = ()  # Current streams besides the work's own.
+        self._always_met = 0  # The frameworks that count even if none of the arrays is theirs.
 
     def __enter__(self) -> Submission:
-        runtime, gpu = cupy.cuda.runtime, self.gpu
-        self._outer_device = runtime.getDevice()
+        gpu = self.gpu
+        self._outer_device = gpu.runtime.getDevice()
         nvtx.RangePush(self._name)
         try:
-            runtime.setDevice(gpu.index)  # Even if it is current: a new thread has no context.
-            self._choose_stream(gpu.index, self._first)
+            gpu.runtime.setDevice(gpu.index)  # Even if it is current: a new thread has no context.
+            self._choose_stream(gpu, self._first)
             if gpu.timeline.is_due and self.capture is None:
                 gpu.timeline.retire()
         except BaseException:
@@ -65,24 +63,24 @@ class Submission:
             lock.release()
         nvtx.RangePop()
         if self._outer_device != self.gpu.index:
-            cupy.cuda.runtime.setDevice(self._outer_device)
+            self.gpu.runtime.setDevice(self._outer_device)
 
-    def _choose_stream(self, device: int, first: Any) -> None:
-        self._cupys = stream = cupys = cupy.cuda.get_current_stream(device)
-        self._torchs = torchs = streams.of_torch(device)
-        are_apart = torchs is not None and torchs.ptr != cupys.ptr
+    def _choose_stream(self, gpu: Gpu, first: Any) -> None:
+        self._cupys = stream = cupys = gpu.streams.cupys()
+        are_apart = gpu.streams.torchs_pointer() not in (None, cupys.ptr)
         if self.requested is not None:
-            stream = streams.as_stream(self.requested, device)
+            stream = streams.as_stream(self.requested, gpu.index)
         elif are_apart and is_tensor(first):
-            stream = torchs
+            stream = gpu.streams.torchs()
         elif needs_import(first) and (pointer := interface_stream(first)) is not None:
-            stream = streams.stream_at(pointer, device)
+            stream = streams.stream_at(pointer, gpu.index)
         self.stream, self.capture = stream, capture_of(stream)
         if are_apart or stream is not cupys:
-            self._meet([(CUPY, cupys)] + [(TORCH, torchs)] * (torchs is not None))
+            self._meet(cupys, gpu.streams.torchs())
 
-    def _meet(self, current: list[tuple[int, Any]]) -> None:
-        """Joins a capture on any of the frameworks' `current` streams, and notes the others."""
+    def _meet(self, cupys: Any, torchs: Any) -> None:
+        """Joins a capture on any of the frameworks' current streams, and notes the others."""
+        current = [(CUPY, cupys)] + [(TORCH, torchs)] * (torchs is not None)
         captures = [capture_of(stream) for _, stream in current]
         for (framework, stream), capture in zip(current, captures, strict=True):
             if capture is None or capture is self.capture:
@@ -101,33 +99,35 @@ class Submission:
                 if capture is self.capture:
                     self._others += ((framework, stream),)
         # A program that has put PyTorch on a stream of its own expects every call to be there.
-        if self.requested is None and self._torchs is not None and self._torchs.ptr:
+        if self.requested is None and torchs is not None and torchs.ptr:
             self._always_met = TORCH
 
     @property
     def is_torchs_capture(self) -> bool:
         """PyTorch's graphs keep their own memory valid, and reuse it from layer to layer."""
-        if self.capture is None or self.capture.is_ours or self._torchs is None:
+        if self.capture is None or self.capture.is_ours:
             return False
-        return capture_of(self._torchs) is self.capture
+        torchs = self.gpu.streams.torchs()
+        return torchs is not None and capture_of(torchs) is self.capture
 
-    def read(self, names: Sequence[str], arrays: list[Any]) -> tuple[Any, ...]:
-        """A Reading for each. An array that has to be imported is replaced in `arrays`."""
+    def read(self, names: Sequence[str], arrays: list[Any]) -> tuple[Any, list[Any]]:
+        """A Reading for each, and what keeps its memory: itself, unless it has to be imported."""
         try:
-            return tuple([_NO_ARRAY if one is None else readers[type(one)](one) for one in arrays])
+            found = [NO_ARRAY if one is None else readers[type(one)](one) for one in arrays]
+            return tuple(found), arrays
         except RuntimeError:
-            pass
-        return tuple(self._read_with_imports(names, arrays))
+            owners = arrays.copy()
+        return tuple(self._read_with_imports(names, owners)), owners
 
     def address_of(self, name: str, array: Any) -> int:
-        return self.read((name,), [array])[0][1]
+        return self.read((name,), [array])[0][0][1]
 
     def _read_with_imports(self, names: Sequence[str], arrays: list[Any]) -> Iterator[Any]:
         for index, (name, array) in enumerate(zip(names, arrays, strict=True)):
             if needs_import(array):
                 arrays[index] = array = self._import(name, array)
             try:
-                yield _NO_ARRAY if array is None else readers[type(array)](array)
+                yield readers[type(array)](array)
             except RuntimeError as error:  # From a sparse, nested or fake tensor.
                 raise TypeError(f"{name} must be a dense array: {error}") from None
 

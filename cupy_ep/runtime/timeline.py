@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -20,35 +19,39 @@ MOST_HELD_BYTES = 256 << 20
 # Calls that have finished are looked for only after this many bytes, since that takes a while. A
 # call adds a sixteenth of it to its own.
 _BYTES_BETWEEN_RETIREMENTS = 64 << 20
+_BYTES_OF_A_CALL = _BYTES_BETWEEN_RETIREMENTS // 16
 
 _PER_THREAD_STREAM = 2  # CUDA's name for a stream that each thread has of its own.
 
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    event: Any
-    footprint: Footprint
-    stream: Any
-    held: Any
-    allocations: Mapping[int, int]  # The sizes of those behind `held`, by address.
-    awaits_host: bool  # It cannot finish until this process has made other ranks' calls.
+# The event after a call, then the arguments of `record`. A class would cost each call 0.5 µs.
+Entry = tuple[Any, Any, Footprint, Any, Mapping[int, int], bool]
 
 
-class _Lane(deque[Entry]):
-    """One stream's entries, the oldest first."""
+class _Lane:
+    """One stream's entries, in the order of their events."""
 
-    # At least the bytes that they hold: it counts an allocation for each call that has it.
-    most_bytes = 0
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        # At least the bytes that they hold: it counts an allocation for each call that has it.
+        self.most_bytes = 0
 
-    def older_bytes(self) -> int:
-        """What would be freed if all calls but the latest were done, without the largest."""
+    def pop_finished(self) -> list[Entry]:
+        count = bisect_left(self.entries, True, key=lambda entry: not entry[0].done)
+        finished, self.entries = self.entries[:count], self.entries[count:]
+        return finished
+
+    def has_room(self) -> bool:
+        """Or cannot make any, since the host has yet to make the calls that its entries await."""
         allocations: dict[int, int] = {}
-        for entry in self:
-            allocations.update(entry.allocations)
-        for address in self[-1].allocations if self else ():
-            del allocations[address]
+        latest: Mapping[int, int] = {}
+        for *_, latest, _ in self.entries:
+            allocations.update(latest)
+        self.most_bytes = sum(allocations.values())
+        older = [size for address, size in allocations.items() if address not in latest]
         # The largest may well be a workspace that its owner keeps anyway.
-        return sum(allocations.values()) - max(allocations.values(), default=0)
+        return sum(older) - max(older, default=0) <= MOST_HELD_BYTES or any(
+            awaits_host for *_, awaits_host in self.entries
+        )
 
 
 class Timeline:
@@ -59,7 +62,7 @@ class Timeline:
     """
 
     def __init__(self) -> None:
-        self.is_due, self._recent_bytes = False, 0
+        self.is_due, self._all_bytes, self._due_at = False, 0, _BYTES_BETWEEN_RETIREMENTS
         self._lanes: dict[int, _Lane] = {}
         self._spare_events: list[Any] = []
         # Reentrant, since releasing an array can run any destructor. It is never held during a
@@ -70,14 +73,14 @@ class Timeline:
         """Makes `stream` wait for the calls on other streams that conflict with `footprint`."""
         if len(self._lanes) == (stream.ptr in self._lanes):
             return
-        own = _key(stream)
+        own = _key(stream.ptr)
         with self._lock:
             for key, lane in self._lanes.items():
                 if key == own:
                     continue
-                for entry in reversed(lane):
-                    if entry.footprint.conflicts_with(footprint):
-                        stream.wait_event(entry.event)
+                for event, _, earlier, *_ in reversed(lane.entries):
+                    if earlier.conflicts_with(footprint):
+                        stream.wait_event(event)
                         break
 
     def record(
@@ -88,22 +91,32 @@ class Timeline:
         allocations: Mapping[int, int],
         awaits_host: bool,
     ) -> None:
-        """Notes work that has just been enqueued. Waits if too much memory is held for it."""
+        """Notes work that has just been enqueued. Waits if too much memory is held for it.
+
+        Args:
+            allocations: The sizes of those behind `held`, by address.
+            awaits_host: The work cannot finish until this process has made other ranks' calls.
+        """
         try:
             event = self._spare_events.pop()
         except IndexError:
             event = cupy.cuda.Event(disable_timing=True)
-        event.record(stream)
-        key, nbytes = _key(stream), sum(allocations.values())
-        with self._lock:
-            if (lane := self._lanes.get(key)) is None:
-                lane = self._lanes[key] = _Lane()
-            lane.append(Entry(event, footprint, stream, held, allocations, awaits_host))
-            lane.most_bytes += nbytes
-            self._recent_bytes += nbytes + _BYTES_BETWEEN_RETIREMENTS // 16
-            self.is_due = self._recent_bytes >= _BYTES_BETWEEN_RETIREMENTS or len(self._lanes) > 1
-        if lane.most_bytes > MOST_HELD_BYTES and len(lane) > 1:
-            self._throttle(lane)
+        key, lanes, nbytes = _key(stream.ptr), self._lanes, sum(allocations.values())
+        while True:
+            earlier_bytes = self._all_bytes
+            event.record(stream)
+            with self._lock:
+                # Otherwise another thread's entry came between, perhaps with a later event.
+                if self._all_bytes == earlier_bytes:
+                    if (lane := lanes.get(key)) is None:
+                        lane = lanes[key] = _Lane()
+                    lane.entries.append((event, stream, footprint, held, allocations, awaits_host))
+                    lane.most_bytes += nbytes
+                    self._all_bytes += nbytes + _BYTES_OF_A_CALL
+                    self.is_due = self._all_bytes >= self._due_at or len(lanes) > 1
+                    break
+        if lane.most_bytes > MOST_HELD_BYTES and len(lane.entries) > 1:
+            poll_until(partial(self._has_room, lane))
 
     def retire(self) -> None:
         """Forgets the calls that have finished, and lets go of their arrays."""
@@ -111,33 +124,21 @@ class Timeline:
             return
         finished = []  # Destructors run after the lock is released.
         with self._lock, RelaxedCapture():
-            self.is_due, self._recent_bytes = False, 0
+            self.is_due, self._due_at = False, self._all_bytes + _BYTES_BETWEEN_RETIREMENTS
             for key, lane in [*self._lanes.items()]:
-                while lane and lane[0].event.done:
-                    finished.append(lane.popleft())
-                    self._spare_events.append(finished[-1].event)
-                if not lane:
+                finished += lane.pop_finished()
+                if not lane.entries:
                     del self._lanes[key]
+            self._spare_events += [entry[0] for entry in finished]
 
-    def _throttle(self, lane: _Lane) -> None:
-        while True:
-            with self._lock:
-                lane.most_bytes = lane.older_bytes()
-                if lane.most_bytes <= MOST_HELD_BYTES or any(one.awaits_host for one in lane):
-                    lane.most_bytes += sum(lane[-1].allocations.values()) if lane else 0
-                    return
-                oldest = lane[0]
-            poll_until(partial(self._has_retired, lane, oldest))
-
-    def _has_retired(self, lane: _Lane, entry: Entry) -> bool:
-        # Its event cannot tell: once any thread has retired it, that serves a later call.
+    def _has_room(self, lane: _Lane) -> bool:
+        self.retire()
         with self._lock:
-            self.retire()
-            return not lane or lane[0] is not entry
+            return lane.has_room()
 
 
-def _key(stream: Any) -> int:
-    return -threading.get_ident() if stream.ptr == _PER_THREAD_STREAM else stream.ptr
+def _key(stream: int) -> int:
+    return -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
 
 
 @cache

@@ -24,7 +24,6 @@ def weights(rng, config, count, intermediate):
         ({}, 512, {"capacity": 150}),
         ({"hidden": 8}, 8, {"quantize": "fp8"}),
         ({"hidden": 136, "dtype": "float16"}, 200, {"expert_alignment": 16, "quantize": "fp8"}),
-        pytest.param({"hidden": 2880, "num_experts": 70}, 72, {}, marks=pytest.mark.gpu),
     ],
 )
 def test_swiglu_in_a_graph_follows_the_counts(shape, intermediate, options):
@@ -44,6 +43,11 @@ def test_swiglu_in_a_graph_follows_the_counts(shape, intermediate, options):
             error = np.linalg.norm(result[used].astype("float32") - wanted, axis=1)
             assert (error <= 2**-7 * np.linalg.norm(wanted, axis=1)).all()
             assert (result[~used].view(np.uint8) == 0xFB).all()
+
+
+@pytest.mark.gpu
+def test_swiglu_with_wide_rows_and_many_experts():
+    test_swiglu_in_a_graph_follows_the_counts({"hidden": 2880, "num_experts": 70}, 72, {})
 
 
 def test_swiglu_names_bad_arguments(alone):

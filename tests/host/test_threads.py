@@ -10,7 +10,7 @@ from cupy_ep.runtime.libraries import cupy
 from tests import compare
 
 from .places import echo, first_expert, in_a_new_thread, settled, tokens
-from .support import small_config, to_gpu
+from .support import occupy, small_config, to_gpu
 
 
 def test_threads_may_take_turns(alone):
@@ -59,6 +59,27 @@ def test_two_threads_at_once_get_their_own_rows_or_an_error(buffers):
                 compare.same_bits(settled(out), tokens(number))
     for cluster in clusters:
         cluster.check()
+
+
+@pytest.mark.simulator
+def test_a_call_follows_two_threads_that_overtook_each_other_on_one_stream(monkeypatch):
+    first, second = (ep.LocalCluster(small_config(), 1).buffers[0] for _ in range(2))
+    shared, side = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    x, ids, late = [to_gpu(tokens(seed)) for seed in (0, 1)], first_expert(), []
+    record = cupy.cuda.Event.record
+    echo(first, x[0], ids).get()  # Loads the kernels, which takes longer than the delay.
+
+    def record_and_be_overtaken(event, stream):
+        record(event, stream)
+        if stream is shared:
+            monkeypatch.undo()
+            with shared:
+                occupy(200)
+            late.append(in_a_new_thread(second.dispatch, x[1], ids, stream=shared))
+
+    monkeypatch.setattr(cupy.cuda.Event, "record", record_and_be_overtaken)
+    early = first.dispatch(x[0], ids, stream=shared)
+    compare.same_bits(first.combine(late[0].x, early.handle, stream=side).get(), tokens(1))
 
 
 def test_a_new_thread_calls_and_replays_on_the_buffers_own_gpu():

@@ -39,19 +39,20 @@ class Tensor:
         return self.array.flags.c_contiguous
 
     def stride(self):
-        return [stride // self.itemsize for stride in self.array.strides]
+        return tuple(stride // self.itemsize for stride in self.array.strides)
 
     def data_ptr(self):
         return self.array.data.ptr if self._storage_bytes else 0
-
-    def storage_offset(self):
-        return (self.array.data.ptr - self.array.data.mem.ptr) // self.itemsize
 
     def untyped_storage(self):
         def resize_(nbytes):
             self._storage_bytes = nbytes
 
-        return SimpleNamespace(nbytes=lambda: self._storage_bytes, resize_=resize_)
+        return SimpleNamespace(
+            data_ptr=lambda: self.array.data.mem.ptr if self._storage_bytes else 0,
+            nbytes=lambda: self._storage_bytes,
+            resize_=resize_,
+        )
 
     def get_device(self):
         return self.array.data.device_id
