@@ -8,7 +8,7 @@ from typing import Any
 
 from .calls import executor
 from .calls.call import Allocator, Call
-from .plan.experts import SWIGLU_ARRAYS, plan_swiglu
+from .plan.experts import SWIGLU
 from .results import Dispatched
 from .runtime.arrays import is_tensor
 from .runtime.devices import current_gpu
@@ -56,5 +56,5 @@ def swiglu(
     gpu = current_gpu()
     arrays = [got.x, got.scales, got.counts, got.offsets, gate_up, down, out, None]
     with Submission(gpu, "cupy_ep.swiglu", stream, gate_up) as work:
-        call = Call(work, plan_swiglu, SWIGLU_ARRAYS, arrays, (gpu.sms,), allocator)
-        return executor.run(work, call)[SWIGLU_ARRAYS.index("out")]
+        call = Call(work, SWIGLU, arrays, (gpu.sms,), allocator)
+        return executor.run(work, call)[SWIGLU.arrays.index("out")]

@@ -5,7 +5,7 @@ from typing import Any
 from .calls import executor
 from .calls.call import Allocator, Call
 from .plan.checks import as_integer, check_integer
-from .plan.layout import LAYOUT_ARRAYS, plan_layout, split_counts
+from .plan.layout import LAYOUT, split_counts
 from .results import DispatchLayout
 from .runtime.devices import current_gpu
 from .runtime.submission import Submission
@@ -37,6 +37,6 @@ def get_dispatch_layout(
     shape = {"num_experts": num_experts, "num_ranks": num_ranks, "ranks_per_node": ranks_per_node}
     facts = sms, *map(as_integer, shape, shape.values())
     with Submission(gpu, "cupy_ep.get_dispatch_layout", stream, topk_idx) as work:
-        call = Call(work, plan_layout, LAYOUT_ARRAYS, [topk_idx, None, None], facts, allocator)
+        call = Call(work, LAYOUT, [topk_idx, None, None], facts, allocator)
         _, counts, in_rank = executor.run(work, call)
     return DispatchLayout(**split_counts(counts, num_experts, num_ranks), token_in_rank=in_rank)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..plan.plans import Plan
+from ..plan.plans import Operation
 from ..runtime.arrays import contiguous_copy, is_tensor, new_array
 from ..runtime.bindings import OWN, bindings_for
 from ..runtime.devices import BoundLaunch
 from ..runtime.submission import Submission
+from ..runtime.timeline import Allocations
 
 # From a shape and a dtype's name, a contiguous GPU array.
 Allocator = Callable[[tuple[int, ...], str], Any]
@@ -24,30 +25,30 @@ class Call:
     """Making one checks the arguments. The executor does the rest.
 
     Attributes:
-        arrays: By their place in the program's names. `prepare` fills in those that are new.
+        arrays: By their place in the operation's. `prepare` fills in those that are new.
         start: The number by which the kernels know a call that is split in two, else 0.
     """
 
     def __init__(
         self,
         work: Submission,
-        make_plan: Callable[..., Plan],
-        names: tuple[str, ...],
+        operation: Operation,
         arrays: list[Any],
         facts: tuple[Any, ...],
         allocator: Allocator | None,
         endpoint: Any = None,
         share: Any = None,
+        known: tuple[Any, ...] = (),
     ) -> None:
-        """`share` is that of a direct result which the call uses."""
+        """`share` is that of a direct result which the call uses. For `known` see `work.read`."""
         if allocator is not None:
             check_allocator(allocator)
         self.arrays, self.endpoint, self.start = arrays, endpoint, 0
         self._allocator, self._stream = allocator, work.stream.ptr
         buffers, memory = ((endpoint.identity,), endpoint.memory) if endpoint else ((), None)
         self._also_held: Any = memory, share
-        given, self._owners = work.read(names, arrays)
-        self._bindings = bindings_for(work.gpu, buffers, make_plan, names, given, facts)
+        given, self._owners = work.read(operation.arrays, arrays, known)
+        self._bindings = bindings_for(work.gpu, buffers, operation, given, facts)
         self.program = self._bindings.program
 
     def prepare(self, work: Submission) -> None:
@@ -89,7 +90,7 @@ class Call:
     def phases(self) -> list[list[BoundLaunch]]:
         return [self._launches[phase] for phase in self.program.phases]
 
-    def held(self, work: Submission) -> tuple[Any, dict[int, int]]:
+    def held(self, work: Submission) -> tuple[Any, Allocations]:
         """What has to stay alive for the launches that `work` has made, and its allocations."""
         is_plain = work.capture is None and work.stream.ptr == self._stream
         safe, allocations = self.binding.held(work.elsewhere if is_plain else None)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..plan.calls import COMBINE_ARRAYS, COMBINE_WEIGHTS_ARRAYS, plan_combine, plan_combine_weights
+from ..plan.calls import COMBINE, COMBINE_WEIGHTS
 from ..runtime.submission import Submission
 from .call import Allocator, Call
 from .endpoint import Endpoint
@@ -43,9 +43,7 @@ class CombineCall(_HomewardCall):
         direct = share.plan if is_direct else None
         facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), is_split
         arrays = [y, topk_weights, bias, second_bias, handle.array, out]
-        super().__init__(
-            work, plan_combine, COMBINE_ARRAYS, arrays, facts, allocator, endpoint, share
-        )
+        super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
 
 
 class CombineWeightsCall(_HomewardCall):
@@ -60,6 +58,4 @@ class CombineWeightsCall(_HomewardCall):
     ) -> None:
         count = tokens_in(handle, endpoint, work, out)
         arrays, facts = [values, handle.array, out], (endpoint.planner, handle.facts.form, count)
-        super().__init__(
-            work, plan_combine_weights, COMBINE_WEIGHTS_ARRAYS, arrays, facts, allocator, endpoint
-        )
+        super().__init__(work, COMBINE_WEIGHTS, arrays, facts, allocator, endpoint)

@@ -6,22 +6,25 @@ from operator import attrgetter
 from typing import Any
 
 from ..errors import Error
-from ..plan.calls import DISPATCH_ARRAYS, DISPATCH_OUTPUTS, plan_dispatch, plan_sized_receive
+from ..plan.calls import DISPATCH, SIZED_RECEIVE
 from ..plan.checks import as_integer
 from ..plan.formats import RESULT_FIELDS, ResultFormat
 from ..plan.sizes import ROWS_NEEDED_OFFSET
 from ..results import Dispatched, Handle, HandleFacts
+from ..runtime.readings import NO_ARRAY, RESULT, of_results
 from ..runtime.submission import Submission
 from ..runtime.waiting import wait_for_stream
 from . import executor
 from .call import Allocator, Call
+from .direct import DirectShare
 from .endpoint import Endpoint
 from .handles import check_handle, note_dispatch, tokens_in
 from .turns import WHOLE, Start
 
-_fields_of = attrgetter(*RESULT_FIELDS, "handle.array")
-_NO_OUTPUTS = (None,) * len(DISPATCH_OUTPUTS)
-_HANDLE, _FIRST_OUTPUT = DISPATCH_ARRAYS.index("handle"), DISPATCH_ARRAYS.index("out.x")
+_outputs_of = attrgetter("handle.array", *RESULT_FIELDS)
+_NO_OUTPUTS = (None,) * (1 + len(RESULT_FIELDS))
+_NO_READINGS: Any = (NO_ARRAY,) * len(_NO_OUTPUTS)
+_HANDLE, _NEW_HANDLE, _FIRST_FIELD = map(DISPATCH.arrays.index, ("handle", "out.handle", "out.x"))
 
 
 class DispatchCall(Call):
@@ -38,8 +41,9 @@ class DispatchCall(Call):
         allocator: Allocator | None,
         is_split: bool = False,
     ) -> None:
-        """`inputs` are the first of DISPATCH_ARRAYS, and `options` the fields of an Options."""
-        self._out, self._sync, self._zero_unused = out, bool(sync), bool(zero_unused)
+        """`inputs` are the first of DISPATCH's arrays, and `options` the fields of an Options."""
+        sync, zero_unused = bool(sync), bool(zero_unused)
+        self._out, self._sync, self._zero_unused = out, sync, zero_unused
         if sync and work.capture:
             raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
         if sync and out is not None:
@@ -53,7 +57,7 @@ class DispatchCall(Call):
             )
 
         repeats = routing = form = share = None
-        outputs = _NO_OUTPUTS
+        outputs, known = _NO_OUTPUTS, _NO_READINGS
         if handle is not None:
             count = tokens_in(handle, endpoint, work, inputs[0])
             repeats, routing = (handle.facts.form, count), handle.array
@@ -62,37 +66,36 @@ class DispatchCall(Call):
                 raise TypeError(f"out must be a Dispatched, got {type(out).__name__}")
             check_handle("out", out.handle, endpoint)
             _, form, _, share = out.handle.facts
-            outputs = _fields_of(out)
+            outputs, known = _outputs_of(out), of_results.get(out)
 
-        facts = (
-            endpoint.planner,
-            options,
-            repeats,
-            form,
-            share and share.plan,
-            self._zero_unused,
-            self._sync,
-            is_split,
-        )
-        arrays = [*inputs, routing, *outputs]
-        super().__init__(
-            work, plan_dispatch, DISPATCH_ARRAYS, arrays, facts, allocator, endpoint, share
-        )
-        for field in ("x", "scales") if share else ():
+        direct, arrays = share and share.plan, [*inputs, routing, *outputs]
+        facts = endpoint.planner, options, repeats, form, direct, zero_unused, sync, is_split
+        super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
+        if known is None:
+            self._remember(out)
+        if share:
+            self._require_own_arrays(share)
+
+    def _remember(self, out: Dispatched) -> None:
+        readings = self._bindings.given[_FIRST_FIELD:]
+        are_ours = all(kind is None or kind[0] & RESULT for kind, *_ in readings)
+        of_results[out] = readings if are_ours else ()
+
+    def _require_own_arrays(self, share: DirectShare) -> None:
+        for field in ("x", "scales"):
             name = f"out.{field}"
             operand = self.program.plan.operands.get(name)
-            address = self._bindings.given[DISPATCH_ARRAYS.index(name)][1]
-            if share and operand and operand.array.nbytes and not share.holds(field, address):
+            address = self._bindings.given[DISPATCH.arrays.index(name)][1]
+            if operand and operand.array.nbytes and not share.holds(field, address):
                 raise ValueError(f"{name} must be the direct result's own array, got another")
 
     def finish(self, work: Submission) -> Dispatched:
         result, tokens = self._out, self.program.plan.operands["x"].array.shape[0]
         if result is None:
             call = self._receive_exactly(work) if self._sync else self
-            *fields, routing = call.arrays[_FIRST_OUTPUT:]
             facts = HandleFacts(self.endpoint.identity, call.program.plan.form, tokens, None)
-            by_name = dict(zip(RESULT_FIELDS, fields, strict=True))
-            result = Dispatched(**by_name, handle=Handle(routing, facts))
+            by_name = dict(zip(RESULT_FIELDS, call.arrays[_FIRST_FIELD:], strict=True))
+            result = Dispatched(**by_name, handle=Handle(call.arrays[_NEW_HANDLE], facts))
         note_dispatch(result.handle, tokens, work)
         return result
 
@@ -104,21 +107,13 @@ class DispatchCall(Call):
         self.endpoint.require_peers()
         form: ResultFormat = self.program.plan.form
         if form.rows.layout != "batched":
-            needed = work.gpu.read_int(self.binding.addresses[-1] + ROWS_NEEDED_OFFSET)
+            needed = work.gpu.read_int(self.binding.addresses[_NEW_HANDLE] + ROWS_NEEDED_OFFSET)
             form = form._replace(rows=form.rows.resized(min(needed, form.rows.capacity)))
-        arrays = [None] * len(DISPATCH_ARRAYS)
-        arrays[_HANDLE], arrays[-1] = self.arrays[_HANDLE], self.arrays[-1]
+        arrays = [None] * len(DISPATCH.arrays)
+        arrays[_HANDLE], arrays[_NEW_HANDLE] = self.arrays[_HANDLE], self.arrays[_NEW_HANDLE]
         facts = self.endpoint.planner, form, self._zero_unused
         try:
-            call = Call(
-                work,
-                plan_sized_receive,
-                DISPATCH_ARRAYS,
-                arrays,
-                facts,
-                self._allocator,
-                self.endpoint,
-            )
+            call = Call(work, SIZED_RECEIVE, arrays, facts, self._allocator, self.endpoint)
             call.prepare(work)
         except (TypeError, ValueError) as error:
             raise Error(f"{error}. The tokens were sent, so all ranks must reset()") from error

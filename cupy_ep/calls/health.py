@@ -94,7 +94,7 @@ def statistics(endpoint: Endpoint, clear: bool, stream: Any) -> Statistics:
         )
         if clear:
             runtime.memsetAsync(counters, 0, copy.nbytes, work.stream.ptr)
-        work.record(footprint, [copy, endpoint.memory], {})
+        work.record(footprint, [copy, endpoint.memory])
     return Statistics(
         tokens_per_expert=copy[-experts:],
         tokens_per_source=copy[-experts - ranks : -experts],

@@ -7,6 +7,7 @@ from ..plan.constants import JUNCTION
 from ..runtime.footprints import Footprint
 from ..runtime.streams import forked
 from ..runtime.submission import Submission
+from ..runtime.timeline import Allocations
 from .call import Call
 
 
@@ -55,9 +56,9 @@ class CallsTogether:
         if work.capture:
             work.gpu.launch(JUNCTION.launch(1, unused=0), work.stream)
 
-    def held(self, work: Submission) -> tuple[Any, dict[int, int]]:
+    def held(self, work: Submission) -> tuple[Any, Allocations]:
         held, by_call = zip(*(call.held(work) for call in self._calls), strict=True)
-        return held, {address: size for sizes in by_call for address, size in sizes.items()}
+        return held, Allocations(one for sizes in by_call for one in sizes.items())
 
     def finish(self, work: Submission) -> list[Any]:
         return [call.finish(work) for call in self._calls]

@@ -9,23 +9,10 @@ from .checks import check_array
 from .direct import DirectMemory
 from .exchange import Planner, Sums, Tokens
 from .formats import RESULT_FIELDS, ArraySpec, Options, ResultFormat, result_arrays
-from .plans import Description, Operands, Plan
+from .plans import Description, Operands, Operation, Plan
 from .structs import Address, Argument
 
 Given = Mapping[str, Description]
-
-DISPATCH_OUTPUTS = (*(f"out.{field}" for field in RESULT_FIELDS), "out.handle")
-DISPATCH_ARRAYS = (
-    "x",
-    "topk_idx",
-    "topk_weights",
-    "scales",
-    "num_tokens",
-    "handle",
-    *DISPATCH_OUTPUTS,
-)
-COMBINE_ARRAYS = ("y", "topk_weights", "bias", "bias[1]", "handle", "out")
-COMBINE_WEIGHTS_ARRAYS = ("values", "handle", "out")
 
 
 def plan_dispatch(
@@ -154,3 +141,13 @@ def _result(
         for field in (*specs, "handle"):
             operands.required(f"out.{field}")
     return {field: operands.output(f"out.{field}", spec) for field, spec in specs.items()}
+
+
+_DISPATCH_ARRAYS = (
+    *("x", "topk_idx", "topk_weights", "scales", "num_tokens", "handle", "out.handle"),
+    *(f"out.{field}" for field in RESULT_FIELDS),
+)
+DISPATCH = Operation(plan_dispatch, _DISPATCH_ARRAYS)
+SIZED_RECEIVE = Operation(plan_sized_receive, _DISPATCH_ARRAYS)
+COMBINE = Operation(plan_combine, ("y", "topk_weights", "bias", "bias[1]", "handle", "out"))
+COMBINE_WEIGHTS = Operation(plan_combine_weights, ("values", "handle", "out"))

@@ -9,20 +9,9 @@ from .checks import Shaped, check_array
 from .constants import element_constants
 from .formats import ArraySpec
 from .kernels import Kernel, Launch
-from .plans import Description, Operands, Plan
+from .plans import Description, Operands, Operation, Plan
 from .sizes import FP8, SCALE_CHANNELS, VECTOR_BYTES, ceil_div
 from .structs import Address
-
-SWIGLU_ARRAYS = (
-    "got.x",
-    "got.scales",
-    "got.counts",
-    "got.offsets",
-    "gate_up",
-    "down",
-    "out",
-    "scratch",
-)
 
 # Four stages take 96 KiB: two blocks fit on an H100's SM, and one on any GPU from sm_80 on.
 _TILE_ROWS, _TILE_WEIGHTS, _STEP_VECTORS, _STAGES = 64, 128, 8, 4
@@ -141,3 +130,9 @@ def _matmul(
     return matmul_kernel(shape.dtype, *sizes, gated).launch(
         sms * _MATMUL_BLOCKS_PER_SM, groups=groups._asdict(), x=x, weights=weights, out=out
     )
+
+
+SWIGLU = Operation(
+    plan_swiglu,
+    ("got.x", "got.scales", "got.counts", "got.offsets", "gate_up", "down", "out", "scratch"),
+)

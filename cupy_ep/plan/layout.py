@@ -9,10 +9,8 @@ from .constants import node_constants, routing_constants
 from .formats import ArraySpec
 from .kernels import Kernel
 from .nodes import Nodes
-from .plans import Description, Operands, Plan
+from .plans import Description, Operands, Operation, Plan
 from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div
-
-LAYOUT_ARRAYS = ("topk_idx", "counts", "token_in_rank")
 
 _MAX_ROWS = 1 << 25  # So that every id's index fits in 31 bits.
 _THREADS = 1024
@@ -82,3 +80,6 @@ def split_counts(counts: Any, num_experts: int, num_ranks: int) -> dict[str, Any
         "tokens_per_rank": counts[num_experts:first_node],
         "tokens_per_node": counts[first_node:],
     }
+
+
+LAYOUT = Operation(plan_layout, ("topk_idx", "counts", "token_in_rank"))

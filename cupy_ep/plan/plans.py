@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .checks import check_array
@@ -64,6 +65,14 @@ class Plan(NamedTuple):
     @property
     def launches(self) -> list[Launch]:
         return [launch for phase in (*self.sends, *self.receives) for launch in phase]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A kind of call: `plan(given, *facts)`, and the names of all arrays that it can have."""
+
+    plan: Callable[..., Plan]
+    arrays: tuple[str, ...]
 
 
 class Operands(dict[str, Operand]):

@@ -5,17 +5,18 @@ Addresses tend to recur, since allocators reuse memory. No cache keeps an array 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from threading import get_ident
 from typing import Any
 
-from ..plan.plans import Plan
+from ..plan.plans import Operation
 from .arrays import describe
 from .devices import Gpu
 from .footprints import Footprint
 from .programs import Program
 from .readings import TORCH, Kind, Reading
+from .timeline import Allocations
 
 # An array that a call uses is held until the GPU is done with it, in case its memory belongs to
 # another stream. One in a larger allocation is held only if it may: that is, unless the call runs
@@ -63,10 +64,10 @@ class Binding:
         )
         self.to_copy = program.check_addresses(addresses)
         self.launches = program.bound_to(addresses)
-        self._held: dict[int | None, tuple[list[int], dict[int, int]]] = {}
+        self._held: dict[int | None, tuple[list[int], Allocations]] = {}
 
-    def held(self, elsewhere: int | None) -> tuple[list[int], dict[int, int]]:
-        """The places of the arrays not to hold, and the sizes of the others' allocations.
+    def held(self, elsewhere: int | None) -> tuple[list[int], Allocations]:
+        """The places of the arrays not to hold, and the others' allocations.
 
         A framework's pool reuses memory only for later work on its own stream. `elsewhere` has
         the frameworks for which that is not the call's, and is None if that cannot be relied on.
@@ -76,7 +77,7 @@ class Binding:
             if elsewhere is not None:
                 safe = [index for index, owner in self._loose.items() if not owner & elsewhere]
             readings = enumerate(self._readings)
-            sizes = {base: size for index, (_, _, base, size) in readings if index not in safe}
+            sizes = Allocations([reading[2:] for index, reading in readings if index not in safe])
             held = self._held[elsewhere] = safe, sizes
         return held
 
@@ -87,7 +88,7 @@ class Bindings(dict[tuple[Reading, ...], Binding]):
     __slots__ = ("_buffers", "given", "program")
 
     def __init__(
-        self, program: Program, buffers: tuple[int, ...], given: Sequence[Reading]
+        self, program: Program, buffers: tuple[int, ...], given: tuple[Reading, ...]
     ) -> None:
         self.program, self._buffers, self.given = program, buffers, given
 
@@ -104,20 +105,19 @@ class Bindings(dict[tuple[Reading, ...], Binding]):
 def bindings_for(
     gpu: Gpu,
     buffers: tuple[int, ...],
-    make_plan: Callable[..., Plan],
-    names: tuple[str, ...],
+    operation: Operation,
     given: tuple[Reading, ...],
     facts: tuple[Any, ...],
 ) -> Bindings:
-    """For `make_plan(arrays, *facts)`, which is not asked again for the same kinds and facts."""
+    """The operation is not planned again for the same kinds and facts."""
     try:
         # A thread has its own, since a launch's stream is rewritten in place.
-        return _cached_bindings(gpu, buffers, make_plan, names, given, facts, get_ident())
+        return _cached_bindings(gpu, buffers, operation, given, facts, get_ident())
     except TypeError:
         if _is_hashable(facts):
             raise
     # The plan has the better words for an argument that cannot even be a key.
-    return _new_bindings(_new_program, gpu, buffers, make_plan, names, given, facts, 0)
+    return _new_bindings(_new_program, gpu, buffers, operation, given, facts, 0)
 
 
 def _is_hashable(facts: Hashable) -> bool:
@@ -132,27 +132,25 @@ def _new_bindings(
     program_for: Callable[..., Program],
     gpu: Gpu,
     buffers: tuple[int, ...],
-    make_plan: Callable[..., Plan],
-    names: tuple[str, ...],
+    operation: Operation,
     given: tuple[Reading, ...],
     facts: tuple[Any, ...],
     thread: int,
 ) -> Bindings:
-    program = program_for(gpu, make_plan, names, tuple([one[0] for one in given]), facts, thread)
+    program = program_for(gpu, operation, tuple([one[0] for one in given]), facts, thread)
     return Bindings(program, buffers, given)
 
 
 def _new_program(
     gpu: Gpu,
-    make_plan: Callable[..., Plan],
-    names: tuple[str, ...],
+    operation: Operation,
     kinds: tuple[Kind | None, ...],
     facts: tuple[Any, ...],
     thread: int,
 ) -> Program:
-    pairs = zip(names, kinds, strict=True)
+    pairs = zip(operation.arrays, kinds, strict=True)
     given = {name: describe(name, kind, gpu.index) for name, kind in pairs if kind}
-    return Program(gpu, make_plan(given, *facts), names, kinds)
+    return Program(gpu, operation.plan(given, *facts), operation.arrays, kinds)
 
 
 _cached_program = lru_cache(_MOST_PROGRAMS)(_new_program)

@@ -14,7 +14,7 @@ from . import streams
 from .captures import capture_of
 from .footprints import Footprint
 from .libraries import cupy
-from .readings import read_result
+from .readings import of_results, read_result
 from .timeline import timeline_of
 
 _NO_ORDER = -1  # DLPack's stream for a consumer that needs none.
@@ -39,6 +39,7 @@ def result_type() -> Any:
         def __setattr__(self, name: str, value: Any) -> None:
             for cached in ("_reading", "_fp8_reading"):
                 self.__dict__.pop(cached, None)
+            of_results.clear()
             super().__setattr__(name, value)
 
         def _current_stream(self) -> Any:

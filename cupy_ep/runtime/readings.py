@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 # The frameworks, as bits of a set.
 CUPY, TORCH, OTHER = 1, 2, 4
@@ -35,6 +36,10 @@ NO_ARRAY: Any = _intern((None, 0, 0, 0))
 
 def read_result(array: Any, dtype: str | None = None) -> Any:
     return _intern(read_cupy(array, dtype, CUPY | RESULT))
+
+
+# For each Dispatched whose arrays are all of the class in exports.py, their readings.
+of_results: WeakKeyDictionary[Any, tuple[Reading, ...]] = WeakKeyDictionary()
 
 
 def read_tensor(tensor: Any) -> Reading:

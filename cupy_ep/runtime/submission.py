@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import Error
@@ -14,6 +14,7 @@ from .devices import Gpu
 from .footprints import Footprint
 from .libraries import nvtx
 from .readings import CUPY, NO_ARRAY, OTHER, TORCH
+from .timeline import NO_ALLOCATIONS, Allocations
 
 
 class Submission:
@@ -80,9 +81,13 @@ class Submission:
 
     def _meet(self, cupys: Any, torchs: Any) -> None:
         """Joins a capture on any of the frameworks' current streams, and notes the others."""
-        current = [(CUPY, cupys)] + [(TORCH, torchs)] * (torchs is not None)
-        captures = [capture_of(stream) for _, stream in current]
-        for (framework, stream), capture in zip(current, captures, strict=True):
+        current = [(CUPY, cupys, capture_of(cupys))]
+        if torchs is not None:
+            current.append((TORCH, torchs, capture_of(torchs)))
+            # A program that has put PyTorch on a stream of its own expects every call to be there.
+            if self.requested is None and torchs.ptr:
+                self._always_met = TORCH
+        for framework, stream, capture in current:
             if capture is None or capture is self.capture:
                 continue
             if self.capture or self.requested is not None:
@@ -93,14 +98,11 @@ class Submission:
                     "captured one"
                 )
             self.stream, self.capture = stream, capture
-        for (framework, stream), capture in zip(current, captures, strict=True):
+        for framework, stream, capture in current:
             if stream.ptr != self.stream.ptr:
                 self.elsewhere |= framework
                 if capture is self.capture:
                     self._others += ((framework, stream),)
-        # A program that has put PyTorch on a stream of its own expects every call to be there.
-        if self.requested is None and torchs is not None and torchs.ptr:
-            self._always_met = TORCH
 
     @property
     def is_torchs_capture(self) -> bool:
@@ -110,11 +112,17 @@ class Submission:
         torchs = self.gpu.streams.torchs()
         return torchs is not None and capture_of(torchs) is self.capture
 
-    def read(self, names: Sequence[str], arrays: list[Any]) -> tuple[Any, list[Any]]:
-        """A Reading for each, and what keeps its memory: itself, unless it has to be imported."""
+    def read(
+        self, names: Sequence[str], arrays: list[Any], known: tuple[Any, ...] = ()
+    ) -> tuple[Any, list[Any]]:
+        """A Reading for each, and what keeps its memory: itself, unless it has to be imported.
+
+        The readings of the last few may be `known`.
+        """
         try:
-            found = [NO_ARRAY if one is None else readers[type(one)](one) for one in arrays]
-            return tuple(found), arrays
+            others = arrays[: -len(known)] if known else arrays
+            found = [NO_ARRAY if one is None else readers[type(one)](one) for one in others]
+            return tuple(found) + known, arrays
         except RuntimeError:
             owners = arrays.copy()
         return tuple(self._read_with_imports(names, owners)), owners
@@ -170,7 +178,9 @@ class Submission:
                 streams.follow(self.stream, other)
         (self.capture or self.gpu).timeline.order(self.stream, footprint)
 
-    def record(self, footprint: Footprint, held: Any, allocations: Mapping[int, int]) -> None:
+    def record(
+        self, footprint: Footprint, held: Any, allocations: Allocations = NO_ALLOCATIONS
+    ) -> None:
         """After the last launch. `held` lives until the GPU is done, or as long as the graph."""
         for framework, other in self._others:
             is_led = framework & (footprint.leads | self._always_met)
@@ -180,7 +190,7 @@ class Submission:
             capture.kept.append(held)
             capture.footprint.add(footprint)
             capture.named |= {stream.ptr: stream for stream in self.named}
-            held, allocations = None, {}
+            held, allocations = None, NO_ALLOCATIONS
         (capture or self.gpu).timeline.record(
             self.stream, footprint, held, allocations, self.awaits_host
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -17,14 +17,27 @@ from .waiting import poll_until
 MOST_HELD_BYTES = 256 << 20
 
 # Calls that have finished are looked for only after this many bytes, since that takes a while. A
-# call adds a sixteenth of it to its own.
+# call counts for more than its own.
 _BYTES_BETWEEN_RETIREMENTS = 64 << 20
-_BYTES_OF_A_CALL = _BYTES_BETWEEN_RETIREMENTS // 16
+_BYTES_OF_A_CALL = _BYTES_BETWEEN_RETIREMENTS // 64
 
 _PER_THREAD_STREAM = 2  # CUDA's name for a stream that each thread has of its own.
 
+
+class Allocations(dict[int, int]):
+    """Sizes by address, and their sum."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, sizes: Iterable[tuple[int, int]]) -> None:
+        super().__init__(sizes)
+        self.nbytes = sum(self.values())
+
+
+NO_ALLOCATIONS = Allocations(())
+
 # The event after a call, then the arguments of `record`. A class would cost each call 0.5 µs.
-Entry = tuple[Any, Any, Footprint, Any, Mapping[int, int], bool]
+Entry = tuple[Any, Any, Footprint, Any, Allocations, bool]
 
 
 class _Lane:
@@ -43,7 +56,7 @@ class _Lane:
     def has_room(self) -> bool:
         """Or cannot make any, since the host has yet to make the calls that its entries await."""
         allocations: dict[int, int] = {}
-        latest: Mapping[int, int] = {}
+        latest = NO_ALLOCATIONS
         for *_, latest, _ in self.entries:
             allocations.update(latest)
         self.most_bytes = sum(allocations.values())
@@ -88,20 +101,20 @@ class Timeline:
         stream: Any,
         footprint: Footprint,
         held: Any,
-        allocations: Mapping[int, int],
+        allocations: Allocations,
         awaits_host: bool,
     ) -> None:
         """Notes work that has just been enqueued. Waits if too much memory is held for it.
 
         Args:
-            allocations: The sizes of those behind `held`, by address.
+            allocations: Those behind `held`.
             awaits_host: The work cannot finish until this process has made other ranks' calls.
         """
         try:
             event = self._spare_events.pop()
         except IndexError:
             event = cupy.cuda.Event(disable_timing=True)
-        key, lanes, nbytes = _key(stream.ptr), self._lanes, sum(allocations.values())
+        key, lanes, nbytes = _key(stream.ptr), self._lanes, allocations.nbytes
         while True:
             earlier_bytes = self._all_bytes
             event.record(stream)

@@ -18,7 +18,7 @@ from cupy_ep.plan.kernels import Launch
 from cupy_ep.runtime import streams
 from cupy_ep.runtime.devices import Gpu
 from cupy_ep.runtime.libraries import cupy
-from cupy_ep.runtime.timeline import Timeline
+from cupy_ep.runtime.timeline import NO_ALLOCATIONS, Timeline
 from tests import compare
 from tests.simulator.cuda import simulated_cuda
 from tests.simulator.cuda import torch as simulated_torch
@@ -183,7 +183,9 @@ FAULTS = {
     "a stale address": keep_the_first_addresses,
     "no wait for an earlier call": leaving_out(Timeline, "order"),
     "no wait for a framework's stream": leaving_out(streams, "follow"),
-    "no array held": lambda patch: patch.setattr(Call, "held", lambda call, work: (None, {})),
+    "no array held": lambda patch: patch.setattr(
+        Call, "held", lambda call, work: (None, NO_ALLOCATIONS)
+    ),
 }
 
 

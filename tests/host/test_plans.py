@@ -59,6 +59,10 @@ def test_a_repeat_is_refused_what_a_first_call_is(alone):
         alone.combine(got.x, got.handle, out=got.x[8:16])
     with pytest.raises(ValueError, match="layout must be"):
         alone.dispatch(x, ids, out=got, layout=["rank"])
+    got.source.shape = (2, -1)
+    with pytest.raises(ValueError, match=r"out\.source must have shape"):
+        alone.dispatch(x, ids, out=got)
+    got.source.shape = (-1,)
     alone.dispatch(x[:4], ids[:4], out=got)
     with pytest.raises(ValueError, match=r"out must have shape \[4, 256\]"):
         alone.combine(got.x, got.handle, out=out)

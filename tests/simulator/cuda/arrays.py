@@ -57,6 +57,11 @@ class ndarray(NDArrayOperatorsMixin):
             )
         raise AttributeError(name)
 
+    def __setattr__(self, name, value):
+        if name == "shape":
+            name, value = "host", self.host.reshape(value)
+        super().__setattr__(name, value)
+
     @property
     def _c_contiguous(self):
         return self.host.flags.c_contiguous
