@@ -60,7 +60,7 @@ def settle(endpoint: Endpoint) -> int:
     with Submission(endpoint.gpu, "cupy_ep.reset", None) as work:
         endpoint.claim(work)
         endpoint.gpu.synchronize("reset()", cancelling([endpoint]))
-        for launch in endpoint.planner.network.abandon():
+        for launch in endpoint.planner.network.quiet():
             endpoint.gpu.launch(launch, work.stream)
             wait_for_stream(work.stream)
         return endpoint.read_state().call

@@ -29,6 +29,7 @@ PHASES = ("dispatch", "combine")
 WAYS = ("to_peers", "to_relays", "from_relays")
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
+QUIET = Kernel("quiet", {"kThreads": 32}, links_nvshmem=True)
 
 
 class InPlace(NamedTuple):
@@ -83,7 +84,8 @@ def network_kernel(name: str, nodes: Nodes, nvshmem: bool) -> Kernel:
 
 
 def linked_kernels(nodes: Nodes) -> list[Kernel]:
-    return [network_kernel(name, nodes, True) for name in ("ship", "collect") if nodes.has_network]
+    kernels = [*(network_kernel(name, nodes, True) for name in ("ship", "collect")), QUIET]
+    return kernels if nodes.has_network else []
 
 
 def _exchange_kernel(name: str, geometry: Geometry, tuning: Tuning, **own: int) -> Kernel:

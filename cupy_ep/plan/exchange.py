@@ -112,7 +112,7 @@ class Planner:
         receive = self.dispatch_receive(path, form, arrays, routing, signature, zero_unused)
         return Steps(
             self._dispatch_sends(path, form, tokens, crossing, direct),
-            [*self.network.await_tokens(crossing, form.payload), [receive]],
+            [*self.network.await_tokens(crossing, form.payload), [receive, *self.network.quiet()]],
         )
 
     def dispatch_signature(
@@ -280,7 +280,8 @@ class Planner:
 
     def _homeward(self, send: Launch, crossing: Crossing, receive: Launch) -> Steps:
         sends = [send, *self.network.ship_replies(crossing)]
-        return Steps([sends], [*self.network.await_replies(crossing), [receive]])
+        receives = [*self.network.await_replies(crossing), [receive, *self.network.quiet()]]
+        return Steps([sends], receives)
 
     def _plain(self, name: str) -> Kernel:
         return constants.plain_kernel(name, self.geometry, self._tuning)

@@ -69,12 +69,9 @@ class Network:
             sums += [summing, *self._ships(crossing, is_last)]
         return [sums, *self._collect_all(crossing)]
 
-    def abandon(self) -> Phase:
-        """Ends the puts of a call whose receive will never run."""
-        if not self._geometry.nodes.has_network:
-            return []
-        crossing = Crossing("dispatch", "to_peers", {"dispatch": 0, "kind": 0}, 0)
-        return [self._collects(crossing, is_abandoned=True, wave=0, is_last_wave=True)]
+    def quiet(self) -> Phase:
+        """Follows a receive, or takes the place of one that will never run."""
+        return [constants.QUIET.launch(1, unused=0)] if self._ship.links_nvshmem else []
 
     def _relay_waves(self) -> list[tuple[int, bool]]:
         # Only the GPU knows how many tokens the other ranks have.
@@ -107,11 +104,9 @@ class Network:
             return []
         return [[self._collects(crossing, wave=0, is_last_wave=True)]]
 
-    def _collects(self, crossing: Crossing, is_abandoned: bool = False, **step: Any) -> Launch:
+    def _collects(self, crossing: Crossing, **step: Any) -> Launch:
         phase = constants.PHASES.index(crossing.phase)
-        return self._collect.launch(
-            1, **self._common(crossing), phase=phase, is_abandoned=is_abandoned, **step
-        )
+        return self._collect.launch(1, **self._common(crossing), phase=phase, **step)
 
     def _common(self, crossing: Crossing) -> dict[str, Any]:
         return {

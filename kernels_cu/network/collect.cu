@@ -10,15 +10,10 @@ struct Params {
   int phase;
   int wave;
   int is_last_wave;
-  int is_abandoned;  // By a reset: nobody is awaited, but this rank's puts have to end.
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads) collect(const __grid_constant__ Params p) {
   ptx::await_previous_kernel();
-  if (p.is_abandoned) {
-    if (threadIdx.x == 0) wire::finish_puts();
-    return;
-  }
 
   const Signals signals{{{p.self, p.self.state->call, p.signature.value()}}};
   const u32 waves = p.is_last_wave ? Signals::kWhole : p.wave + 1;
@@ -42,5 +37,4 @@ extern "C" __global__ void __launch_bounds__(kThreads) collect(const __grid_cons
       signals.lose(peer, signals.status().lost[relay], p.phase);
     }
   }
-  if (p.is_last_wave && threadIdx.x == 0) wire::finish_puts();
 }

@@ -1,78 +1,9 @@
-// Every put and signal, with the rules of NVSHMEM that they keep. docs/nodes.md lists those.
-//
-// Addresses at a peer are offsets from State::buffer_of[peer]. Under NVSHMEM that is this rank's
-// own buffer, which makes them symmetric addresses. A LocalCluster has no NVSHMEM, and copies
-// instead.
+// The signals that follow puts, and the wait for them.
 #pragma once
 
-#ifdef OVER_NVSHMEM
-// NVRTC cannot compile the umbrella headers of the releases that have this one.
-#if __has_include(<non_abi/nvshmem_build_options.h>)
-#include <non_abi/nvshmem_build_options.h>
-// The options come first.
-#include <device/nvshmem_defines.h>
-#include <device/nvshmemx_defines.h>
-#else
-#include <nvshmem.h>
-#include <nvshmemx.h>
-#endif
-#endif
-
-#include "common/piece.cuh"
+#include "network/wire.cuh"
+// NVSHMEM's headers come first.
 #include "exchange/flags.cuh"
-
-namespace wire {
-
-#ifdef OVER_NVSHMEM
-
-// The whole warp calls this. It returns before the source is read: see `finish_puts`.
-__device__ inline void put(char* to, const char* from, i64 bytes, int peer) {
-  nvshmemx_putmem_nbi_warp(to, from, bytes, peer);
-}
-
-// Pairs with `acquire`.
-__device__ inline void signal(u64* word, u64 value, int peer) {
-  // Only a fence keeps a signal from overtaking the puts, and the signal, before it.
-  nvshmem_fence();
-  nvshmemx_signal_op(reinterpret_cast<uint64_t*>(word), value, NVSHMEM_SIGNAL_SET, peer);
-}
-
-// A plain load of a signal is undefined.
-__device__ inline u64 look_at(u64* word) {
-  return nvshmem_signal_fetch(reinterpret_cast<uint64_t*>(word));
-}
-
-// A fetch says nothing about the data. A test that succeeds makes what the NIC wrote visible.
-__device__ inline void acquire(u64* word, u64 least) {
-  nvshmem_uint64_test(reinterpret_cast<uint64_t*>(word), NVSHMEM_CMP_GE, least);
-  // For a transport that puts by plain stores.
-  __threadfence_system();
-}
-
-// After this, the sources of all earlier puts may be overwritten.
-__device__ inline void finish_puts() { nvshmem_quiet(); }
-
-#else
-
-__device__ inline void put(char* to, const char* from, i64 bytes, int) {
-  using Stretch = Piece<8 * kLanes * sizeof(Vector), 8>;
-  constexpr int kBytes = Stretch::kRowUnits * sizeof(Vector);
-  i64 done = 0;
-  for (Stretch stretch; done + kBytes <= bytes; done += kBytes) {
-    stretch.load(from + done, 0);
-    stretch.store(to + done, 0);
-  }
-  for (done += lane_id(); done < bytes; done += kLanes) to[done] = from[done];
-}
-
-__device__ inline void signal(u64* word, u64 value, int) { ptx::store_release_system(word, value); }
-__device__ inline u64 look_at(u64* word) { return ptx::load_acquire_system(word); }
-__device__ inline void acquire(u64*, u64) {}
-__device__ inline void finish_puts() {}
-
-#endif
-
-}  // namespace wire
 
 // A signal is a flag whose last bits say how many of the relay's waves the data so far would fill.
 struct Signals : Flags {

@@ -17,10 +17,14 @@ pytestmark = needs_compiler
 
 WAYS = pytest.mark.parametrize("forward", [False, True], ids=["flat", "forwarded"])
 
+BEFORE_3_5 = Edit("wire.cuh", ">= 305", "< 305")
+NO_FENCE = Edit("wire.cuh", "  fence(peer);\n", "")
 BROKEN_RULES = {
-    "no fence": (False, Edit("network.cuh", "  nvshmem_fence();\n", "")),
-    "no fence, forwarded": (True, Edit("network.cuh", "  nvshmem_fence();\n", "")),
-    "no quiet": (False, Edit("network.cuh", "nvshmem_quiet();", "")),
+    "no fence": (False, NO_FENCE),
+    "no fence, forwarded": (True, NO_FENCE),
+    "another peer's fence": (False, Edit("wire.cuh", "  fence(peer);\n", "  fence(0);\n")),
+    "no quiet": (False, Edit("quiet.cu", "wire::finish_puts();", "")),
+    "no quiet, before 3.5": (False, BEFORE_3_5, Edit("wire.cuh", "nvshmem_quiet();", ";")),
 }
 
 
@@ -36,9 +40,9 @@ def run_8_nodes_of_8(seed, forward, *edits):
 
 
 @WAYS
-@pytest.mark.parametrize("seed", range(2))
-def test_8_nodes_of_8(seed, forward):
-    run_8_nodes_of_8(seed, forward)
+@pytest.mark.parametrize("seed, edits", [(0, ()), (1, ()), (2, (BEFORE_3_5,))])
+def test_8_nodes_of_8(seed, forward, edits):
+    run_8_nodes_of_8(seed, forward, *edits)
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)

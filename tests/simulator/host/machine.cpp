@@ -118,7 +118,7 @@ class Machine {
     network_.put_signal(rank(), peer, reinterpret_cast<u64*>(at_peer(flag, 8, peer)), value, add);
   }
 
-  void fence() { network_.fence(rank()); }
+  void fence(int peer) { network_.fence(rank(), peer); }
 
   void quiet() {
     thread_->quiet_point = network_.issued();
@@ -358,7 +358,7 @@ void step() { Machine::current->step(); }
 u64 poll(const u64* flag) { return Machine::current->poll(flag); }
 void signal(u64* flag, u64 value) { Machine::current->signal(flag, value); }
 u64 clock_after_poll() { return Machine::current->clock_after_poll(); }
-void fence() { Machine::current->fence(); }
+void fence(int peer) { Machine::current->fence(peer); }
 void quiet() { Machine::current->quiet(); }
 
 void put(void* to, const void* from, unsigned long bytes, int peer) {

@@ -41,7 +41,7 @@ void fence_bulk_copies();
 // NVSHMEM's operations, on addresses in the calling rank's symmetric heap.
 void put(void* to, const void* from, unsigned long bytes, int peer);
 void put_signal(unsigned long long* flag, unsigned long long value, bool add, int peer);
-void fence();
+void fence(int peer);
 void quiet();
 
 }  // namespace sim

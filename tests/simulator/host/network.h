@@ -11,25 +11,32 @@
 
 class Network {
  public:
-  Network(int ranks, std::mt19937_64& random) : fences_(ranks), random_(random) {}
+  Network(int ranks, std::mt19937_64& random)
+      : fences_(ranks, std::vector<long>(ranks)), random_(random) {}
 
   void put(int rank, int peer, char* to, const char* from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
       const size_t size = std::min(bytes - done, 1 + random_() % bytes);
-      packets_.push_back({rank, peer, fences_[rank], issued_++, to + done, from + done, size});
+      packets_.push_back(
+          {rank, peer, fences_[rank][peer], issued_++, to + done, from + done, size});
       done += size;
     }
   }
 
   void put_signal(int rank, int peer, unsigned long long* flag, unsigned long long value,
                   bool add) {
-    Packet packet{rank, peer, fences_[rank], issued_++, reinterpret_cast<char*>(flag)};
+    Packet packet{rank, peer, fences_[rank][peer], issued_++, reinterpret_cast<char*>(flag)};
     packet.signal = value;
     packet.adds = add;
     packets_.push_back(packet);
   }
 
-  void fence(int rank) { ++fences_[rank]; }
+  // Towards all peers, if `peer` is negative.
+  void fence(int rank, int peer) {
+    for (int other = 0; other < int(fences_.size()); ++other) {
+      fences_[rank][other] += peer < 0 || other == peer;
+    }
+  }
 
   long issued() const { return issued_; }
   bool is_idle() const { return packets_.empty(); }
@@ -66,7 +73,7 @@ class Network {
  private:
   struct Packet {
     int rank, peer;
-    long fences;  // That the rank had issued before this.
+    long fences;  // That the rank had issued towards the peer before this.
     long number;
     char* to;
     const char* from = nullptr;  // Until it has been read.
@@ -77,7 +84,7 @@ class Network {
   };
 
   std::vector<Packet> packets_;
-  std::vector<long> fences_;
+  std::vector<std::vector<long>> fences_;
   long issued_ = 0;
   std::mt19937_64& random_;
 };
