@@ -15,10 +15,13 @@ from .launcher import spawn
 from .layout import get_dispatch_layout
 from .plan.paths import Path
 from .results import Dispatched, DispatchLayout, Handle, Statistics
+from .runtime import environment as _environment
 from .runtime.dlpack import Fp8Array
 
 # isort: split
 from . import deep_ep  # Last, since it is built on the names above.
+
+_environment.give_cupy_a_cache()
 
 __version__ = "0.1.0"
 

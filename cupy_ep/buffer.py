@@ -256,11 +256,13 @@ class Buffer:
         A `direct` result lies in symmetric memory, so that peers write rows straight into it, and
         has a `y` for the experts' outputs. Making one is collective, with the same arguments.
         """
-        if direct and self._group is None:
-            raise Error("in a LocalCluster, direct results come from its own empty_dispatched")
         options = Options(layout, quantize, scale_format, scale_order, expert_alignment, capacity)
-        share = self._group._share if direct and self._group else None
-        return empty_result(self._endpoint, options, x, scales, share, allocator)
+        if not direct:
+            return empty_result(self._endpoint, options, x, scales, None, allocator)
+        if self._group is None:
+            raise Error("in a LocalCluster, direct results come from its own empty_dispatched")
+        with self._group._together("making a direct result", self.config.timeout):
+            return empty_result(self._endpoint, options, x, scales, self._group._share, allocator)
 
     def check(self) -> None:
         """Waits for the GPU, and raises what went wrong on it since the last check."""

@@ -90,17 +90,21 @@ def check_config(config: Any) -> None:
         raise TypeError(f"config must be a Config, got {type(config).__name__}")
 
 
-def no_room_for_direct(description: str, nbytes: int, results_on_gpu: int) -> Error:
+def no_room_for_direct(
+    description: str, nbytes: int, results_on_gpu: int, remedy: str = "free memory"
+) -> Error:
     return Error(
         f"the GPU has no room for {results_on_gpu} x {nbytes / 2**20:.0f} MiB of direct result "
-        f"({description}): lower capacity, or free memory"
+        f"({description}): lower capacity, or {remedy}"
     )
 
 
-def out_of_memory(config: Config, num_ranks: int, buffers_on_gpu: int) -> Error:
+def out_of_memory(
+    config: Config, num_ranks: int, buffers_on_gpu: int, remedy: str = "free memory"
+) -> Error:
     mebibytes = config.buffer_bytes(num_ranks) / 2**20
     return Error(
         f"the GPU has no room for {buffers_on_gpu} x {mebibytes:.0f} MiB of buffer. That grows "
         f"with max_tokens={config.max_tokens}, hidden={config.hidden} and the {num_ranks} ranks: "
-        "lower max_tokens and dispatch in chunks, or free memory"
+        f"lower max_tokens and dispatch in chunks, or {remedy}"
     )

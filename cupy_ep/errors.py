@@ -20,7 +20,7 @@ class CapacityError(Error):
 
 
 class PeerTimeoutError(Error):
-    """The peers in `ranks` did not answer within the config's timeout."""
+    """The peers in `ranks` did not answer in time. Of a step on the host, it is not known which."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

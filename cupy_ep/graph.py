@@ -44,7 +44,7 @@ class Graph:
                 endpoint.turn.started = seen(turn.started)
             for handle, tokens in recorded.fills.items():
                 note_run(handle, tokens)
-            work.record(recorded.footprint, None)
+            work.record(recorded.footprint, [endpoint.memory for endpoint in recorded.turns])
 
 
 @contextlib.contextmanager

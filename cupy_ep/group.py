@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import dataclasses
+import os
 import socket
+import sys
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .calls import health
 from .calls.endpoint import Endpoint, cancelling
+from .calls.turns import WHOLE
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
 from .plan.checks import check_integer
 from .plan.constants import linked_kernels
 from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
 from .plan.sizes import Geometry
-from .runtime import captures
-from .runtime.communicators import Communicator, as_communicator, gather, local_rank
-from .runtime.deadlines import attempt
-from .runtime.devices import choose_gpu, count_gpus
+from .runtime import bootstrap, captures, deadlines
+from .runtime.collectives import Collectives
+from .runtime.communicators import Communicator, as_communicator, launchers_local_rank, local_rank
+from .runtime.compiler import cached_cubin
+from .runtime.devices import choose_gpu, gpu_in_use
 from .runtime.libraries import cupy
+from .runtime.settings import Place
 from .runtime.streams import RelaxedCapture
-from .runtime.symmetric import Heap, Reserve
+from .runtime.symmetric import Heap, NoRoomError, Reserve
 
 _FIELDS_THAT_MAY_DIFFER = ("num_sms", "timeout")
-_SECONDS_TO_FINALIZE = 120
+# Hosts are further apart than kernels, so a short timeout does not hold for their meetings.
+_LEAST_SECONDS_TO_MEET = 5
 
 
 def init(comm: Any = None) -> Group:
@@ -50,27 +60,38 @@ class Group:
     """
 
     def __init__(self, comm: Communicator) -> None:
-        count_gpus()
         self.rank, self.size = comm.rank, comm.size
-        self._comm = comm
-        self._endpoints: list[Endpoint] = []
+        self._ranks = ranks = Collectives(comm)
+        self._endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
+        self._lost_peers: set[int] = set()  # Of buffers that have closed.
         self._buffers_made = 0
         self._in_step = True
         self._timeouts: set[float] = set()
 
-        host = socket.gethostname()
-        hosts = gather(comm, "starting", host)
-        self._gpu = choose_gpu(local_rank(comm, hosts))
-        place = [host, self._gpu.pci_address]
-        self._sharers = gather(comm, "choosing a GPU", place).count(place)
-        self._heap: Heap | None = Heap(comm, self._gpu, len(set(hosts)) == 1, self._sharers)
-        self.ranks_per_node = largest_node_size(self._heap.mapped)
+        # NCCL gathers on the current GPU, so there the choice cannot wait for a first gather.
+        if (early := getattr(comm, "gpu_for_gathering", None)) is not None:
+            ranks.device = choose_gpu(early).index
+        else:
+            ranks.device = gpu_in_use()
+        with ranks.together("starting"):
+            ranks.patience = deadlines.patience()
+            by_rank = ranks.gather("numbering", [socket.gethostname(), launchers_local_rank()])
+            self._gpu = gpu = choose_gpu(local_rank(self.rank, by_rank))
+            ranks.device = gpu.index
+            gpu.require_no_capture("init()")
+            self._places = [Place(*one) for one in ranks.gather("choosing GPUs", Place.of(gpu))]
+            heap = Heap.join(ranks, gpu, self._places)
+        heap.groups.add(self)
+        self._heap: Heap | None = heap
+        self._sharers = heap.sharers
+        self.ranks_per_node = largest_node_size(heap.mapped)
 
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, through the host. Collective."""
-        if not isinstance(data, bytes):
-            raise TypeError(f"data must be bytes, got {type(data).__name__}")
-        return [bytes.fromhex(own) for own in gather(self._comm, "in all_gather", data.hex())]
+        with self._ranks.together("gathering"):
+            if not isinstance(data, bytes):
+                raise TypeError(f"data must be bytes, got {type(data).__name__}")
+            return [bytes.fromhex(own) for own in self._ranks.gather("sharing", data.hex())]
 
     def reserve(self, nbytes: int, ranks_per_node: int | None = None) -> Reserve | None:
         """Memory set aside for `Buffer(reserve=)`, or None if there is no room. Collective.
@@ -79,40 +100,46 @@ class Group:
         `ranks_per_node`. Each takes its part for good: all is freed when the reserve has been
         dropped and its buffers closed.
         """
-        nbytes = check_integer("nbytes", nbytes, 0, None)
-        node_size = self.ranks_per_node if ranks_per_node is None else ranks_per_node
-        node_size = min(check_integer("ranks_per_node", node_size, 1, None), self.size)
-        heap = self._open_heap()
-        self._gpu.synchronize("reserve()")
-        nbytes = min(gather(self._comm, "reserving memory", nbytes))
-        with self._gpu.current():
-            if not nbytes or not (region := heap.allocate(nbytes, self._sharers)):
+        with self._together("reserving memory", None) as heap:
+            nbytes = check_integer("nbytes", nbytes, 0, None)
+            node_size = self.ranks_per_node if ranks_per_node is None else ranks_per_node
+            node_size = min(check_integer("ranks_per_node", node_size, 1, None), self.size)
+            self._gpu.synchronize("reserve()")
+            if not (nbytes := min(self._ranks.gather("comparing reserves", nbytes))):
+                return None
+            try:
+                region = heap.allocate(self._ranks, nbytes)
+            except NoRoomError:
                 return None
             cupy.cuda.runtime.memset(region.addresses[self.rank], 0, nbytes)
             self._admit(heap, nodes := Nodes(self.size, node_size))
-        self._gpu.synchronize("reserve()")
-        gather(self._comm, "finishing a reserve")
-        return Reserve(heap, region, nbytes, nodes)
+            self._gpu.synchronize("reserve()")
+            return Reserve(heap, region, nbytes, nodes)
 
     def close(self) -> None:
-        """Closes the group's buffers and, if `init` started it, NVSHMEM. Collective.
+        """Closes the group's buffers. Collective.
 
-        After a lost peer or an exception it is not: NVSHMEM is then left to the process's exit.
-        So it is, with a warning, if a rank does not come within the buffers' `timeout`.
+        NVSHMEM ends with the last group, if `init` started it and its memory is no longer used.
+        After a lost peer or an exception it is not collective, and NVSHMEM goes on running. So it
+        does, with a warning, if a rank does not come within the buffers' `timeout`.
         """
         if self._heap is None:
             return
-        self._gpu.synchronize("close()", cancelling(self._endpoints))
-        heap, self._heap = self._heap, None
-        for endpoint in self._endpoints:
+        heap, endpoints = self._heap, [*self._endpoints]
+        if not heap.is_stuck:
+            self._gpu.synchronize("close()", cancelling(endpoints))
+        self._heap = None
+        heap.groups.discard(self)
+        for endpoint in endpoints:
             endpoint.close()
-        if not self._in_step or any(endpoint.has_lost_peer for endpoint in self._endpoints):
+        if not self._in_step or self._lost_peers or heap.is_stuck:
             return
-        # The second step too can lack a rank: one that has just given up on the first.
-        patience = max(self._timeouts, default=Config.timeout)
-        problem = self._attempt(lambda: gather(self._comm, "closing"), patience)
-        if problem := problem or self._attempt(heap.close, _SECONDS_TO_FINALIZE):
-            warnings.warn(f"rank {self.rank} closed its group alone: {problem}", stacklevel=2)
+        try:
+            seconds = max(self._timeouts, default=Config.timeout)
+            with self._gpu.current(), self._ranks.together("closing", seconds):
+                heap.release(self._ranks)
+        except Exception as error:  # Also the communicator's own, if a rank has died.
+            warnings.warn(f"rank {self.rank} closed its group alone: {error}", stacklevel=2)
 
     def __enter__(self) -> Group:
         return self
@@ -122,92 +149,106 @@ class Group:
             self._give_up()
         self.close()
 
-    def _attempt(self, step: Callable[[], object], seconds: float) -> str | None:
-        def on_gpu() -> None:
-            self._gpu.enter()
-            step()
-
-        return attempt(on_gpu, seconds)
-
     def _give_up(self) -> None:
         """Stops waiting for the other ranks, on the GPU and in `close`."""
         self._in_step = False
-        for endpoint in self._endpoints:
+        for endpoint in [*self._endpoints]:
             endpoint.cancel_waits()
 
-    def _connect(self, config: Config, reserve: Reserve | None = None) -> Endpoint:
-        """Collective. Whatever goes wrong here, goes wrong on every rank.
-
-        A buffer that fits in `reserve` can be made during a capture, in which ranks cannot meet.
-        """
-        check_config(config)
+    @contextlib.contextmanager
+    def _together(self, step: str, timeout: float | None) -> Iterator[Heap]:
+        """A collective step, which all ranks have to reach within a buffer's `timeout`."""
         heap = self._open_heap()
-        if reserve is not None and not (isinstance(reserve, Reserve) and reserve.heap is heap):
-            raise ValueError(f"reserve must come from this group's reserve(), got {reserve!r}")
-        if not (reserve and captures.is_capturing(self._gpu.index)):
-            self._gpu.synchronize("making a Buffer")
-            fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
-            fields["the room in the reserve"] = reserve and reserve.room
-            _require_same("configs", self._comm, fields)
+        seconds = timeout and max(timeout, _LEAST_SECONDS_TO_MEET)
+        with self._gpu.current(), self._ranks.together(step, seconds):
+            if heap.is_stuck:
+                raise Error("NVSHMEM still waits for a rank that was lost: restart the processes")
+            yield heap
 
-        with self._gpu.current(), RelaxedCapture():
-            config = _with_nodes(config, heap.mapped)
-            nbytes = config.buffer_bytes(self.size)
-            if reserve and (
-                addresses := reserve.take(nbytes, Geometry.of(config, self.size).nodes)
-            ):
-                where = self._gpu, self.rank, addresses, reserve, self._sharers
-                endpoint = Endpoint(config, *where, nvshmem=True, is_zeroed=True)
-            else:
-                endpoint = self._allocate(heap, config, nbytes)
-        self._endpoints = [e for e in self._endpoints if not e.is_closed or e.has_lost_peer]
-        self._endpoints.append(endpoint)
+    def _connect(self, config: Config, reserve: Reserve | None = None) -> Endpoint:
+        """Collective, except during a capture for a buffer that fits in `reserve`."""
+        if reserve is not None and captures.is_capturing(self._gpu.index):
+            with self._gpu.current(), RelaxedCapture():
+                endpoint = self._new_endpoint(self._open_heap(), config, reserve, is_alone=True)
+        else:
+            timeout = config.timeout if isinstance(config, Config) else Config.timeout
+            # Its end also keeps any rank from sending before every rank's flags are zero.
+            with self._together("making a Buffer", timeout) as heap:
+                endpoint = self._new_endpoint(heap, config, reserve, is_alone=False)
+        self._endpoints.add(endpoint)
         self._timeouts.add(config.timeout)
         self._buffers_made = endpoint.number = self._buffers_made + 1
+        endpoint.lost_peers = self._lost_peers
         return endpoint
 
-    def _allocate(self, heap: Heap, config: Config, nbytes: int) -> Endpoint:
+    def _new_endpoint(
+        self, heap: Heap, config: Config, reserve: Reserve | None, *, is_alone: bool
+    ) -> Endpoint:
+        check_config(config)
+        if reserve is not None and not (isinstance(reserve, Reserve) and reserve.heap is heap):
+            raise ValueError(f"reserve must come from this group's reserve(), got {reserve!r}")
+        if not is_alone:
+            self._gpu.synchronize("making a Buffer")
+            fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
+            self._require_same("configs", fields | {"the reserve's room": reserve and reserve.room})
+
+        config = _with_nodes(config, heap.mapped)
+        nbytes, nodes = config.buffer_bytes(self.size), Geometry.of(config, self.size).nodes
+        if reserve and reserve.fits(nbytes, nodes):
+            where = self._gpu, self.rank, reserve.take(nbytes), reserve, self._sharers
+            return Endpoint(config, *where, nvshmem=True, is_zeroed=True)
+
         self._gpu.require_no_capture("making a Buffer")
-        region = heap.allocate(nbytes, self._sharers)
-        if region is None:
-            raise out_of_memory(config, self.size, self._sharers)
-        where = self._gpu, self.rank, region.addresses, region, self._sharers
-        endpoint = Endpoint(config, *where, nvshmem=True)
-        self._admit(heap, endpoint.geometry.nodes)
-        # No rank may send until every rank's flags are zero.
-        gather(self._comm, "finishing a buffer")
-        return endpoint
+        self._admit(heap, nodes)
+        try:
+            region = heap.allocate(self._ranks, nbytes)
+        except NoRoomError as remedy:
+            raise out_of_memory(config, self.size, self._sharers, str(remedy)) from None
+        return Endpoint(
+            config, self._gpu, self.rank, region.addresses, region, self._sharers, nvshmem=True
+        )
 
     def _admit(self, heap: Heap, nodes: Nodes) -> None:
-        """Collective. Not left to the first call, which may be captured: NVSHMEM synchronizes."""
-        modules, problem = [], None
-        try:
-            modules = [self._gpu.module_of(kernel) for kernel in linked_kernels(nodes)]
-        except Error as error:
-            problem = f"rank {self.rank}: {error}"
-        if problem := next(filter(None, gather(self._comm, "linking", problem)), None):
-            raise Error(problem)
-        for module in modules:
-            heap.admit(module)
+        """Not left to the first call, which may be captured: NVSHMEM synchronizes."""
+        kernels = linked_kernels(nodes)
+        with ThreadPoolExecutor() as pool:  # Each takes seconds, the first time.
+            [*pool.map(cached_cubin, kernels, [self._gpu.architecture] * len(kernels))]
+        for kernel in kernels:
+            heap.admit(self._gpu.module_of(kernel))
 
     def _reset(self, endpoint: Endpoint) -> None:
-        step = f"resetting buffer {endpoint.number}"
-        health.restart([endpoint], gather(self._comm, step, health.settle(endpoint)))
-        gather(self._comm, "finishing a reset")
+        # Ranks learn of a lost peer up to three timeouts apart.
+        timeout = endpoint.config.timeout * (3 if endpoint.has_lost_peer else 1)
+        with self._together(f"resetting buffer {endpoint.number}", timeout):
+            latest_calls = self._ranks.gather("comparing calls", health.settle(endpoint))
+            health.restart([endpoint], latest_calls)
+            endpoint.turn.started = WHOLE  # Until every rank is known to have restarted.
+        endpoint.turn.started = None
 
     def _share(self, description: str, nbytes: int) -> tuple[list[int], Any]:
-        """Collective: the memory of a direct result."""
-        heap = self._open_heap()
-        _require_same("direct results", self._comm, {"the format": description})
-        region = heap.allocate(nbytes, self._sharers, outlives_heap=True)
-        if region is None:
-            raise no_room_for_direct(description, nbytes, self._sharers)
+        """The memory of a direct result, inside `_together`."""
+        self._require_same("direct results", {"the format": description})
+        try:
+            region = self._open_heap().allocate(self._ranks, nbytes)
+        except NoRoomError as remedy:
+            raise no_room_for_direct(description, nbytes, self._sharers, str(remedy)) from None
         return region.addresses, region
 
     def _open_heap(self) -> Heap:
         if self._heap is None:
             raise Error("this group is closed")
         return self._heap
+
+    def _require_same(self, what: str, fields: dict[str, Any]) -> None:
+        by_rank, differences = self._ranks.gather(f"comparing {what}", fields), []
+        for name in fields:
+            values = [theirs[name] for theirs in by_rank]
+            if other := next((rank for rank, value in enumerate(values) if value != values[0]), 0):
+                differences.append(
+                    f"{name} is {values[0]!r} on rank 0 and {values[other]!r} on rank {other}"
+                )
+        if differences:
+            raise ConfigMismatchError(f"the ranks' {what} differ: {'; '.join(differences)}")
 
 
 def _with_nodes(config: Config, mapped: list[list[bool]]) -> Config:
@@ -224,13 +265,22 @@ def _with_nodes(config: Config, mapped: list[list[bool]]) -> Config:
     return config
 
 
-def _require_same(what: str, comm: Communicator, fields: dict[str, Any]) -> None:
-    by_rank, differences = gather(comm, f"comparing {what}", fields), []
-    for name in fields:
-        values = [theirs[name] for theirs in by_rank]
-        if other := next((rank for rank, value in enumerate(values) if value != values[0]), 0):
-            differences.append(
-                f"{name} is {values[0]!r} on rank 0 and {values[other]!r} on rank {other}"
-            )
-    if differences:
-        raise ConfigMismatchError(f"the ranks' {what} differ: {'; '.join(differences)}")
+# Registered on import, so that it runs after the program's own exit functions.
+@atexit.register
+def _end_with_the_process() -> None:
+    """Not collective, since the other ranks may have gone."""
+    start, heap = bootstrap.Start.latest, Heap.running
+    if (heap and heap.is_stuck) or not (owner := heap or start) or owner.process != os.getpid():
+        return
+    for group in [*heap.groups] if heap else ():
+        if hasattr(sys, "last_value"):  # The process ends by an exception.
+            group._give_up()
+        group._heap = None
+    try:
+        # The peers may need the calls that are still enqueued.
+        if heap:
+            heap.gpu.current().synchronize()
+    except RuntimeError:  # With a dead context, NVSHMEM would end the process with its own code.
+        return
+    if start:
+        start.stop_proxy()

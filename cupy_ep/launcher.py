@@ -42,9 +42,8 @@ def _rank_main(fn: Callable[..., Result], args: tuple[Any, ...], link: Link) -> 
     cupy.cuda.runtime.setDevice(link.rank % count_gpus())
     group = Group(link)
     link.interrupt = group._give_up
-    link.settle = group._gpu.current().synchronize
     result = fn(group, *args)
-    # The process ends without running destructors.
-    for endpoint in group._endpoints:
+    # Here, since a destructor that runs at the process's exit may no longer be able to warn.
+    for endpoint in [*group._endpoints]:
         endpoint.warn_of_unchecked_error()
     return result

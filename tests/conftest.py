@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cupy_ep.runtime.devices import why_no_gpu
+from tests.simulator.toolchain import workshop
 
 _quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=25, **_quiet)
@@ -19,14 +20,6 @@ needs_nvrtc = pytest.mark.skipif(
 )
 
 
-# For the processes that GPU tests start side by side. Without what NVSHMEM's own collectives need,
-# a rank takes 0.5 GiB and not 2.9.
-_FRUGAL = {
-    "NVSHMEM_DISABLE_NVLS": "1",
-    "NVSHMEM_DISABLE_NCCL": "1",
-    "NVSHMEM_MAX_TEAMS": "7",
-    "OMP_NUM_THREADS": "1",
-}
 # Many a GPU test starts up to eight processes.
 _MOST_GPU_WORKERS = 10
 
@@ -35,6 +28,7 @@ _MOST_GPU_WORKERS = 10
 def pytest_cmdline_main(config):
     """The whole suite, or all that `-m` selects, runs on every core."""
     option = config.option
+    workshop()  # Before any worker starts.
     if hasattr(config, "workerinput"):
         option.loadgroup = True  # A worker sees the command line, and not what is chosen below.
     elif getattr(option, "numprocesses", 0) is None and not (option.usepdb or option.file_or_dir):
@@ -62,6 +56,5 @@ def _turn_on_the_gpu(request):
     with open(__file__) as lock, pytest.MonkeyPatch.context() as patch:
         is_alone = request.node.get_closest_marker("whole_gpu")
         fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
-        for name, value in _FRUGAL.items():
-            patch.setenv(name, os.environ.get(name, value))
+        patch.setenv("OMP_NUM_THREADS", "1")  # For the processes that tests start side by side.
         yield

@@ -45,8 +45,8 @@ class Call:
             check_allocator(allocator)
         self.arrays, self.endpoint, self.start = arrays, endpoint, 0
         self._allocator, self._stream = allocator, work.stream.ptr
-        buffers, memory = ((endpoint.identity,), endpoint.memory) if endpoint else ((), None)
-        self._also_held: Any = memory, share
+        buffers = (endpoint.identity,) if endpoint else ()
+        self._memory, self._also_held = endpoint and endpoint.memory, share
         given, self._owners = work.read(operation.arrays, arrays, known)
         self._bindings = bindings_for(work.gpu, buffers, operation, given, facts)
         self.program = self._bindings.program
@@ -96,7 +96,9 @@ class Call:
         safe, allocations = self.binding.held(work.elsewhere if is_plain else None)
         if self._allocator is not None and work.is_torchs_capture:
             safe = [index for index, owner in enumerate(self._owners) if is_tensor(owner)]
-        held = [*self._owners, self._also_held]
+        # A Graph holds its buffers, and is refused once one is closed: so that frees the memory.
+        memory = None if work.capture and work.capture.is_ours else self._memory
+        held = [*self._owners, self._also_held, memory]
         for index in safe:
             held[index] = None
         return held, allocations

@@ -52,6 +52,7 @@ class Endpoint:
         self.geometry = Geometry.of(config, len(buffers))
         self.identity = next(_identities)
         self.number = 0  # Among its group's buffers.
+        self.lost_peers: set[int] = set()  # Its group's, to which it adds when it closes.
         self.direct_results = 0  # Made so far.
         self.turn = Turn()
         # Whether a call on this rank alone waits for calls that the same process has yet to make.
@@ -179,6 +180,7 @@ class Endpoint:
         """Enqueued work and graphs hold the memory for as long as they need it."""
         if self.memory:
             self.memory = ()
+            self.lost_peers.update(status.lost_ranks(self.status))
             self.warn_of_unchecked_error()
 
     def __del__(self) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from .. import Buffer, Config, Error, Group, init
+from .. import Buffer, Config, Error, init
 from .events import EventHandle, EventOverlap
 from .operations import Operation, current_stream, load_cupy, operation_for
 
@@ -28,9 +28,6 @@ def _enter_current_gpu() -> int:
 
 
 class Natives:
-    # A process has one NVSHMEM, which must outlive all DeepEP buffers.
-    _groups: ClassVar[list[Group]] = []
-    _open = 0
     # PyTorch's allocator may use a stream for as long as it has memory that was used there.
     _streams: ClassVar[list[Any]] = []
 
@@ -39,15 +36,13 @@ class Natives:
         cuda = load_cupy().cuda
         self.device = _enter_current_gpu()
         self.group = init(comm)
-        self._groups.append(self.group)
-        Natives._open += 1
         self.ranks_per_node = ranks_per_node or self.group.ranks_per_node
         self.kilohertz = cuda.runtime.deviceGetAttribute(
             cuda.runtime.cudaDevAttrClockRate, self.device
         )
         self._reserve = self.group.reserve(nbytes, self.ranks_per_node)
         self._timeout = timeout
-        self._buffers: list[Buffer] | None = []
+        self._is_closed = False
         self.side_stream = cuda.Stream(non_blocking=True, priority=-1)
         self._streams.append(self.side_stream)
         self._in_graphs: list[Any] = []
@@ -58,27 +53,20 @@ class Natives:
         config = Config(
             *shape, timeout=self._timeout, ranks_per_node=self.ranks_per_node, **options
         )
-        buffers = self._open_buffers()
-        buffers.append(Buffer(self.group, config, reserve=self._reserve))
-        return buffers[-1]
+        self._require_open()
+        return Buffer(self.group, config, reserve=self._reserve)
 
     def close(self) -> None:
-        if self._buffers is None:
-            return
-        for buffer in self._buffers:
-            buffer.close()
-        self._buffers = self._reserve = None
+        self._is_closed, self._reserve = True, None
+        self.group.close()
         self._in_flight.clear()
-        Natives._open -= 1
-        while self._groups and not Natives._open:
-            self._groups.pop().close()
 
     @contextlib.contextmanager
     def operation(
         self, arrays: tuple[Any, ...], previous_event: Any = None, is_async: bool = False
     ) -> Iterator[tuple[Operation, EventOverlap]]:
         """A call's first step. An asynchronous one runs beside what the caller enqueues next."""
-        self._open_buffers()
+        self._require_open()
         side_stream = self.side_stream if is_async else None
         op = operation_for(arrays[0], self.device, side_stream, self._in_graphs)
         if event := getattr(previous_event, "event", previous_event):
@@ -104,7 +92,6 @@ class Natives:
         if arrays:
             self._in_flight.append((event, arrays))
 
-    def _open_buffers(self) -> list[Buffer]:
-        if self._buffers is None:
+    def _require_open(self) -> None:
+        if self._is_closed:
             raise Error("this buffer was destroyed")
-        return self._buffers

@@ -1,6 +1,5 @@
 """The host-side all-gather with which ranks find each other, from whatever launched them."""
 
-import json
 import os
 import sys
 from typing import Any, Protocol
@@ -25,23 +24,21 @@ class Communicator(Protocol):
     def all_gather(self, data: bytes, /) -> list[bytes]: ...
 
 
-def gather(comm: Communicator, step: str, value: Any = None) -> list[Any]:
-    """Every rank's `value`, which travels as JSON. All ranks must be at the same `step`."""
-    replies = [json.loads(reply) for reply in comm.all_gather(json.dumps([step, value]).encode())]
-    for rank, (their_step, _) in enumerate(replies):
-        if their_step != step:
-            raise Error(f"rank {comm.rank} is {step}, but rank {rank} is {their_step}")
-    return [their_value for _, their_value in replies]
-
-
-def local_rank(comm: Communicator, hosts: list[str]) -> int:
-    """Collective. The launcher's, since a subgroup's own ranks say nothing about the other GPUs."""
+def launchers_local_rank() -> int | None:
     named = next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), "")
-    by_rank = gather(comm, "numbering a host's ranks", int(named) if named.isdecimal() else None)
-    here = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
-    numbers = {by_rank[rank] for rank in here} - {None}
+    return int(named) if named.isdecimal() else None
+
+
+def local_rank(rank: int, by_rank: list[tuple[str, int | None]]) -> int:
+    """From each rank's host and `launchers_local_rank`.
+
+    It is the launcher's, since a subgroup's own ranks say nothing about the other GPUs.
+    """
+    host, named = by_rank[rank]
+    here = [other for other, (their_host, _) in enumerate(by_rank) if their_host == host]
     # Processes that one launched task started have all inherited its number.
-    return by_rank[comm.rank] if len(numbers) == len(here) else here.index(comm.rank)
+    are_distinct = len({by_rank[other][1] for other in here} - {None}) == len(here)
+    return named if named is not None and are_distinct else here.index(rank)
 
 
 class _Alone:
@@ -64,6 +61,16 @@ class _Torch:
     def __init__(self, distributed: Any, group: Any) -> None:
         self._distributed, self._group = distributed, group
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+
+    @property
+    def gpu_for_gathering(self) -> int | None:
+        """Under NCCL, the local rank as far as it can be told without a gather."""
+        if any(name in self._distributed.get_backend(self._group) for name in ("gloo", "mpi")):
+            return None
+        if (bound := getattr(self._group, "bound_device_id", None)) is not None:
+            return bound.index
+        named = os.environ.get("LOCAL_RANK", "")
+        return int(named) if named.isdecimal() else self._distributed.get_rank()
 
     def all_gather(self, data: bytes) -> list[bytes]:
         gathered = [b""] * self.size

@@ -26,8 +26,17 @@ class Build(NamedTuple):
     log: str  # With ptxas's report of registers and spills.
 
 
+def _target(kernel: Kernel, architecture: int) -> int:
+    return linker.target_for(architecture) if kernel.links_nvshmem else architecture
+
+
 def _options(kernel: Kernel, architecture: int) -> list[str]:
-    options = [f"-arch=sm_{architecture}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
+    options = [
+        f"-arch=sm_{_target(kernel, architecture)}",
+        "-std=c++17",
+        "-lineinfo",
+        "--ptxas-options=-v",
+    ]
     return options + linker.compiler_options() if kernel.links_nvshmem else options
 
 
@@ -46,7 +55,9 @@ def build(kernel: Kernel, architecture: int) -> Build:
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         if kernel.links_nvshmem:
-            return Build(linker.link(kernel.name, bytes(cubin), architecture), report)
+            return Build(
+                linker.link(kernel.name, bytes(cubin), _target(kernel, architecture)), report
+            )
         return Build(bytes(cubin), report)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

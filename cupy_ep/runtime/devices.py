@@ -182,9 +182,16 @@ def current_gpu() -> Gpu:
     return gpu_at(index)
 
 
+def gpu_in_use() -> int | None:
+    """The one on which this thread has a context. Asking makes none."""
+    if why_no_gpu() or not int(checked(driver.cuCtxGetCurrent())):
+        return None
+    return cupy.cuda.runtime.getDevice()
+
+
 def choose_gpu(local_rank: int) -> Gpu:
     """Keeps the GPU that this thread already uses, else takes the local rank's."""
-    has_one = int(checked(driver.cuCtxGetCurrent()))
-    gpu = current_gpu() if has_one else gpu_at(local_rank % count_gpus())
+    index = gpu_in_use()
+    gpu = gpu_at(local_rank % count_gpus() if index is None else index)
     gpu.enter()
     return gpu

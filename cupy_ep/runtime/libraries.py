@@ -1,6 +1,8 @@
 """The CUDA libraries, imported on first use: Config and the reference work without them."""
 
+import ctypes
 import importlib
+from functools import cache
 from typing import Any
 
 from ..errors import Error
@@ -33,6 +35,17 @@ nvtx: Any = _Library("cupy.cuda.nvtx")
 pathfinder: Any = _Library("cuda.pathfinder")
 # Not nvshmem.core, which imports PyTorch when it is installed.
 nvshmem: Any = _Library("nvshmem.bindings")
+
+
+@cache
+def nvshmem_host() -> Any:
+    """Through ctypes, which lets go of the GIL while a call waits for other ranks. The bindings
+    hold it, and so stop a deadline, or a communicator that sends from a thread.
+    """
+    library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvshmem_host").abs_path)
+    library.nvshmem_malloc.argtypes = library.nvshmem_free.argtypes = [ctypes.c_size_t]
+    library.nvshmem_malloc.restype = ctypes.c_size_t
+    return library
 
 
 def checked(result: tuple[Any, ...]) -> Any:

@@ -1,10 +1,16 @@
-"""Finds NVSHMEM's device library, and links a kernel against it with nvJitLink. Needs no GPU."""
+"""Finds NVSHMEM's device library, and links a kernel against it with nvJitLink. Needs no GPU.
 
+The headers and the archive have to be of the host library that is loaded, which may be another
+package's and not the one that was installed with cupy_ep.
+"""
+
+import ctypes
+import re
 from functools import cache
 from pathlib import Path
 
 from ..errors import Error
-from .libraries import nvjitlink, pathfinder
+from .libraries import nvjitlink, nvshmem_host, pathfinder
 
 _REMEDY = "several nodes need it, so install cupy_ep with the [cu13] or [cu12] extra"
 
@@ -12,21 +18,47 @@ _REMEDY = "several nodes need it, so install cupy_ep with the [cu13] or [cu12] e
 @cache
 def compiler_options() -> list[str]:
     """What NVRTC needs for a kernel that calls NVSHMEM."""
-    options = ["-DOVER_NVSHMEM", "-rdc=true", "-default-device"]
-    for package in ("nvshmem", "cudart", "cccl"):
+    options = ["-DOVER_NVSHMEM", "-rdc=true", "-default-device", f"-I{headers()}"]
+    for package in ("cudart", "cccl"):
         if (folder := pathfinder.find_nvidia_header_directory(package)) is None:
             raise Error(f"cannot find the headers of {package}: {_REMEDY}")
         options.append(f"-I{folder}")
     return options
 
 
+def loaded_version() -> str:
+    parts = [ctypes.c_int() for _ in range(3)]
+    nvshmem_host().nvshmemx_vendor_get_version_info(*map(ctypes.byref, parts))
+    return ".".join(str(part.value) for part in parts)
+
+
+def headers() -> Path:
+    beside = _host_library().parents[1] / "include"
+    installed = pathfinder.find_nvidia_header_directory("nvshmem")
+    found = {_version_of(Path(folder)): Path(folder) for folder in (installed, beside) if folder}
+    if (loaded := loaded_version()) in found:
+        return found[loaded]
+    others = ", ".join(f"{version} in {folder}" for version, folder in found.items() if version)
+    raise Error(
+        f"NVSHMEM {loaded} is loaded, from {_host_library()}, but the headers are "
+        f"{others or 'missing'}: install that release whole, or keep it from being loaded"
+    )
+
+
+def _version_of(folder: Path) -> str:
+    text = "".join(path.read_text() for path in folder.glob("*/nvshmem_version.h"))
+    return ".".join(re.findall(r"VENDOR_(?:MAJOR|MINOR|PATCH)_VERSION (\d+)", text)[:3])
+
+
+def _host_library() -> Path:
+    return Path(nvshmem_host()._name).resolve()
+
+
 @cache
 def device_library() -> Path:
-    """It has to be the same release as the host library, so it is the one beside that."""
-    host = Path(pathfinder.load_nvidia_dynamic_lib("nvshmem_host").abs_path)
-    library = host.resolve().with_name("libnvshmem_device.a")
+    library = _host_library().with_name("libnvshmem_device.a")
     if not library.is_file():
-        raise Error(f"cannot find {library}: {_REMEDY}")
+        raise Error(f"cannot find {library}, of NVSHMEM {loaded_version()}: {_REMEDY}")
     return library
 
 
@@ -34,6 +66,11 @@ def release() -> tuple[object, ...]:
     """Changes when a link would give another result."""
     library = device_library().stat()
     return str(device_library()), library.st_size, library.st_mtime_ns, nvjitlink.version()
+
+
+def target_for(architecture: int) -> int:
+    """The archive has code for the first GPU of each generation, which runs on the later ones."""
+    return architecture // 10 * 10
 
 
 def link(name: str, cubin: bytes, architecture: int) -> bytes:
@@ -49,6 +86,9 @@ def link(name: str, cubin: bytes, architecture: int) -> bytes:
         log = bytearray(nvjitlink.get_error_log_size(handle))
         nvjitlink.get_error_log(handle, log)
         report = log.rstrip(b"\0").decode(errors="replace")
-        raise Error(f"cannot link {name} with NVSHMEM for sm_{architecture}:\n{report}") from error
+        raise Error(
+            f"cannot link {name} with NVSHMEM {loaded_version()} for sm_{architecture} ({error}):\n"
+            + (report or f"{device_library()} may have no code for this GPU")
+        ) from error
     finally:
         nvjitlink.destroy(handle)

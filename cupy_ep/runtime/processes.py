@@ -2,18 +2,17 @@
 
 import contextlib
 import multiprocessing
-import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ..errors import Error
+from .environment import changed_environment
 
 # How long a rank gets to leave by itself. Killing an MPS client in a kernel can harm the others.
 _GRACE_SECONDS = 10.0
@@ -27,14 +26,12 @@ class Link:
     """A rank's line to the parent, and through it a Communicator.
 
     Attributes:
-        interrupt: Called on another thread when the rank must stop; has to unblock the main one.
-        settle: Called on the main thread just before the process ends.
+        interrupt: Called on any thread when the rank must stop. Has to end its waits for the GPU.
     """
 
     def __init__(self, rank: int, size: int, pipe: Connection) -> None:
         self.rank, self.size = rank, size
         self.interrupt: Callable[[], None] = lambda: None
-        self.settle: Callable[[], None] = lambda: None
         self._pipe = pipe
 
     def all_gather(self, data: bytes) -> list[bytes]:
@@ -55,7 +52,8 @@ def run_ranks(
     job = pickle.dumps(main)
     pipes, processes = [], []
     try:
-        with _changed_environment(environment):
+        # A child reads some variables while it imports the main module, before any code of ours.
+        with changed_environment(environment):
             for rank in range(num_ranks):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_rank, args=(rank, num_ranks, theirs, lifeline))
@@ -108,31 +106,31 @@ def _serve(pipes: list[Connection], processes: list[Any]) -> list[Any]:
 
 
 def _rank(rank: int, size: int, pipe: Connection, lifeline: Connection) -> None:
-    link = Link(rank, size, pipe)
+    link, is_working = Link(rank, size, pipe), True
 
-    def leave(*_: object) -> None:
-        for step in (link.settle, sys.stdout.flush, sys.stderr.flush):
-            with contextlib.suppress(Exception):
-                step()
-        # No exit handlers: a library's may wait for peers that have already gone.
-        os._exit(0)
+    def stop(*_: object) -> None:
+        # Ctrl-C is ignored here: the parent handles it for all, and then closes the lifeline.
+        if is_working and lifeline.poll():
+            raise SystemExit
 
     def watch() -> None:
         wait([lifeline])
-        link.interrupt()
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+        if is_working:
+            link.interrupt()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C for all.
-    signal.signal(signal.SIGUSR1, leave)
+    signal.signal(signal.SIGINT, stop)
     threading.Thread(target=watch, daemon=True).start()
     try:
         pipe.send(("result", pickle.loads(pipe.recv_bytes())(link)))
     except BaseException as error:
+        is_working = False
         with contextlib.suppress(OSError):
             pipe.send(("error", (_portable(error, rank), traceback.format_exc())))
+    is_working = False
     # Peers may still be writing to this rank's memory.
     wait([lifeline])
-    leave()
+    link.interrupt()
 
 
 def _portable(error: BaseException, rank: int) -> Exception:
@@ -140,22 +138,3 @@ def _portable(error: BaseException, rank: int) -> Exception:
         with contextlib.suppress(Exception):
             return pickle.loads(pickle.dumps(error))
     return Error(f"rank {rank} raised {error!r}")
-
-
-@contextlib.contextmanager
-def _changed_environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """A child reads some variables while it imports the main module, before any code of ours."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)

@@ -1,39 +1,34 @@
-"""NVSHMEM's symmetric memory."""
+"""NVSHMEM's symmetric memory, and its one owner in the process."""
 
-import atexit
+from __future__ import annotations
+
 import contextlib
-import ctypes
+import gc
+import os
+import uuid
 import weakref
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar
 
-from ..errors import Error
+from ..errors import Error, PeerTimeoutError
 from ..plan.nodes import Nodes
-from . import bootstrap
-from .communicators import Communicator, gather
+from ..plan.sizes import round_up
+from . import bootstrap, deadlines
+from .collectives import Collectives
 from .devices import Gpu
-from .libraries import cupy, nvshmem, pathfinder
+from .growth import ALIGNMENT, HeapMap
+from .libraries import checked, cupy, driver, nvshmem, nvshmem_host
+from .settings import GRANULARITY, Place, bytes_in, choose_settings
 
-_PROBE_BYTES = 512
-
-
-@cache
-def _collectives() -> Any:
-    """Through ctypes, which lets go of the GIL while they wait for other ranks. The bindings hold
-    it, and so stop a deadline, or a communicator that sends from a thread.
-    """
-    library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvshmem_host").abs_path)
-    library.nvshmem_malloc.argtypes = library.nvshmem_free.argtypes = [ctypes.c_size_t]
-    library.nvshmem_malloc.restype = ctypes.c_size_t
-    return library
+_MIB = 1 << 20
+_DEFAULT_GRANULARITY, _DEFAULT_LARGEST_HEAP = 512 * _MIB, 128 << 30
+# Left to each rank, for the kernels that it has yet to load and for what NVSHMEM keeps elsewhere.
+_SPARE_BYTES = 128 * _MIB
 
 
-def _skip_exit_handlers() -> None:
-    """A process that ends with NVSHMEM still running can crash in C libraries' exit handlers."""
-    libc = ctypes.CDLL(None)
-    # These run in the opposite order: after Python has ended, and before any library's own.
-    libc.on_exit(libc._exit, None)
-    getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
+class NoRoomError(Error):
+    """On every rank. Its text is the remedy."""
 
 
 class Region:
@@ -46,100 +41,208 @@ class Region:
 class Reserve:
     """A zeroed region that is handed out in pieces, each once. All ranks must ask alike."""
 
-    def __init__(self, heap: "Heap", region: Region, nbytes: int, nodes: Nodes) -> None:
+    def __init__(self, heap: Heap, region: Region, nbytes: int, nodes: Nodes) -> None:
         """The kernels that cross between `nodes` have been admitted to the heap."""
         self.heap, self.room, self._nodes = heap, nbytes, nodes
         self._region, self._used = region, 0
 
-    def take(self, nbytes: int, nodes: Nodes) -> list[int] | None:
+    def fits(self, nbytes: int, nodes: Nodes) -> bool:
+        return nbytes <= self.room and (nodes == self._nodes or not nodes.has_network)
+
+    def take(self, nbytes: int) -> list[int]:
         first = self._used
-        if nbytes > self.room or (nodes.has_network and nodes != self._nodes):
-            return None
         self._used, self.room = first + nbytes, self.room - nbytes
         return [address and address + first for address in self._region.addresses]
 
 
-class _Allocation(NamedTuple):
-    address: int
-    nbytes: int
-    region: weakref.ref[Region]
-    outlives_heap: bool
-
-
 class Heap:
-    """Every method is collective."""
+    """It keeps NVSHMEM running while any rank has an open group, or a region.
 
-    def __init__(self, comm: Communicator, gpu: Gpu, one_host: bool, sharers: int) -> None:
-        self._comm = comm
-        self._allocations = 0
-        self._spare_bytes = 0  # Freed, and still part of the heap.
-        self._regions: dict[int, _Allocation] = {}
+    Allocating and freeing are collective, so neither is done when a region is dropped. A method
+    that takes `ranks` is collective, and is called inside their `together`.
+
+    Attributes:
+        groups: The open ones.
+        is_stuck: Whether one of NVSHMEM's collectives has not returned.
+        process: The id of the one that it belongs to, and not of a fork.
+        mapped: For each rank, whether it can map each rank's memory.
+    """
+
+    running: ClassVar[Heap | None] = None
+
+    @classmethod
+    def join(cls, ranks: Collectives, gpu: Gpu, places: Sequence[Place]) -> Heap:
+        """The process's, for which NVSHMEM is started unless it is running."""
+        start, is_running = bootstrap.Start.latest, bootstrap.is_running()
+        if start and not cls.running and start.has_left_traces:
+            raise Error("NVSHMEM has failed to start in this process, and cannot try again")
+        if not is_running:
+            cls.running = bootstrap.Start.latest = None
+        own = is_running and [nvshmem.my_pe(), nvshmem.n_pes(), cls.running and cls.running._name]
+        by_rank = ranks.gather("looking for NVSHMEM", own)
+        if any(by_rank):
+            _require_one_nvshmem(by_rank)
+        if cls.running is None:
+            sharers = sum(map(places[ranks.rank].shares_gpu_with, places))
+            start = None if is_running else _start(ranks, places, sharers)
+            cls.running = cls(ranks, gpu, sharers, start)
+        elif cls.running.gpu is not gpu:
+            raise Error(f"NVSHMEM is already running on GPU {cls.running.gpu.index}: use that one")
+        return cls.running
+
+    def __init__(
+        self, ranks: Collectives, gpu: Gpu, sharers: int, start: bootstrap.Start | None
+    ) -> None:
+        """`sharers` ranks use this GPU. Without a `start`, NVSHMEM is the application's."""
+        self.gpu, self.sharers, self.is_stuck, self.process = gpu, sharers, False, os.getpid()
+        self.groups: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._start, self._name = start, ranks.gather("naming NVSHMEM", uuid.uuid4().hex)[0]
+        self._sizes: dict[int, int] = {}  # By address.
+        self._regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
         self._modules: set[int] = set()
-        pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
-        self._started_here = nvshmem.init_status() < nvshmem.Init_status.STATUS_IS_INITIALIZED
-        if self._started_here:
-            takes_turns = comm.rank == 0 and sharers > 1
-            with bootstrap.turn_on_this_host() if takes_turns else contextlib.nullcontext():
-                bootstrap.start(comm, one_host, gpu.enter)
-            atexit.register(_skip_exit_handlers)
-        elif (nvshmem.my_pe(), nvshmem.n_pes()) != (comm.rank, comm.size):
-            raise Error(
-                f"NVSHMEM is already running with this process as rank {nvshmem.my_pe()} of "
-                f"{nvshmem.n_pes()}, but comm has it as rank {comm.rank} of {comm.size}: "
-                "its allocations involve all of its ranks, so comm must have them all, in order"
-            )
 
-    @cached_property
-    def mapped(self) -> list[list[bool]]:
-        """For each rank, whether it can map each rank's memory."""
-        probe = _collectives().nvshmem_malloc(_PROBE_BYTES)
-        if not all(gather(self._comm, "allocating a probe", probe != 0)):
+        probe = self._run(ranks, "allocating a probe", partial(nvshmem_host().nvshmem_malloc, _MIB))
+        if not probe:
             raise Error("NVSHMEM's heap is full: raise NVSHMEM_SYMMETRIC_SIZE, or free memory")
-        own = [nvshmem.ptr(probe, rank) != 0 for rank in range(self._comm.size)]
-        _collectives().nvshmem_free(probe)
-        return gather(self._comm, "mapping peers", own)
+        own = [nvshmem.ptr(probe, rank) != 0 for rank in range(ranks.size)]
+        self.mapped: list[list[bool]] = ranks.gather("mapping peers", own)
+        settings = start.settings if start else os.environ
+        self._largest = bytes_in(settings, "NVSHMEM_MAX_MEMORY_PER_GPU", _DEFAULT_LARGEST_HEAP)
+        self._map = None  # For a heap of a fixed size, which refuses by itself.
+        if _is_virtual(probe):
+            granularity = bytes_in(settings, GRANULARITY, _DEFAULT_GRANULARITY)
+            self._map = HeapMap(probe, _end_of_mapping(probe + _MIB - 1), granularity, not start)
+        self._run(ranks, "freeing a probe", partial(nvshmem_host().nvshmem_free, probe))
 
     def admit(self, module: int) -> None:
         """Hands NVSHMEM's state to a CUmodule that was linked with its device library."""
         if module not in self._modules:
-            nvshmem.cumodule_init(module)
+            if code := nvshmem.cumodule_init(module):
+                raise Error(f"NVSHMEM refuses a kernel linked with it (status {code})")
             self._modules.add(module)
 
-    def allocate(self, nbytes: int, sharers: int, *, outlives_heap: bool = False) -> Region | None:
-        """None if any rank is out of memory. `sharers` ranks allocate on this GPU.
+    def allocate(self, ranks: Collectives, nbytes: int) -> Region:
+        nbytes = round_up(nbytes, ALIGNMENT)
+        self._free_dropped_regions(ranks)
+        if self._sizes and not (self._map and self._map.fit(nbytes, self._sizes)):
+            self._collect_garbage()
+            self._free_dropped_regions(ranks)
+        growth = self._map.growth(nbytes, self._sizes) if self._map else 0
+        remedies = ranks.gather("looking for memory", growth and self._remedy_for(growth))
+        if remedy := next(filter(None, remedies), None):
+            raise NoRoomError(remedy)
 
-        A region that `outlives_heap` is one that users' arrays point into.
-        """
-        self._free_dropped_regions()
-        # Asked first, because NVSHMEM ends the process when it cannot grow its heap.
-        free_bytes, _ = cupy.cuda.runtime.memGetInfo()
-        fits = nbytes <= free_bytes // sharers + self._spare_bytes
-        if not all(gather(self._comm, "looking for memory", fits)):
-            return None
-        address = _collectives().nvshmem_malloc(nbytes)
-        self._spare_bytes = max(0, self._spare_bytes - nbytes)
-        if not all(gather(self._comm, "allocating a buffer", address != 0)):
-            return None
-        region = Region([nvshmem.ptr(address, rank) for rank in range(self._comm.size)])
-        self._allocations += 1
-        self._regions[self._allocations] = _Allocation(
-            address, nbytes, weakref.ref(region), outlives_heap
-        )
+        address = self._run(ranks, "allocating", partial(self._malloc, nbytes, growth))
+        if not address:
+            raise NoRoomError("raise NVSHMEM_SYMMETRIC_SIZE: NVSHMEM's heap cannot grow here")
+        self._sizes[address] = nbytes
+        region = Region([nvshmem.ptr(address, rank) for rank in range(ranks.size)])
+        self._regions[address] = region
         return region
 
-    def _free_dropped_regions(self) -> None:
-        """Freeing is collective, so it is done here and never when a region is dropped."""
-        dropped = [number for number, held in self._regions.items() if held.region() is None]
-        by_all = set.intersection(*map(set, gather(self._comm, "freeing buffers", dropped)))
-        for number in sorted(by_all):
-            address, nbytes, *_ = self._regions.pop(number)
-            _collectives().nvshmem_free(address)
-            self._spare_bytes += nbytes
+    def release(self, ranks: Collectives) -> None:
+        """After a group has closed. Ends NVSHMEM, if it is ours and no longer used."""
+        self._free_dropped_regions(ranks)
+        if any(ranks.gather("counting NVSHMEM's users", len(self.groups) + len(self._sizes))):
+            self._collect_garbage()
+            self._free_dropped_regions(ranks)
+        if any(ranks.gather("counting NVSHMEM's users", len(self.groups) + len(self._sizes))):
+            return
+        for module in self._modules:
+            nvshmem.cumodule_finalize(module)
+        self._modules.clear()
+        if self._start:
+            self._run(ranks, "ending NVSHMEM", self._start.finalize)
+        Heap.running = None
 
-    def close(self) -> None:
-        self._free_dropped_regions()
-        if self._started_here and not any(held.outlives_heap for held in self._regions.values()):
-            for module in self._modules:
-                nvshmem.cumodule_finalize(module)
-            _collectives().nvshmemx_hostlib_finalize()
-            atexit.unregister(_skip_exit_handlers)
+    def _collect_garbage(self) -> None:
+        """A buffer that was dropped may be part of a cycle."""
+        gc.collect()
+        self.gpu.synchronize("freeing buffers")
+
+    def _free_dropped_regions(self, ranks: Collectives) -> None:
+        # By their order, since addresses differ from rank to rank.
+        addresses = sorted(self._sizes)
+        by_rank = ranks.gather("freeing buffers", [at in self._regions for at in addresses])
+        for address, *is_used in zip(addresses, *by_rank, strict=True):
+            if not any(is_used):
+                self._run(ranks, "freeing", partial(nvshmem_host().nvshmem_free, address))
+                del self._sizes[address]
+
+    def _remedy_for(self, growth: int) -> str | None:
+        """None if the heap can grow by that much."""
+        assert self._map is not None
+        # One step more, for what lies before the map's start.
+        if self._map.end - self._map.start + self._map.granularity + growth >= self._largest:
+            return "raise NVSHMEM_MAX_MEMORY_PER_GPU"
+        return _remedy_for_shortage(growth, self.sharers)
+
+    def _malloc(self, nbytes: int, growth: int) -> int:
+        host, heap = nvshmem_host(), self._map
+        if heap is None:
+            return host.nvshmem_malloc(nbytes)
+        if 0 < growth < round_up(nbytes, heap.granularity):
+            # With every free block taken, the heap grows by only what its last one lacks.
+            sizes = *heap.free_blocks(self._sizes).values(), growth
+            for address in [host.nvshmem_malloc(size) for size in sizes]:
+                host.nvshmem_free(address)
+        if address := host.nvshmem_malloc(nbytes):
+            heap.end = max(heap.end, _end_of_mapping(address + nbytes - 1))
+            heap.is_shared |= address != heap.fit(nbytes, self._sizes)
+        return address
+
+    def _run(self, ranks: Collectives, step: str, collective: Callable[[], Any]) -> Any:
+        """One of NVSHMEM's own, which has no deadline: so it starts only when all are here."""
+        ranks.gather(step)
+        self.is_stuck = True
+        outcome = deadlines.in_background(collective, self.gpu.index)
+        if not deadlines.ends_within(outcome, ranks.patience):
+            raise PeerTimeoutError(f"no answer within {ranks.patience:g} s while {step}")
+        self.is_stuck = False
+        return outcome.result()
+
+
+def _start(ranks: Collectives, places: Sequence[Place], sharers: int) -> bootstrap.Start:
+    settings = choose_settings(places, os.environ)
+    first_step = bytes_in(os.environ | settings, GRANULARITY, _DEFAULT_GRANULARITY)
+    if remedy := _remedy_for_shortage(first_step, sharers):
+        raise Error(f"the GPU has no room to start NVSHMEM: {remedy}")
+    takes_turns = ranks.rank == 0 and sharers > 1
+    with bootstrap.turn_on_this_host() if takes_turns else contextlib.nullcontext():
+        return bootstrap.Start(ranks, settings)
+
+
+def _remedy_for_shortage(nbytes: int, sharers: int) -> str | None:
+    free, needed = cupy.cuda.runtime.memGetInfo()[0], (nbytes + _SPARE_BYTES) * sharers
+    if needed <= free:
+        return None
+    return (
+        f"free memory, also what a framework's pool keeps: it takes {needed // _MIB} MiB, and "
+        f"{free // _MIB} are free"
+    )
+
+
+def _require_one_nvshmem(by_rank: list[Any]) -> None:
+    name = next(filter(None, by_rank))[2]
+    for rank, theirs in enumerate(by_rank):
+        if theirs != [rank, len(by_rank), name]:
+            found = f"is rank {theirs[0]} of {theirs[1]} in one" if theirs else "has none"
+            raise Error(
+                f"NVSHMEM is already running, but not on just these {len(by_rank)} ranks in this "
+                f"order: rank {rank} {found}. Its allocations involve all of its ranks, so pass "
+                "their comm. One that cupy_ep started ends when its last group closes, unless a "
+                "graph or a direct result still has its memory"
+            )
+
+
+def _is_virtual(address: int) -> bool:
+    """Whether it was mapped by CUDA's virtual memory management, by which the heap can grow."""
+    failed, handle = driver.cuMemRetainAllocationHandle(address)
+    if not failed:
+        checked(driver.cuMemRelease(handle))
+    return not failed
+
+
+def _end_of_mapping(address: int) -> int:
+    start, size = checked(driver.cuMemGetAddressRange(address))
+    return int(start) + size

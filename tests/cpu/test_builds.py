@@ -1,5 +1,6 @@
 """NVRTC builds, which need no GPU, and the cache that keeps them."""
 
+import dataclasses
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.nodes import Nodes
 from cupy_ep.plan.sizes import FP8, Geometry
 from cupy_ep.plan.tuning import Tuning
-from cupy_ep.runtime import compiler
+from cupy_ep.runtime import compiler, linker
 from tests.conftest import needs_nvrtc
 
 pytestmark = needs_nvrtc
@@ -48,6 +49,7 @@ def kernels_of(case, architecture):
     network = []
     if geometry.nodes.has_network:
         network += [constants.network_kernel(name, geometry.nodes, False) for name in NETWORK]
+        network.append(dataclasses.replace(constants.QUIET, links_nvshmem=False))
     if geometry.forwards:
         network.append(constants.dispatch_relay(geometry, tuning, payload))
         network.append(constants.combine_relay(geometry, tuning))
@@ -115,11 +117,9 @@ def test_the_largest_config_fits_in_shared_memory():
     assert_shared_memory_fits(build_all([one_node, nodes], 90), 90)
 
 
-@pytest.mark.parametrize(
-    "name, architecture", [("ship", 90), ("collect", 90), ("ship", 80), ("collect", 100)]
-)
-def test_the_network_kernels_link_with_nvshmem(name, architecture):
-    cubin = compiler.build(constants.network_kernel(name, Nodes(64, 8), True), architecture).cubin
+@pytest.mark.parametrize("number, architecture", [(0, 103), (0, 86), (1, 121), (2, 90)])
+def test_the_network_kernels_link_with_nvshmem(number, architecture):
+    cubin = compiler.build(constants.linked_kernels(Nodes(64, 8))[number], architecture).cubin
     # The variable through which the host library reaches a module.
     assert b"nvshmemi_device_state_d" in cubin
 
@@ -132,6 +132,21 @@ def test_a_failed_link_shows_the_linkers_words(monkeypatch):
     )
     with pytest.raises(ep.Error, match=r"(?s)cannot link layout_clear with NVSHMEM.*gone"):
         compiler.build(kernels.Kernel("layout_clear", {"kThreads": 32}, links_nvshmem=True), 90)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_the_headers_are_those_of_the_loaded_nvshmem(is_whole, tmp_path, monkeypatch):
+    installed = linker.loaded_version()
+    monkeypatch.setattr(linker, "loaded_version", lambda: "3.1.4")
+    monkeypatch.setattr(linker, "_host_library", lambda: tmp_path / "lib/libnvshmem_host.so.3")
+    if not is_whole:
+        with pytest.raises(ep.Error, match=f"3.1.4 is loaded, .* the headers are {installed} in"):
+            linker.headers()
+        return
+    (tmp_path / "include/non_abi").mkdir(parents=True)
+    lines = map("#define NVSHMEM_VENDOR_{}_VERSION {}\n".format, ("MAJOR", "MINOR", "PATCH"), "314")
+    (tmp_path / "include/non_abi/nvshmem_version.h").write_text("".join(lines))
+    assert linker.headers() == tmp_path / "include"
 
 
 def small_kernel(threads=32):

@@ -1,12 +1,6 @@
-"""Finding nodes, starting NVSHMEM, and `cupy-ep plan`."""
+"""Finding nodes, and `cupy-ep plan`."""
 
 import json
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,9 +13,6 @@ from cupy_ep.plan.formats import Payload
 from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.traffic import Forecast
 from cupy_ep.plan.tuning import Tuning
-from cupy_ep.runtime import bootstrap, communicators
-from cupy_ep.runtime.libraries import pathfinder
-from tests.conftest import needs_nvrtc
 
 
 def mapped(hosts):
@@ -43,78 +34,6 @@ def test_a_node_that_is_too_large_is_refused():
 @pytest.mark.parametrize("max_tokens, forwards", [(256, False), (257, True)])
 def test_large_buffers_forward_by_default(max_tokens, forwards):
     assert Geometry.of(ep.Config(8, 2, 8, max_tokens, ranks_per_node=2), 4).forwards == forwards
-
-
-@pytest.mark.parametrize(
-    "settings, peers, expected",
-    [
-        ({"SLURM_LOCALID": "0", "LOCAL_RANK": "5"}, 4, 5),  # A subgroup, under torchrun.
-        ({"OMPI_COMM_WORLD_LOCAL_RANK": "3"}, 2, 3),
-        ({"SLURM_LOCALID": "0"}, 0, 1),  # Inherited from one task.
-        ({}, None, 1),
-    ],
-)
-def test_a_rank_takes_its_launchers_local_rank(settings, peers, expected, monkeypatch):
-    for name in communicators._LOCAL_RANKS:
-        monkeypatch.delenv(name, raising=False)
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-
-    def all_gather(data):
-        theirs = json.dumps([json.loads(data)[0], peers]).encode()
-        return [theirs, theirs, data]
-
-    comm = SimpleNamespace(rank=2, size=3, all_gather=all_gather)
-    assert communicators.local_rank(comm, ["a", "b", "b"]) == expected
-
-
-@pytest.mark.parametrize(
-    "settings, one_host, interface",
-    [
-        ({bootstrap.INTERFACE: "ib0", "NCCL_SOCKET_IFNAME": "eth1"}, False, "ib0"),
-        ({"NCCL_SOCKET_IFNAME": "eth1"}, False, "eth1"),
-        ({"NCCL_SOCKET_IFNAME": "eth1"}, True, "lo"),
-        ({}, False, None),
-    ],
-)
-def test_the_interface_is_nvshmems_and_then_nccls(settings, one_host, interface):
-    bootstrap.choose_settings(settings, one_host)
-    assert settings.get(bootstrap.INTERFACE) == interface
-
-
-def start_without_the_second_rank():
-    pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
-    comm = SimpleNamespace(rank=0, size=2, all_gather=lambda data: [data, data])
-    bootstrap.start(comm, one_host=True, enter_gpu=lambda: None)
-
-
-@needs_nvrtc
-@pytest.mark.parametrize(
-    "interface, problem",
-    [("nonesuch0", "could not open NVSHMEM's socket"), ("lo", "no answer within 1 s")],
-)
-def test_a_bootstrap_that_cannot_connect_says_what_to_set(interface, problem):
-    program = f"import {__name__} as this; this.start_without_the_second_rank()"
-    result = subprocess.run(
-        [sys.executable, "-c", program],
-        env=os.environ | {bootstrap.INTERFACE: interface, bootstrap.PATIENCE: "1"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=60,
-        check=False,
-    )
-    assert problem in result.stderr
-    assert f"Set {bootstrap.INTERFACE} (there: {interface})" in result.stderr
-
-
-def test_groups_on_a_host_start_in_turn_but_never_wait_for_good():
-    start = time.monotonic()
-    with bootstrap.turn_on_this_host(), bootstrap.turn_on_this_host(0.3):
-        assert time.monotonic() - start >= 0.3
-    start = time.monotonic()
-    with bootstrap.turn_on_this_host():
-        assert time.monotonic() - start < 30
 
 
 def plan(tmp_path, *arguments):

@@ -47,16 +47,6 @@ def test_the_adapters_use_the_public_api_alone():
                 )  # PyTorch's
 
 
-def test_skipping_exit_handlers_keeps_the_exit_code_and_all_output():
-    result = python(
-        "-c",
-        "import ctypes; from cupy_ep.runtime.symmetric import _skip_exit_handlers;"
-        "libc = ctypes.CDLL(None); libc.on_exit(libc.abort, None); _skip_exit_handlers();"
-        "print(end='Python '); libc.printf(b'C'); raise SystemExit(7)",
-    )
-    assert (result.returncode, result.stdout) == (7, "Python C")
-
-
 @needs_nvrtc
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))

@@ -1,18 +1,26 @@
 """The processes behind `spawn`, without the GPU."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import time
+from functools import partial
 
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.runtime.communicators import as_communicator, gather
+from cupy_ep.runtime.collectives import Collectives
+from cupy_ep.runtime.communicators import as_communicator
 from cupy_ep.runtime.processes import run_ranks
+
+from .test_start import unlink_at_exit
 
 
 def exchange_settings(link):
-    return gather(link, "greeting", f"{os.environ['CUPY_EP_TEST_GREETING']} {link.rank}")
+    return Collectives(link).gather(
+        "greeting", f"{os.environ['CUPY_EP_TEST_GREETING']} {link.rank}"
+    )
 
 
 def raise_while_a_peer_sleeps(link):
@@ -24,15 +32,15 @@ def raise_while_a_peer_sleeps(link):
 def die(link):
     if link.rank == 1:
         os._exit(3)
-    gather(link, "waiting")
+    Collectives(link).gather("waiting")
 
 
 def return_early(link):
-    return link.rank == 0 or gather(link, "waiting")
+    return link.rank == 0 or Collectives(link).gather("waiting")
 
 
 def take_different_steps(link):
-    gather(link, ["starting", "closing"][link.rank])
+    Collectives(link).gather(["starting", "closing"][link.rank])
 
 
 def test_ranks_gather_and_see_their_environment():
@@ -63,3 +71,20 @@ def test_torchrun_without_a_process_group_says_what_to_call(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ep.Error, match="init_process_group"):
         as_communicator(None)
+
+
+def leave_a_handler(folder, does_fail, link):
+    unlink_at_exit(folder / str(link.rank))
+    link.all_gather(b"")
+    return raise_while_a_peer_sleeps(link) if does_fail else signal.getsignal(signal.SIGUSR1)
+
+
+def test_ranks_run_their_exit_handlers_and_keep_their_signals(tmp_path):
+    witnesses = [tmp_path / "0", tmp_path / "1"]
+    for does_fail in (False, True):
+        for witness in witnesses:
+            witness.touch()
+        with pytest.raises(KeyError) if does_fail else contextlib.nullcontext():
+            handlers = run_ranks(partial(leave_a_handler, tmp_path, does_fail), 2, {})
+            assert handlers == [signal.SIG_DFL] * 2
+        assert not any(witness.exists() for witness in witnesses)

@@ -2,9 +2,13 @@
 
 import sys
 import zlib
+from functools import partial
 
 import pytest
 
+import cupy_ep as ep
+from cupy_ep.runtime.libraries import cupy
+from cupy_ep.runtime.processes import run_ranks
 from tests.simulator.cuda import simulated_cuda
 from tests.simulator.cuda import torch as simulated_torch
 from tests.simulator.toolchain import needs_compiler
@@ -34,6 +38,20 @@ def torch(device, monkeypatch):
     if device == "simulator":
         monkeypatch.setitem(sys.modules, "torch", simulated_torch)
     return pytest.importorskip("torch")
+
+
+def _simulated_rank(program, arguments, link):
+    with simulated_cuda(seed=link.rank):
+        cupy.cuda.runtime.setDevice(link.rank)
+        return program(ep.init(link), *arguments)
+
+
+@pytest.fixture
+def spawn(device):
+    """On the simulator, for up to two ranks."""
+    if device == "gpu":
+        return ep.spawn
+    return lambda program, size, *rest: run_ranks(partial(_simulated_rank, program, rest), size, {})
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import pytest
 
 from cupy_ep.plan.kernels import Kernel, read_sources
+from cupy_ep.runtime.deadlines import file_lock
 
 HOST = Path(__file__).parent / "host"
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
@@ -25,6 +26,7 @@ needs_compiler = pytest.mark.skipif(
 
 # The process that test_sanitizers.py starts has this set, and the sanitizer's library loaded.
 SANITIZE = "CUPY_EP_TEST_SANITIZE"
+_WORKSHOP = "CUPY_EP_TEST_WORKSHOP"
 _COMMON = ["-std=c++20", "-shared", "-fPIC", "-fcf-protection=none", "-fno-strict-aliasing"]
 _KERNEL = ["-Og", "-pipe", "-ffp-contract=off", "-fvisibility=hidden", "-fno-gnu-unique"]
 # AddressSanitizer cannot follow the fibers' stacks; UBSan checks the indices of arrays on them.
@@ -55,26 +57,38 @@ class KernelOfTests(Kernel):
         return own | headers | {"constants.h": self.constants_header}
 
 
-@cache
-def _workshop():
-    folder = Path(tempfile.mkdtemp(prefix="cupy-ep-simulator-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+def workshop():
+    """The folder of compiled libraries, shared with the processes that this one starts."""
+    if _WORKSHOP not in os.environ:
+        os.environ[_WORKSHOP] = tempfile.mkdtemp(prefix="cupy-ep-simulator-")
+        atexit.register(shutil.rmtree, os.environ[_WORKSHOP], ignore_errors=True)
+    return Path(os.environ[_WORKSHOP])
 
 
-def _compile(source, library, flags):
-    command = [COMPILER, *_COMMON, *flags, str(source), "-o", str(library)]
-    # The compiler itself need not run under the sanitizer.
-    environment = os.environ | {"LD_PRELOAD": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+def _library(files, main, flags):
+    """The path of one built from `files`, by this process or another."""
+    folder = workshop() / hashlib.sha256(repr((files, main, flags)).encode()).hexdigest()
+    folder.mkdir(exist_ok=True)
+    with file_lock(folder, 600):
+        if not (folder / "library.so").exists():
+            for name, text in files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_text(text)
+            result = subprocess.run(
+                [COMPILER, *_COMMON, *flags, "-I.", f"-I{HOST}", main, "-o", "library.so"],
+                cwd=folder,
+                env=os.environ | {"LD_PRELOAD": ""},  # The compiler needs no sanitizer.
+                capture_output=True,
+                text=True,
+                check=False,
+            )
+            assert result.returncode == 0, result.stderr
+    return str(folder / "library.so")
 
 
 @cache
 def scheduler():
-    path = _workshop() / "machine.so"
-    _compile(HOST / "machine.cpp", path, ["-O2"])
-    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(_library({}, HOST / "machine.cpp", ["-O2"]), ctypes.RTLD_GLOBAL)
     library.new_machine.restype = ctypes.c_void_p
     library.run_machine.restype = ctypes.c_char_p
     library.is_busy.restype = ctypes.c_bool
@@ -101,15 +115,9 @@ def load_files(kernel_name, files, edits=(), links_nvshmem=False):
             files[name] = files[name].replace(edit.old, edit.new)
     files["main.cpp"] = f'#include "cuda.h"\n#include "{next(iter(files))}"\n#include "entry.h"\n'
 
-    folder = _workshop() / hashlib.sha256(repr((files, links_nvshmem)).encode()).hexdigest()
-    if not folder.exists():
-        for name, text in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text)
-        flags = [*_KERNEL, f"-I{folder}", f"-I{HOST}", f"-DKERNEL={kernel_name}"]
-        flags += ["-DOVER_NVSHMEM"] if links_nvshmem else []
-        flags += _SANITIZERS if SANITIZE in os.environ else []
-        _compile(folder / "main.cpp", folder / "kernel.so", flags)
-    library = ctypes.CDLL(str(folder / "kernel.so"))
+    flags = [*_KERNEL, f"-DKERNEL={kernel_name}"]
+    flags += ["-DOVER_NVSHMEM"] if links_nvshmem else []
+    flags += _SANITIZERS if SANITIZE in os.environ else []
+    library = ctypes.CDLL(_library(files, "main.cpp", flags))
     library.shared_start.restype = ctypes.c_void_p
     return library

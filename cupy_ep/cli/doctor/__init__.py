@@ -1,37 +1,25 @@
 """Checks this machine or, started on every rank by mpirun, srun or torchrun, a whole cluster."""
 
 import argparse
-import os
 from collections import defaultdict
 
 from ...errors import Error
 from ...group import init
-from ...runtime.communicators import Communicator, as_communicator, gather
+from ...runtime.collectives import Collectives
+from ...runtime.communicators import Communicator
+from .. import world
 from . import findings, round_trips
 from .findings import Finding
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--ranks-per-node", type=int, metavar="N", help="use puts between runs of N ranks")
-    add("--init-method", default="env://", metavar="URL", help="for torch.distributed")
+add_arguments = world.add_arguments
 
 
 def run(options: argparse.Namespace) -> int:
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return _check_world(options.ranks_per_node)
-    from torch import distributed
-
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    distributed.init_process_group("gloo", options.init_method, rank=rank, world_size=size)
-    try:
-        return _check_world(options.ranks_per_node)
-    finally:
-        distributed.destroy_process_group()
+    with world.launched(options) as comm:
+        return _check_world(comm, options.ranks_per_node)
 
 
-def _check_world(ranks_per_node: int | None) -> int:
-    comm = as_communicator(None)
+def _check_world(comm: Communicator, ranks_per_node: int | None) -> int:
     if not _report(comm, findings.of_software()):
         return 1
     with init(comm) as group:
@@ -48,7 +36,7 @@ def _check_world(ranks_per_node: int | None) -> int:
 def _report(comm: Communicator, own: list[Finding]) -> bool:
     """Collective. Rank 0 prints each finding once, and says whose it is unless it is everyone's."""
     ranks_with = defaultdict(list)
-    for rank, theirs in enumerate(gather(comm, "comparing findings", own)):
+    for rank, theirs in enumerate(Collectives(comm).gather("comparing findings", own)):
         for finding in theirs:
             ranks_with[Finding(*finding)].append(rank)
     for finding, ranks in ranks_with.items() if comm.rank == 0 else ():

@@ -1,18 +1,16 @@
 """What one rank finds out about its software, its GPU and its peers."""
 
-import ctypes
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import Error
 from ...group import Group
-from ...plan.constants import linked_kernels
-from ...plan.nodes import Nodes, largest_node_size
-from ...runtime import compiler
-from ...runtime.devices import OLDEST_ARCHITECTURE, count_gpus, gpu_at
-from ...runtime.libraries import checked, cupy, driver, nvjitlink, nvrtc, nvshmem, pathfinder
+from ...plan.constants import QUIET
+from ...plan.nodes import largest_node_size
+from ...runtime import compiler, linker
+from ...runtime.devices import OLDEST_ARCHITECTURE, count_gpus, gpu_at, why_no_gpu
+from ...runtime.libraries import checked, cupy, driver, nvjitlink, nvrtc
+from ...runtime.settings import IBGDA, TRANSPORT, Place, loaded_transports
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _REINSTALL = "install cupy_ep[cu13], or cupy_ep[cu12] for a CUDA 12 driver, in a fresh environment"
@@ -44,15 +42,50 @@ def of_software() -> list[Finding]:
 
 
 def of_group(group: Group) -> list[Finding]:
-    """Collective."""
     mapped = group._open_heap().mapped
-    peers = ", ".join(str(peer) for peer, is_mapped in enumerate(mapped[group.rank]) if is_mapped)
-    size = largest_node_size(mapped)
-    mapping = Finding("mapped ranks", f"{peers}, in nodes of {size}")
-    if sum(mapped[group.rank]) > size:
-        remedy = "place consecutive ranks on each host, and equally many on all but the last"
-        mapping = mapping._replace(verdict=WARNING, remedy=remedy)
+    return [
+        of_mapping(group.rank, mapped, group._places),
+        of_network(not all(mapped[group.rank]), group._places[group.rank].nic, loaded_transports()),
+        _of_sharing(group),
+    ]
 
+
+def of_mapping(rank: int, mapped: list[list[bool]], places: list[Place]) -> Finding:
+    peers, size = (
+        [peer for peer, is_on in enumerate(mapped[rank]) if is_on],
+        largest_node_size(mapped),
+    )
+    finding = Finding("mapped ranks", f"{', '.join(map(str, peers))}, in nodes of {size}")
+    on_host = [peer for peer, place in enumerate(places) if place.host == places[rank].host]
+    if not set(on_host) <= set(peers):
+        remedy = (
+            "ranks on this host meet over the network. Let every task see all GPUs (under Slurm, "
+            "--gpus-per-node and not --gpus-per-task), and check nvidia-smi topo -p2p r"
+        )
+    elif len(peers) > size:
+        remedy = "place consecutive ranks on each host, and equally many on all but the last"
+    else:
+        return finding
+    return finding._replace(verdict=WARNING, remedy=remedy)
+
+
+def of_network(is_needed: bool, nic: str | None, transports: list[str]) -> Finding:
+    if not is_needed:
+        return Finding("network", "not needed, since all ranks are mapped")
+    finding = Finding("network", f"{' and '.join(transports)}, on {nic or 'unknown'} adapters")
+    if "ibgda" in transports:
+        return finding
+    fact = f"{finding.fact}: a proxy thread makes the puts, and needs a core for each rank"
+    if nic != "mlx5":
+        return finding._replace(fact=f"{fact}. IBGDA is for mlx5 adapters only")
+    remedy = (
+        f"for IBGDA, leave {IBGDA} and {TRANSPORT} unset, and load nvidia-peermem or use a "
+        "driver with DMA-BUF. NVSHMEM_DEBUG=INFO says why it did not start"
+    )
+    return Finding("network", fact, WARNING, remedy)
+
+
+def _of_sharing(group: Group) -> Finding:
     has_mps = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
     is_on = checked(driver.cuDeviceGetAttribute(has_mps, group._gpu.index))
     sharing = Finding(
@@ -63,7 +96,7 @@ def of_group(group: Group) -> list[Finding]:
             "give each rank a GPU, or start nvidia-cuda-mps-control -d: turns cost milliseconds"
         )
         sharing = sharing._replace(verdict=WARNING, remedy=remedy)
-    return [mapping, sharing]
+    return sharing
 
 
 def _dotted(version: tuple[int, ...]) -> str:
@@ -102,19 +135,15 @@ def _nvjitlink() -> str:
 
 
 def _nvshmem() -> str:
-    pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
-    parts = [ctypes.c_int() for _ in range(3)]
-    nvshmem.vendor_get_version_info(*map(ctypes.addressof, parts))
-    loaded = _dotted(tuple(part.value for part in parts))
-    if (folder := pathfinder.find_nvidia_header_directory("nvshmem")) is None:
-        raise Error(f"{loaded}, without its headers")
-    text = "".join(path.read_text() for path in Path(folder).rglob("nvshmem_version.h"))
-    headers = ".".join(re.findall(r"VENDOR_(?:MAJOR|MINOR|PATCH)_VERSION (\d+)", text))
-    if headers != loaded:
-        raise Error(f"the library is {loaded}, but the headers are {headers}")
-    return loaded
+    return f"{linker.loaded_version()}, with its headers in {linker.headers()}"
 
 
 def _link() -> str:
-    compiler.cached_cubin(linked_kernels(Nodes(2, 1))[0], OLDEST_ARCHITECTURE)
-    return "NVRTC, nvJitLink and NVSHMEM build a kernel together"
+    gpus = [] if why_no_gpu() else [*map(gpu_at, range(count_gpus()))]
+    architectures = sorted({gpu.architecture for gpu in gpus}) or [OLDEST_ARCHITECTURE]
+    for architecture in architectures:
+        compiler.cached_cubin(QUIET, architecture)
+    targets = ", ".join(f"sm_{architecture}" for architecture in architectures)
+    return f"NVRTC, nvJitLink and NVSHMEM build a kernel for {targets}" + ", for want of a GPU" * (
+        not gpus
+    )

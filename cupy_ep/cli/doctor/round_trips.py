@@ -9,7 +9,6 @@ from ...config import Config
 from ...graph import capture
 from ...group import Group
 from ...plan.sizes import Geometry
-from ...runtime.communicators import gather
 from ...runtime.libraries import cupy
 
 _TOP_K = _LOCAL_EXPERTS = 8
@@ -42,7 +41,7 @@ def _check(group: Group, config: Config) -> bool:
             return True  # The same as flat.
         is_right = _round_trips(buffer, np.random.default_rng(group.rank))
         puts = buffer._endpoint.traffic().puts
-    by_rank = gather(group._comm, "comparing results", [is_right, puts])
+    by_rank = group._ranks.gather("comparing results", [is_right, puts])
     wrong = [rank for rank, (is_right, _) in enumerate(by_rank) if not is_right]
     if group.rank == 0:
         print(

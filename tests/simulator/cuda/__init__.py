@@ -1,20 +1,23 @@
-"""CuPy, the driver and NVRTC on the simulator, so that the public API runs without a GPU.
+"""CuPy, the driver, NVRTC and NVSHMEM on the simulator, so that the public API runs without a GPU.
 
 The seam is runtime/libraries.py: nothing else in cupy_ep is replaced.
 """
 
 import contextlib
+import ctypes
 import gc
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 
 from cupy_ep import graph
-from cupy_ep.runtime import captures, libraries
+from cupy_ep.runtime import bootstrap, captures, libraries
 from cupy_ep.runtime.arrays import readers
+from cupy_ep.runtime.symmetric import Heap
 
-from . import modules, tasks
+from . import modules, nvshmem, tasks
 
 
 @contextlib.contextmanager
@@ -29,6 +32,10 @@ def simulated_cuda(seed=0):
         patch.setattr(tasks, "gpus", gpus)
         for name, module in modules.make().items():
             patch.setitem(sys.modules, name, module)
+        loader = SimpleNamespace(CDLL=nvshmem.host_library, c_size_t=ctypes.c_size_t)
+        patch.setattr(libraries, "ctypes", loader)
+        patch.setattr(Heap, "running", None)
+        patch.setattr(bootstrap.Start, "latest", None)
         patch.delitem(sys.modules, "torch", raising=False)  # Its streams would be a real GPU's.
         _forget_the_gpu()
         try:

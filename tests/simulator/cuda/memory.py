@@ -95,5 +95,9 @@ class Pool:
         self._total = self._used
 
 
+def free_bytes():
+    return GPU_BYTES - tasks.gpus.pool.total_bytes() - tasks.gpus.nvshmem.nbytes
+
+
 def allocator():
     return own("allocator") or tasks.gpus.pool.malloc

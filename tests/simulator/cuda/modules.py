@@ -1,4 +1,4 @@
-"""The parts of CuPy, the driver and NVRTC that cupy_ep and its tests call."""
+"""The parts of CuPy, the driver, NVRTC and NVSHMEM that cupy_ep and its tests call."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from .. import toolchain
-from . import arrays, memory, streams, tasks
+from . import arrays, memory, nvshmem, streams, tasks
 from .streams import Queue, Stream, own
 
 _PROPERTIES = {"name": b"the simulator", "multiProcessorCount": 7, "major": 9, "minor": 0}
@@ -23,7 +23,7 @@ _capture_numbers = itertools.count(1)
 
 def make():
     """By the names under which they are imported."""
-    tasks.gpus.pool = memory.Pool()
+    tasks.gpus.pool, tasks.gpus.nvshmem = memory.Pool(), nvshmem.Nvshmem()
     _set_device(0)
     for device in range(tasks.DEVICES):
         Queue(device, is_non_blocking=False)
@@ -32,6 +32,8 @@ def make():
         "cupy.cuda.nvtx": _module(RangePush=lambda name: None, RangePop=lambda: None),
         "cuda.bindings.driver": _driver(),
         "cuda.bindings.nvrtc": _nvrtc(),
+        "cuda.pathfinder": _module(load_nvidia_dynamic_lib=lambda _: SimpleNamespace(abs_path="")),
+        "nvshmem.bindings": tasks.gpus.nvshmem.bindings(),
     }
 
 
@@ -91,7 +93,12 @@ def _cupy():
         deviceGetPCIBusId=str,
         driverGetVersion=lambda: 13000,
         deviceSynchronize=streams.synchronize,
-        memGetInfo=lambda: (memory.GPU_BYTES - tasks.gpus.pool.total_bytes(), memory.GPU_BYTES),
+        memGetInfo=lambda: (memory.free_bytes(), memory.GPU_BYTES),
+        cudaDevAttrClockRate=0,
+        deviceGetAttribute=lambda attribute, device: 1_000_000,
+        deviceCanAccessPeer=lambda device, peer: True,
+        free=lambda address: None,
+        memset=lambda *what: memory.fill(*what, Queue.at(0)),
         pointerGetAttributes=lambda address: SimpleNamespace(device=own("device", 0)),
         memcpyDefault=None,
         memcpyAsync=_copy,
@@ -177,6 +184,10 @@ def _driver():
         CUstreamCaptureMode=SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=streams.RELAXED),
         CUuserObject_flags=SimpleNamespace(CU_USER_OBJECT_NO_DESTRUCTOR_SYNC=0),
         CUuserObjectRetain_flags=SimpleNamespace(CU_GRAPH_USER_OBJECT_MOVE=0),
+        cuCtxGetCurrent=lambda: (_OK, bool(own("has_context"))),
+        cuMemGetAddressRange=tasks.gpus.nvshmem.mapping_at,
+        cuMemRelease=lambda handle: (_OK,),
+        cuMemRetainAllocationHandle=tasks.gpus.nvshmem.retain,
         cuGraphRetainUserObject=_retain,
         cuLaunchKernelEx=_launch,
         cuStreamGetCaptureInfo=_capture_info,
