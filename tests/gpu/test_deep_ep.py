@@ -1,17 +1,11 @@
 """The programs of deep_ep_programs.py, in four processes under torch.distributed."""
 
 import datetime
-import os
-import subprocess
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-from cupy_ep.runtime import mps
-
-from .test_launchers import SETTINGS
+from .test_launchers import run_side_by_side
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")]
 
@@ -41,26 +35,8 @@ def rank_main(rank, store, programs):
 
 @pytest.mark.parametrize("programs", PROGRAMS)
 def test_programs(programs, tmp_path):
+    calls = [f"rank_main({rank}, 'file://{tmp_path}/store', {programs!r})" for rank in range(RANKS)]
     log = tmp_path / "log"
-    with mps.private_daemon() as changes, log.open("a") as output:
-        environment = {k: v for k, v in (os.environ | SETTINGS | changes).items() if v is not None}
-        processes = []
-        try:
-            for rank in range(RANKS):
-                call = f"rank_main({rank}, 'file://{tmp_path}/store', {programs!r})"
-                command = sys.executable, "-c", f"import {__name__} as this; this.{call}"
-                processes.append(
-                    subprocess.Popen(
-                        command,
-                        env=environment,
-                        cwd=Path(__file__).parents[2],
-                        stdout=output,
-                        stderr=output,
-                    )
-                )
-            codes = [process.wait(300) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
+    codes = run_side_by_side([f"import {__name__} as this; this.{call}" for call in calls], log)
     assert codes == [0] * RANKS, log.read_text()
     assert log.read_text().count(" passed") == RANKS * len(programs.split())

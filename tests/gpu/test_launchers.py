@@ -1,5 +1,6 @@
 """Groups that mpirun, torchrun or the application itself has started."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ SETTINGS = {
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_pml": "ob1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
     "NVSHMEM_REMOTE_TRANSPORT": "none",
@@ -45,6 +47,29 @@ def output_of(*command):
         )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def run_side_by_side(programs, log, **changes):
+    """Each of the Python `programs` in a process. Returns their exit codes."""
+    with mps.private_daemon() as sharing, log.open("a") as output:
+        environment, processes = os.environ | SETTINGS | sharing | changes, []
+        try:
+            for text in programs:
+                processes.append(
+                    subprocess.Popen(
+                        [sys.executable, "-c", text],
+                        env={
+                            name: value for name, value in environment.items() if value is not None
+                        },
+                        cwd=Path(__file__).parents[2],
+                        stdout=output,
+                        stderr=output,
+                    )
+                )
+            return [process.wait(300) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
 
 
 def mpirun(ranks):
@@ -132,12 +157,50 @@ def test_doctor_under_mpirun():
     assert_healthy(output_of(*mpirun(8), sys.executable, *doctor), nodes=2)
 
 
-def test_doctor_under_torchrun(tmp_path):
+def torchrun(ranks, command, folder):
     pytest.importorskip("torch")
     # Files in place of torchrun's TCP store, which would listen on every interface.
-    torchrun = (
-        f"-m torch.distributed.run --nnodes 1 --nproc-per-node 8 --local-addr 127.0.0.1 "
-        f"--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint {tmp_path}/agents"
+    launcher = (
+        f"-m torch.distributed.run --nnodes 1 --nproc-per-node {ranks} --local-addr 127.0.0.1 "
+        f"--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint {folder}/agents"
     )
-    doctor = f"-m cupy_ep doctor --ranks-per-node 2 --init-method file://{tmp_path}/ranks"
-    assert_healthy(output_of(sys.executable, *torchrun.split(), *doctor.split()), nodes=4)
+    ours = f"-m cupy_ep {command} --init-method file://{folder}/ranks"
+    return output_of(sys.executable, *launcher.split(), *ours.split())
+
+
+def test_doctor_under_torchrun(tmp_path):
+    assert_healthy(torchrun(8, "doctor --ranks-per-node 2", tmp_path), nodes=4)
+
+
+def test_bench_under_mpirun(tmp_path):
+    bench = "-m", "cupy_ep", "bench", "--ranks-per-node", "2", "--json", tmp_path / "figures"
+    output = output_of(*mpirun(4), sys.executable, *bench)
+    print(output)
+    assert output.count("latency") == 1
+    decode, prefill = json.loads((tmp_path / "figures").read_text())["cases"].values()
+    assert decode["dispatch"]["counted_bytes"] == 128 * 8 * (7168 + 224 + 16)
+    assert decode["combine"]["counted_bytes"] == 128 * 8 * 2 * 7168
+    # Nearly every token has experts on both nodes, and crosses to one.
+    assert prefill["combine"]["counted_bytes"] == pytest.approx(2 * 4096 * 2 * 7168, rel=0.01)
+    assert prefill["combine"]["link_bytes"] == pytest.approx(4096 * 2 * 7168, rel=0.01)
+
+
+def test_bench_under_torchrun(tmp_path):
+    output = torchrun(2, "bench decode-expert decode-direct", tmp_path)
+    print(output)
+    assert output.count("dispatch  ") == output.count("combine  ") == 2
+
+
+def init_under_nccl():
+    import torch
+
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    init_twice()
+    torch.distributed.destroy_process_group()
+
+
+def test_init_gathers_through_nccl():
+    pytest.importorskip("torch")
+    assert output_of(*program(init_under_nccl)).count("<0 of 1>") == 2

@@ -1,4 +1,4 @@
-"""Checks and times dispatch, combine and the experts, with all ranks on one GPU."""
+"""Checks and times dispatch, combine and the experts, on one GPU or on all of a launcher's."""
 
 import argparse
 import contextlib
@@ -6,13 +6,17 @@ import dataclasses
 import gc
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from ...group import init
 from ...plots import new_figure
+from ...runtime.communicators import Communicator
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
-from . import crossings, exchange, experts, host, layout, plot, processes
+from .. import world
+from . import cluster, crossings, exchange, experts, host, layout, plot, processes
 from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout, Processes
 
 _MODULES: dict[type, Any] = {
@@ -27,7 +31,10 @@ _MODULES: dict[type, Any] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; default: all"
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help=f"of {', '.join(CASES)}; default: all, or under a launcher decode and prefill",
     )
     parser.add_argument("--json", metavar="FILE", help="also write the results to this file")
     parser.add_argument(
@@ -37,12 +44,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="bench.png",
         help="run the tokens-N cases, and draw time against tokens; default: bench.png",
     )
+    world.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    names = list(dict.fromkeys([*options.cases, *(SWEEP if options.plot else ())] or CASES))
+    names = list(dict.fromkeys([*options.cases, *(SWEEP if options.plot else ())]))
     if unknown := [name for name in names if name not in CASES]:
         raise ValueError(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
+    with world.launched(options) as comm:
+        if comm.size > 1:
+            _run_on_every_rank(comm, names or cluster.DEFAULT_CASES, options)
+        elif options.ranks_per_node is not None:
+            raise ValueError("--ranks-per-node needs several ranks: start this with a launcher")
+        else:
+            _report(names or [*CASES], lambda case: _MODULES[type(case)].measure(case), options)
+    return 0
+
+
+def _run_on_every_rank(comm: Communicator, names: Sequence[str], options: Any) -> None:
+    others = [name for name in names if not isinstance(CASES[name], Exchange)]
+    if others or options.plot:
+        raise ValueError(f"{[*others, '--plot'][0]} is for one process, without a launcher")
+    with init(comm) as group:
+        measure = partial(cluster.measure, group, ranks_per_node=options.ranks_per_node)
+        if group.rank == 0:
+            _report(names, measure, options)
+        for name in names if group.rank else ():
+            _measure(name, measure)
+
+
+def _report(names: Sequence[str], measure: Callable[[Any], list[Any]], options: Any) -> None:
     gpu = current_gpu()
     if options.plot:
         # An empty picture at once, so that a bad path or format fails before the measurements.
@@ -55,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
         heading = None
         for number, name in enumerate(names, 1):
             _show_progress(f"[{number}/{len(names)}] checking and timing {name}")
-            figures = _measure(name)
+            figures = _measure(name, measure)
             _show_progress("")
             if heading != figures[0].heading():
                 legend, columns = heading = figures[0].heading()
@@ -69,13 +100,11 @@ def run(options: argparse.Namespace) -> int:
     if options.plot:
         plot.draw(picture, report)
         picture.savefig(options.plot)
-    return 0
 
 
-def _measure(name: str) -> list[Any]:
-    case = CASES[name]
+def _measure(name: str, measure: Callable[[Any], list[Any]]) -> list[Any]:
     with cupy.cuda.Stream(non_blocking=True):
-        figures = _MODULES[type(case)].measure(case)
+        figures = measure(CASES[name])
     gc.collect()
     current_gpu().synchronize("the benchmark")
     cupy.get_default_memory_pool().free_all_blocks()
