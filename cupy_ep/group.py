@@ -283,4 +283,4 @@ def _end_with_the_process() -> None:
     except RuntimeError:  # With a dead context, NVSHMEM would end the process with its own code.
         return
     if start:
-        start.stop_proxy()
+        start.abandon()

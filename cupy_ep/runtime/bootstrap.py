@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..errors import Error
 from . import deadlines
 from .collectives import Collectives
 from .environment import changed_environment
-from .libraries import nvshmem, nvshmem_host
+from .libraries import nvshmem, nvshmem_host, nvshmem_version
 from .settings import INTERFACE, NO_IDLE_PROXY, TRANSPORT, is_on, loaded_transports
 
 # NVSHMEM waits without end for a rank that has failed, so the ranks compare notes this often.
@@ -29,88 +30,95 @@ def is_running() -> bool:
     return status() >= nvshmem.Init_status.STATUS_IS_INITIALIZED
 
 
+def needs_proxy_to_exit() -> bool:
+    """Whether the next start must have a proxy thread, if only so that `Start.abandon` works.
+
+    Each start registers the exit handler bootstrap_finalize once more. Before 3.9 all of them run
+    if NVSHMEM is running at exit: the first unloads the sockets' plugin, and the second calls it.
+    """
+    may_be_a_restart = Start.count > 0 or "nvshmem.core" in sys.modules
+    return may_be_a_restart and nvshmem_version() < (3, 9)
+
+
 class Start:
     """The latest time that cupy_ep started NVSHMEM, or tried to, if it has not ended it since.
 
     Attributes:
         settings: The environment that NVSHMEM has read.
+        process: The id of the one that it belongs to, and not of a fork.
     """
 
     latest: ClassVar["Start | None"] = None
+    count: ClassVar[int] = 0
 
     def __init__(self, ranks: Collectives, settings: Mapping[str, str]) -> None:
         """Collective. The `settings` are in the environment only meanwhile."""
-        self._ranks, self.process = ranks, os.getpid()
-        self._step: Future[None]
-        self.settings = os.environ | dict(settings)
+        self.settings, self.process = os.environ | dict(settings), os.getpid()
         self._id, self._attributes = nvshmem.uniqueid(), nvshmem.InitAttr()
         id_bytes = self._id._data.view(np.uint8)
         with changed_environment(settings):
-            self._on_all_ranks("open NVSHMEM's socket", self._listen)
+            self._on_all_ranks(ranks, "open NVSHMEM's socket", self._listen)
             id_bytes[:] = ranks.gather("sharing NVSHMEM's address", id_bytes.tolist())[0]
-            Start.latest = self
-            self._on_all_ranks("start NVSHMEM", self._connect)
+            Start.latest, Start.count = self, Start.count + 1
+            self._on_all_ranks(ranks, "start NVSHMEM", self._connect)
 
     @property
     def has_left_traces(self) -> bool:
         """If so, NVSHMEM cannot be started again in this process."""
-        return not self._step.done() or status() != nvshmem.Init_status.STATUS_NOT_INITIALIZED
+        is_unused = status() == nvshmem.Init_status.STATUS_NOT_INITIALIZED
+        return not (is_unused and self._step.ends_within(0))
 
     def finalize(self) -> None:
         """Collective."""
         nvshmem_host().nvshmemx_hostlib_finalize()
         Start.latest = None
 
-    def stop_proxy(self) -> None:
-        """Not collective. For the process's exit, after which NVSHMEM is of no more use.
-
-        The proxy thread polls pinned memory, which CUDA's exit handler unmaps under it.
+    def abandon(self) -> None:
+        """Not collective: for the process's exit. Stops the proxy thread, which would race with the
+        exit handlers, and makes NVSHMEM's own handlers do nothing.
         """
         has_proxy = not is_on(self.settings, NO_IDLE_PROXY) or set(loaded_transports()) - {"ibgda"}
-        # Despite its name: after a start by a unique id, it only joins that thread, and returns.
-        # Without such a thread, NVSHMEM 3.4.5 would crash in it.
-        if has_proxy and self._step.done() and is_running():
+        # Despite its name it returns, after a start by a unique id. Without a proxy it would crash.
+        if has_proxy and self._step.ends_within(0) and is_running():
             nvshmem_host().nvshmem_global_exit(0)
 
-    def _listen(self) -> None:
-        if self._ranks.rank == 0:
+    def _listen(self, rank: int, size: int) -> None:
+        if rank == 0:
             nvshmem.get_uniqueid(self._id.ptr)
 
-    def _connect(self) -> None:
-        rank, size, attributes = self._ranks.rank, self._ranks.size, self._attributes.ptr
-        nvshmem.set_attr_uniqueid_args(rank, size, self._id.ptr, attributes)
-        nvshmem.hostlib_init_attr(nvshmem.Flags.INIT_WITH_UNIQUEID, attributes)
+    def _connect(self, rank: int, size: int) -> None:
+        nvshmem.set_attr_uniqueid_args(rank, size, self._id.ptr, self._attributes.ptr)
+        nvshmem.hostlib_init_attr(nvshmem.Flags.INIT_WITH_UNIQUEID, self._attributes.ptr)
         # NVSHMEM 3.4.5 reports success once its sockets are connected, whatever follows.
         if not is_running():
             raise Error("the ranks found each other, but NVSHMEM could not connect their GPUs")
 
-    def _on_all_ranks(self, task: str, step: Callable[[], None]) -> None:
-        ranks = self._ranks
-        self._step = outcome = deadlines.in_background(step, ranks.device)
+    def _on_all_ranks(
+        self, ranks: Collectives, task: str, step: Callable[[int, int], None]
+    ) -> None:
+        self._step = deadlines.Background(partial(step, ranks.rank, ranks.size), ranks.device)
         deadline = time.monotonic() + ranks.patience
         while True:
-            deadlines.ends_within(outcome, min(_SECONDS_BETWEEN_REPORTS, ranks.patience))
-            is_done, problem = outcome.done(), None
-            if is_done and (error := outcome.exception()):
-                problem = self._explained(task, str(error))
-            elif not is_done and time.monotonic() >= deadline:
-                problem = self._explained(task, f"no answer within {ranks.patience:g} s")
+            is_done = self._step.ends_within(min(_SECONDS_BETWEEN_REPORTS, ranks.patience))
+            problem: object = self._step.error
+            if not is_done and time.monotonic() >= deadline:
+                problem = f"no answer within {ranks.patience:g} s"
+            report = problem and f"rank {ranks.rank} could not {task} ({problem}). {self._remedy()}"
             # A rank that is done waits here for a slower one's report.
             seconds = ranks.patience + _SECONDS_BETWEEN_REPORTS
-            reports = ranks.gather(f"trying to {task}", [is_done, problem], seconds)
-            if problem := next((problem for _, problem in reports if problem), None):
-                raise Error(problem)
+            reports = ranks.gather(f"trying to {task}", [is_done, report], seconds)
+            if report := next((report for _, report in reports if report), None):
+                raise Error(report)
             if all(is_done for is_done, _ in reports):
                 return
 
-    def _explained(self, task: str, problem: str) -> str:
+    def _remedy(self) -> str:
         interface, transport = (self.settings.get(name, "unset") for name in (INTERFACE, TRANSPORT))
         return (
-            f"rank {self._ranks.rank} could not {task} ({problem}). Set {INTERFACE} (there: "
-            f"{interface}) to a network interface on which all hosts reach each other, and "
-            f"{TRANSPORT} (there: {transport}) to one that they have: ibrc, ucx or libfabric. GPUs "
-            "without peer access need one even on one host. NVSHMEM_DEBUG=INFO shows what was "
-            f"tried, and {deadlines.PATIENCE} sets how long to wait"
+            f"Set {INTERFACE} (there: {interface}) to a network interface on which all hosts reach "
+            f"each other, and {TRANSPORT} (there: {transport}) to one that they have: ibrc, ucx or "
+            "libfabric. GPUs without peer access need one even on one host. NVSHMEM_DEBUG=INFO "
+            f"shows what was tried, and {deadlines.PATIENCE} sets how long to wait"
         )
 
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterator
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -30,7 +29,7 @@ class Collectives:
         # So that a bad setting is refused only inside a step, where the other ranks hear of it.
         with contextlib.suppress(ValueError):
             self.patience = deadlines.patience()
-        self._latest: Future[list[bytes]] | None = None
+        self._latest: deadlines.Background | None = None
         self._has_failed = False  # The latest gather.
 
     @contextlib.contextmanager
@@ -67,10 +66,10 @@ class Collectives:
                 return
 
     def _exchange(self, step: str, value: Any, seconds: float) -> list[Any]:
-        if self._latest is None or deadlines.ends_within(self._latest, seconds):
+        if self._latest is None or self._latest.ends_within(seconds):
             send = partial(self._comm.all_gather, json.dumps([step, value]).encode())
-            self._latest = deadlines.in_background(send, self.device)
-            if deadlines.ends_within(self._latest, seconds):
+            self._latest = deadlines.Background(send, self.device)
+            if self._latest.ends_within(seconds):
                 latest, self._latest = self._latest, None
                 return [json.loads(reply) for reply in latest.result()]
         raise PeerTimeoutError(

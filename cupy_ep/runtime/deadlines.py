@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from typing import Any
 
 from .libraries import cupy
@@ -27,29 +26,39 @@ def patience() -> float:
     return int(setting)
 
 
-def in_background(step: Callable[[], Any], device: int | None = None) -> Future[Any]:
-    """On a thread that does not keep the process from ending, with `device` as its GPU."""
-    outcome: Future[Any] = Future()
+class Background:
+    """A step on a thread that does not keep the process from ending, with `device` as its GPU."""
 
-    def run() -> None:
+    def __init__(self, step: Callable[[], Any], device: int | None = None) -> None:
+        self._result: Any = None
+        self.error: BaseException | None = None
+        self._is_done = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(step, device), daemon=True)
+        self._thread.start()
+
+    def _run(self, step: Callable[[], Any], device: int | None) -> None:
         try:
-            with contextlib.ExitStack() as stack:
-                if device is not None:
-                    cupy.cuda.runtime.setDevice(device)
-                    stack.enter_context(RelaxedCapture())
-                outcome.set_result(step())
+            if device is not None:
+                cupy.cuda.runtime.setDevice(device)
+            with contextlib.nullcontext() if device is None else RelaxedCapture():
+                self._result = step()
         except BaseException as error:
-            outcome.set_exception(error)
+            self.error = error
+        self._is_done.set()
 
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
+    def ends_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._is_done.wait(min(max(deadline - time.monotonic(), 0), _STEP_SECONDS)):
+            if time.monotonic() >= deadline:
+                return False
+        # A thread that is still in a C++ destructor when Python ends aborts the process.
+        self._thread.join()
+        return True
 
-
-def ends_within(outcome: Future[Any], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not outcome.done() and (left := deadline - time.monotonic()) > 0:
-        wait([outcome], min(left, _STEP_SECONDS))
-    return outcome.done()
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self._result
 
 
 @contextlib.contextmanager

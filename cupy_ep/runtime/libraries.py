@@ -48,6 +48,13 @@ def nvshmem_host() -> Any:
     return library
 
 
+def nvshmem_version() -> tuple[int, ...]:
+    """Of the library that is loaded."""
+    parts = [ctypes.c_int() for _ in range(3)]
+    nvshmem_host().nvshmemx_vendor_get_version_info(*map(ctypes.pointer, parts))
+    return tuple(part.value for part in parts)
+
+
 def checked(result: tuple[Any, ...]) -> Any:
     """Unpacks the (status, values...) of a cuda.bindings call."""
     if result[0]:

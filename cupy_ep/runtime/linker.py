@@ -4,13 +4,12 @@ The headers and the archive have to be of the host library that is loaded, which
 package's and not the one that was installed with cupy_ep.
 """
 
-import ctypes
 import re
 from functools import cache
 from pathlib import Path
 
 from ..errors import Error
-from .libraries import nvjitlink, nvshmem_host, pathfinder
+from .libraries import nvjitlink, nvshmem_host, nvshmem_version, pathfinder
 
 _REMEDY = "several nodes need it, so install cupy_ep with the [cu13] or [cu12] extra"
 
@@ -27,9 +26,7 @@ def compiler_options() -> list[str]:
 
 
 def loaded_version() -> str:
-    parts = [ctypes.c_int() for _ in range(3)]
-    nvshmem_host().nvshmemx_vendor_get_version_info(*map(ctypes.byref, parts))
-    return ".".join(str(part.value) for part in parts)
+    return ".".join(map(str, nvshmem_version()))
 
 
 def headers() -> Path:

@@ -19,7 +19,7 @@ from .collectives import Collectives
 from .devices import Gpu
 from .growth import ALIGNMENT, HeapMap
 from .libraries import checked, cupy, driver, nvshmem, nvshmem_host
-from .settings import GRANULARITY, Place, bytes_in, choose_settings
+from .settings import GRANULARITY, NO_IDLE_PROXY, Place, bytes_in, choose_settings
 
 _MIB = 1 << 20
 _DEFAULT_GRANULARITY, _DEFAULT_LARGEST_HEAP = 512 * _MIB, 128 << 30
@@ -195,8 +195,8 @@ class Heap:
         """One of NVSHMEM's own, which has no deadline: so it starts only when all are here."""
         ranks.gather(step)
         self.is_stuck = True
-        outcome = deadlines.in_background(collective, self.gpu.index)
-        if not deadlines.ends_within(outcome, ranks.patience):
+        outcome = deadlines.Background(collective, self.gpu.index)
+        if not outcome.ends_within(ranks.patience):
             raise PeerTimeoutError(f"no answer within {ranks.patience:g} s while {step}")
         self.is_stuck = False
         return outcome.result()
@@ -204,6 +204,8 @@ class Heap:
 
 def _start(ranks: Collectives, places: Sequence[Place], sharers: int) -> bootstrap.Start:
     settings = choose_settings(places, os.environ)
+    if bootstrap.needs_proxy_to_exit():
+        settings.pop(NO_IDLE_PROXY, None)
     first_step = bytes_in(os.environ | settings, GRANULARITY, _DEFAULT_GRANULARITY)
     if remedy := _remedy_for_shortage(first_step, sharers):
         raise Error(f"the GPU has no room to start NVSHMEM: {remedy}")

@@ -197,15 +197,20 @@ def end_with_nvshmem_running():
     global simulation, group  # Both last until the process ends.
     unlink_at_exit(Path(sys.argv[1]))
     (simulation := simulated_cuda()).__enter__()
+    for _ in range(int(sys.argv[2]) - 1):
+        ep.init().close()
     group = ep.init()
     sys.exit(7)
 
 
 @needs_compiler
-@pytest.mark.parametrize("transport, output", [("none", ""), ("ibrc", "the proxy has stopped\n")])
-def test_an_exit_keeps_its_code_and_runs_every_handler(transport, output, tmp_path):
+@pytest.mark.parametrize(
+    "transport, starts, output",
+    [("none", "1", ""), ("none", "2", "abandoned\n"), ("ibrc", "1", "abandoned\n")],
+)
+def test_an_exit_keeps_its_code_and_runs_every_handler(transport, starts, output, tmp_path):
     (witness := tmp_path / "witness").touch()
-    result = python(call_of(end_with_nvshmem_running), witness, **{TRANSPORT: transport})
+    result = python(call_of(end_with_nvshmem_running), witness, starts, **{TRANSPORT: transport})
     assert (result.returncode, result.stdout, witness.exists()) == (7, output, False)
 
 

@@ -40,8 +40,8 @@ def run_every_kernel():
             RoundTrip(ranks, tokens).load("ragged").run().verify()
             ranks.check()
 
-    # The junction does nothing, and only a concurrent cluster's graph has it.
-    launched = {kernel.name for kernel in current_gpu()._functions} | {"junction"}
+    # These two touch no memory. Only a concurrent cluster's graph has one, and NVSHMEM the other.
+    launched = {kernel.name for kernel in current_gpu()._functions} | {"junction", "quiet"}
     assert launched == set(kernel_files())
 
 

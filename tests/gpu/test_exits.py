@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason
 RANKS, ROUNDS = 4, int(os.environ.get("CUPY_EP_TEST_EXITS", 1))
 
 
-def rank_main(rank, folder):
+def rank_main(rank, folder, restarts):
     global kept
     # Registered before CUDA's own, these run after them. The pause gives a thread time to crash.
     libc = ctypes.CDLL(None)
@@ -31,6 +31,8 @@ def rank_main(rank, folder):
 
     torch.cuda.set_device(rank % torch.cuda.device_count())
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", None, RANKS, rank)
+    for _ in range(restarts):
+        ep.init().close()
     theirs = ep.deep_ep.Buffer(torch.distributed.group.WORLD, 1 << 26)
     buffer = ep.Buffer(ep.init(), small_config())
     x, ids = map(torch.from_dlpack, map(to_gpu, (tokens(rank), np.array([[7, 0]] * 8))))
@@ -43,15 +45,16 @@ def rank_main(rank, folder):
 
 
 @pytest.mark.parametrize("number", range(ROUNDS))
-@pytest.mark.parametrize("transport", ["none", "ibrc"], ids=["no proxy", "a proxy thread"])
-def test_each_rank_keeps_its_code_and_runs_its_exit_handlers(transport, number, tmp_path):
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_each_rank_keeps_its_code_and_runs_its_exit_handlers(restarts, number, tmp_path):
     witnesses = [tmp_path / str(rank) for rank in range(RANKS)]
     for witness in witnesses:
         witness.touch()
     programs = [
-        f"import {__name__} as m; m.rank_main({rank}, '{tmp_path}')" for rank in range(RANKS)
+        f"import {__name__} as m; m.rank_main({rank}, '{tmp_path}', {restarts})"
+        for rank in range(RANKS)
     ]
-    codes = run_side_by_side(programs, log := tmp_path / "log", NVSHMEM_REMOTE_TRANSPORT=transport)
+    codes = run_side_by_side(programs, log := tmp_path / "log")
     assert codes == [10 + rank for rank in range(RANKS)], log.read_text()
     assert not any(witness.exists() for witness in witnesses)
     assert "Warning: no check" not in log.read_text()

@@ -49,10 +49,10 @@ def output_of(*command):
     return result.stdout
 
 
-def run_side_by_side(programs, log, **changes):
+def run_side_by_side(programs, log):
     """Each of the Python `programs` in a process. Returns their exit codes."""
     with mps.private_daemon() as sharing, log.open("a") as output:
-        environment, processes = os.environ | SETTINGS | sharing | changes, []
+        environment, processes = os.environ | SETTINGS | sharing, []
         try:
             for text in programs:
                 processes.append(

@@ -32,10 +32,11 @@ def simulated_cuda(seed=0):
         patch.setattr(tasks, "gpus", gpus)
         for name, module in modules.make().items():
             patch.setitem(sys.modules, name, module)
-        loader = SimpleNamespace(CDLL=nvshmem.host_library, c_size_t=ctypes.c_size_t)
+        loader = SimpleNamespace(**vars(ctypes) | {"CDLL": nvshmem.host_library})
         patch.setattr(libraries, "ctypes", loader)
         patch.setattr(Heap, "running", None)
         patch.setattr(bootstrap.Start, "latest", None)
+        patch.setattr(bootstrap.Start, "count", 0)
         patch.delitem(sys.modules, "torch", raising=False)  # Its streams would be a real GPU's.
         _forget_the_gpu()
         try:

@@ -106,10 +106,10 @@ class Nvshmem:
             self._spoil(offset, nbytes)
         self.status, self.nbytes = _NOT_INITIALIZED, 0
 
-    def _stop_proxy(self, code):
+    def _abandon(self, code):
         if not self._has_proxy:
             os.abort()
-        print("the proxy has stopped", flush=True)
+        print("abandoned", flush=True)
 
     def mapping_at(self, address):
         end = next(end for end in self._chunk_ends if address - self._base < end)
@@ -137,10 +137,16 @@ class Nvshmem:
         )
 
 
+def _tell_version(*parts):
+    for part, number in zip(parts, (3, 4, 5), strict=True):
+        part[0] = number
+
+
 def host_library(path):
     return SimpleNamespace(
+        nvshmemx_vendor_get_version_info=_tell_version,
         nvshmem_free=lambda address: tasks.gpus.nvshmem.free(address),
-        nvshmem_global_exit=lambda code: tasks.gpus.nvshmem._stop_proxy(code),
+        nvshmem_global_exit=lambda code: tasks.gpus.nvshmem._abandon(code),
         nvshmem_malloc=lambda nbytes: tasks.gpus.nvshmem.malloc(nbytes),
         nvshmemx_hostlib_finalize=lambda: tasks.gpus.nvshmem._finalize(),
     )
