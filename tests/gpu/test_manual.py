@@ -95,7 +95,9 @@ def test_gradients_in_pytorch():
 
 
 def test_doctor_under_mpirun():
-    launcher, flag, _, command, *arguments = shlex.split(snippet("nodes.md", "sh", "doctor"))
+    doctor, bench = snippet("nodes.md", "sh", "doctor").splitlines()
+    assert bench == doctor.replace("doctor", "bench")  # Which test_launchers.py runs.
+    launcher, flag, _, command, *arguments = shlex.split(doctor)
     assert (launcher, flag, command) == ("mpirun", "-n", "cupy-ep")
     assert "round trips: 2 ranks" in output_of(
         *mpirun(2), sys.executable, "-m", "cupy_ep", *arguments
