@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import filterfalse, starmap
+from operator import attrgetter
 from typing import Any
 
 from ..plan.plans import Operation
-from ..runtime.arrays import contiguous_copy, is_tensor, new_array
-from ..runtime.bindings import OWN, bindings_for
+from ..plan.sizes import FP8
+from ..runtime.arrays import contiguous_copy, is_tensor
+from ..runtime.bindings import bindings_for
 from ..runtime.devices import BoundLaunch
+from ..runtime.dlpack import Fp8Array
+from ..runtime.exports import result_type
 from ..runtime.submission import Submission
 from ..runtime.timeline import Allocations
 
 # From a shape and a dtype's name, a contiguous GPU array.
 Allocator = Callable[[tuple[int, ...], str], Any]
+
+_address_of = attrgetter("data.ptr")
 
 
 def check_allocator(allocator: Any) -> None:
@@ -28,6 +35,8 @@ class Call:
         arrays: By their place in the operation's. `prepare` fills in those that are new.
         start: The number by which the kernels know a call that is split in two, else 0.
     """
+
+    _new_owners: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -58,19 +67,22 @@ class Call:
         self._launches = binding.launches
 
     def _allocate(self, work: Submission) -> tuple[Any, ...]:
-        program, allocator = self.program, self._allocator
-        if allocator is None:
+        """Returns what tells the new arrays from those of other calls: see Bindings."""
+        program, arrays = self.program, self.arrays.copy()
+        if self._allocator is None:
             with work.as_cupys():
-                made = owners = [*map(new_array, program.storages)]
-            readings = tuple([(OWN, getattr(one, "bytes", one).data.ptr, 0, 0) for one in made])
+                made = self._new_owners = [*starmap(result_type(), program.cupys_storages)]
+            keys = tuple(map(_address_of, made))
         else:
-            made = [allocator(shape, dtype) for shape, dtype, _ in program.storages]
-            readings, owners = work.read(program.new_names, made)
-        self._owners = self._owners.copy()
-        for (index, spec), array, owner in zip(program.new, made, owners, strict=True):
-            self._owners[index] = owner
-            self.arrays[index] = spec.within(array) if spec.column_stride else array
-        return readings
+            made = [*starmap(self._allocator, program.storages)]
+            keys, self._new_owners = work.read(program.new_names, made)
+        for index, array in zip(program.new, made, strict=True):
+            arrays[index] = array
+        for index, spec in program.views:
+            is_bytes = spec.dtype == FP8 and self._allocator is None
+            arrays[index] = spec.within(Fp8Array(arrays[index]) if is_bytes else arrays[index])
+        self.arrays = arrays
+        return keys
 
     def copy_inputs(self, work: Submission) -> None:
         """Those that are strided or misaligned. The work must be ordered by now."""
@@ -92,16 +104,17 @@ class Call:
 
     def held(self, work: Submission) -> tuple[Any, Allocations]:
         """What has to stay alive for the launches that `work` has made, and its allocations."""
+        owners, new, memory = self._owners, self._new_owners, self._memory
         is_plain = work.capture is None and work.stream.ptr == self._stream
-        safe, allocations = self.binding.held(work.elsewhere if is_plain else None)
-        if self._allocator is not None and work.is_torchs_capture:
-            safe = [index for index, owner in enumerate(self._owners) if is_tensor(owner)]
-        # A Graph holds its buffers, and is refused once one is closed: so that frees the memory.
-        memory = None if work.capture and work.capture.is_ours else self._memory
-        held = [*self._owners, self._also_held, memory]
-        for index in safe:
-            held[index] = None
-        return held, allocations
+        safe, are_new_safe, allocations = self.binding.held(work.elsewhere if is_plain else None)
+        if safe:
+            owners = [owner for index, owner in enumerate(owners) if index not in safe]
+        if work.capture:
+            if self._allocator is not None and work.is_torchs_capture:
+                owners, new = [*filterfalse(is_tensor, (*owners, *new))], ()
+            # A Graph holds its buffers, and is refused once one is closed, which frees the memory.
+            memory = None if work.capture.is_ours else memory
+        return (owners, None if are_new_safe else new, self._also_held, memory), allocations
 
     def finish(self, work: Submission) -> Any:
         """After the last launch: the result."""

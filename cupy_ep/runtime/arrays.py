@@ -156,9 +156,11 @@ def contiguous_copy(array: Description, address: int, device: int) -> Any:
     return cupy.ndarray((*array.shape, array.item_bytes), "uint8", pointer, strides).copy()
 
 
+def cupys_dtype(name: str) -> Any:
+    return np.dtype("uint8" if name == FP8 else name)
+
+
 def new_array(spec: ArraySpec, pointer: Any = None) -> Any:
     """A contiguous one at `pointer`, or in new memory."""
-    shape, dtype, _ = spec
-    if dtype == FP8:
-        return Fp8Array(result_type()(shape, "uint8", pointer))
-    return result_type()(shape, dtype, pointer)
+    array = result_type()(spec.shape, cupys_dtype(spec.dtype), pointer)
+    return Fp8Array(array) if spec.dtype == FP8 else array

@@ -24,7 +24,7 @@ from .timeline import Allocations
 ALWAYS_HELD_BYTES = 64 << 20
 
 # In place of the kind of an array that cupy_ep has just allocated, on the call's own stream.
-OWN: Any = (0,)
+_OWN: Any = (0,)
 
 _MOST_PROGRAMS, _MOST_GIVEN, _MOST_NEW = 4096, 1024, 16
 
@@ -37,53 +37,54 @@ class Binding:
         launches: For these addresses.
     """
 
-    __slots__ = ("_held", "_loose", "_readings", "addresses", "footprint", "launches", "to_copy")
-
     def __init__(self, program: Program, buffers: tuple[int, ...], readings: list[Reading]) -> None:
-        self._readings = readings
+        self._readings, self._new = readings, program.new
         self.addresses = addresses = [reading[1] for reading in readings]
-        self._loose = {}  # The framework of each array that need not always be held, by its place.
+        self._large = {}  # The framework of each array that need not always be held, by its place.
         for index, _, end, _ in program.extents:
             kind, address, base, size = readings[index]
             # A storage can be shrunk under its tensors, which keep their shapes and offsets.
             if kind[0] == TORCH and address + end > base + size:
                 addresses[index] = 0
-            if size > ALWAYS_HELD_BYTES:
-                self._loose[index] = kind[0]
+            if size > ALWAYS_HELD_BYTES and index not in program.new:
+                self._large[index] = kind[0]
         allocators = 0
-        for index, _ in program.new:
-            if (kind := readings[index][0]) is not OWN:
+        for index in program.new:
+            if (kind := readings[index][0]) is not _OWN:
                 program.check_new(program.names[index], kind)
-            self._loose[index] = kind[0]
-            allocators |= kind[0]
-        self.footprint = Footprint(
-            buffers,
-            program.follows | allocators,
-            program.leads | allocators,
-            [(program.extents, addresses)],
+                allocators |= kind[0]
+        self._allocators, frameworks = (
+            allocators,
+            (program.follows | allocators, program.leads | allocators),
         )
+        self.footprint = Footprint(buffers, *frameworks, [(program.extents, addresses)])
         self.to_copy = program.check_addresses(addresses)
         self.launches = program.bound_to(addresses)
-        self._held: dict[int | None, tuple[list[int], Allocations]] = {}
+        self._held: dict[int | None, tuple[list[int], bool, Allocations]] = {}
 
-    def held(self, elsewhere: int | None) -> tuple[list[int], Allocations]:
-        """The places of the arrays not to hold, and the others' allocations.
+    def held(self, elsewhere: int | None) -> tuple[list[int], bool, Allocations]:
+        """The places of the given arrays that are safe without being held, whether the new ones
+        are, and the others' allocations.
 
         A framework's pool reuses memory only for later work on its own stream. `elsewhere` has
         the frameworks for which that is not the call's, and is None if that cannot be relied on.
         """
         if (held := self._held.get(elsewhere)) is None:
-            safe = []
+            safe, are_new_safe = [], False
             if elsewhere is not None:
-                safe = [index for index, owner in self._loose.items() if not owner & elsewhere]
-            readings = enumerate(self._readings)
-            sizes = Allocations([reading[2:] for index, reading in readings if index not in safe])
-            held = self._held[elsewhere] = safe, sizes
+                safe = [index for index, owner in self._large.items() if not owner & elsewhere]
+                are_new_safe = not self._allocators & elsewhere
+            readings, unheld = enumerate(self._readings), safe + self._new * are_new_safe
+            sizes = Allocations([reading[2:] for index, reading in readings if index not in unheld])
+            held = self._held[elsewhere] = safe, are_new_safe, sizes
         return held
 
 
-class Bindings(dict[tuple[Reading, ...], Binding]):
-    """For the arrays that a call was given: by the readings of those that it then allocates."""
+class Bindings(dict[tuple[Reading | int, ...], Binding]):
+    """For the arrays that a call was given, by those that it then allocates.
+
+    An allocator's arrays are known by their readings, and cupy_ep's own by their addresses.
+    """
 
     __slots__ = ("_buffers", "given", "program")
 
@@ -92,10 +93,10 @@ class Bindings(dict[tuple[Reading, ...], Binding]):
     ) -> None:
         self.program, self._buffers, self.given = program, buffers, given
 
-    def __missing__(self, new: tuple[Reading, ...]) -> Binding:
+    def __missing__(self, new: tuple[Reading | int, ...]) -> Binding:
         readings = [*self.given]
-        for (index, _), reading in zip(self.program.new, new, strict=True):
-            readings[index] = reading
+        for index, key in zip(self.program.new, new, strict=True):
+            readings[index] = (_OWN, key, 0, 0) if isinstance(key, int) else key
         if len(self) == _MOST_NEW:
             self.clear()
         binding = self[new] = Binding(self.program, self._buffers, readings)

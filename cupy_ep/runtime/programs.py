@@ -8,8 +8,8 @@ from itertools import accumulate, compress, pairwise, starmap
 from operator import add, le, or_
 
 from ..plan.plans import Plan
-from ..plan.sizes import VECTOR_BYTES
-from .arrays import describe
+from ..plan.sizes import FP8, VECTOR_BYTES
+from .arrays import cupys_dtype, describe
 from .devices import BoundLaunch, Gpu, Launcher
 from .readings import CUPY, RESULT, Kind
 from .streams import RelaxedCapture
@@ -21,8 +21,9 @@ class Program:
     """Arrays are known by their place in `names`, of which a call need not use all.
 
     Attributes:
-        new: The place and the spec of each array that a call has to allocate.
-        new_names, storages: Their names, and the contiguous arrays that hold them.
+        new, new_names: The place and the name of each array that a call has to allocate.
+        storages, cupys_storages: The shapes and dtypes of the contiguous arrays that hold them.
+        views: The place and the spec of those that may be more than their storage.
         extents, follows, leads: As in a Footprint, but for the frameworks of new arrays.
         phases, parts: Which of its launches are each phase's, and those of SEND, RECEIVE and BOTH.
     """
@@ -32,9 +33,11 @@ class Program:
     ) -> None:
         self.plan, self.names, self._gpu = plan, names, gpu
         self._operands = operands = {names.index(name): one for name, one in plan.operands.items()}
-        self.new = [(index, one.new) for index, one in operands.items() if one.new]
-        self.new_names = [names[index] for index, _ in self.new]
-        self.storages = [spec.storage for _, spec in self.new]
+        new = {index: one.new for index, one in operands.items() if one.new}
+        self.new, self.new_names = [*new], [names[index] for index in new]
+        self.storages = [spec.storage[:2] for spec in new.values()]
+        self.cupys_storages = [(shape, cupys_dtype(dtype)) for shape, dtype in self.storages]
+        self.views = [(i, one) for i, one in new.items() if one.column_stride or one.dtype == FP8]
         self.extents = [(i, *one.array.extent, one.is_written) for i, one in operands.items()]
         self._nbytes = [i in operands and operands[i].array.nbytes for i in range(len(names))]
         self._has_gaps = any(one.array.strides and not one.is_written for one in operands.values())
