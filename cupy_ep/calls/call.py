@@ -14,6 +14,7 @@ from ..runtime.bindings import bindings_for
 from ..runtime.devices import BoundLaunch
 from ..runtime.dlpack import Fp8Array
 from ..runtime.exports import result_type
+from ..runtime.footprints import Footprint
 from ..runtime.submission import Submission
 from ..runtime.timeline import Allocations
 
@@ -36,6 +37,7 @@ class Call:
         start: The number by which the kernels know a call that is split in two, else 0.
     """
 
+    start = 0
     _new_owners: Sequence[Any] = ()
 
     def __init__(
@@ -52,19 +54,19 @@ class Call:
         """`share` is that of a direct result which the call uses. For `known` see `work.read`."""
         if allocator is not None:
             check_allocator(allocator)
-        self.arrays, self.endpoint, self.start = arrays, endpoint, 0
+        self.arrays, self.endpoint = arrays, endpoint
         self._allocator, self._stream = allocator, work.stream.ptr
         buffers = (endpoint.identity,) if endpoint else ()
         self._memory, self._also_held = endpoint and endpoint.memory, share
         given, self._owners = work.read(operation.arrays, arrays, known)
-        self._bindings = bindings_for(work.gpu, buffers, operation, given, facts)
-        self.program = self._bindings.program
+        self._bindings = bindings = bindings_for(work.gpu, buffers, operation, given, facts)
+        self.program = bindings.program
 
-    def prepare(self, work: Submission) -> None:
+    def prepare(self, work: Submission) -> Footprint:
         """All that can fail, apart from the launches themselves."""
         self.binding = binding = self._bindings[self._allocate(work) if self.program.new else ()]
-        self.footprint, self.to_copy = binding.footprint, binding.to_copy
         self._launches = binding.launches
+        return binding.footprint
 
     def _allocate(self, work: Submission) -> tuple[Any, ...]:
         """Returns what tells the new arrays from those of other calls: see Bindings."""
@@ -84,23 +86,20 @@ class Call:
         self.arrays = arrays
         return keys
 
-    def copy_inputs(self, work: Submission) -> None:
-        """Those that are strided or misaligned. The work must be ordered by now."""
+    def _copy_inputs(self, work: Submission) -> list[BoundLaunch]:
+        """Those that are strided or misaligned."""
         operands, addresses = self.program.plan.operands, [*self.binding.addresses]
         with work.as_cupys():
-            for index in self.to_copy:
+            for index in self.binding.to_copy:
                 array = operands[self.program.names[index]].array
                 copy = contiguous_copy(array, addresses[index], work.gpu.index)
                 self._also_held, addresses[index] = (self._also_held, copy), copy.data.ptr
-        self.to_copy, self._launches = (), self.program.bound_to(addresses)
+        self._launches = self.program.bound_to(addresses)
+        return self._launches
 
-    def launch(self, work: Submission, part: int) -> None:
-        stream = work.stream.ptr
-        for launch in self._launches[self.program.parts[part]]:
-            launch(stream, self.start)
-
-    def phases(self) -> list[list[BoundLaunch]]:
-        return [self._launches[phase] for phase in self.program.phases]
+    def launches(self, work: Submission, part: int) -> list[BoundLaunch]:
+        """The work must be ordered by now, since inputs may have to be copied."""
+        return (self._launches or self._copy_inputs(work))[self.program.parts[part]]
 
     def held(self, work: Submission) -> tuple[Any, Allocations]:
         """What has to stay alive for the launches that `work` has made, and its allocations."""

@@ -28,6 +28,8 @@ _HANDLE, _NEW_HANDLE, _FIRST_FIELD = map(DISPATCH.arrays.index, ("handle", "out.
 
 
 class DispatchCall(Call):
+    _sync = False
+
     def __init__(
         self,
         work: Submission,
@@ -42,12 +44,13 @@ class DispatchCall(Call):
         is_split: bool = False,
     ) -> None:
         """`inputs` are the first of DISPATCH's arrays, and `options` the fields of an Options."""
-        sync, zero_unused = bool(sync), bool(zero_unused)
-        self._out, self._sync, self._zero_unused = out, sync, zero_unused
-        if sync and work.capture:
-            raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
-        if sync and out is not None:
-            raise ValueError("out must be None with sync=True, which sizes the result itself")
+        self._out, zero_unused = out, bool(zero_unused)
+        if sync:
+            if work.capture:
+                raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
+            if out is not None:
+                raise ValueError("out must be None with sync=True, which sizes the result itself")
+            self._sync, self._zero_unused = True, zero_unused
         if options[-1] is not None or options[-2] is not None:
             *names, alignment, capacity = options
             options = (
@@ -69,7 +72,7 @@ class DispatchCall(Call):
             outputs, known = _outputs_of(out), of_results.get(out)
 
         direct, arrays = share and share.plan, [*inputs, routing, *outputs]
-        facts = endpoint.planner, options, repeats, form, direct, zero_unused, sync, is_split
+        facts = endpoint.planner, options, repeats, form, direct, zero_unused, self._sync, is_split
         super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
         if known is None:
             self._remember(out)
@@ -90,7 +93,7 @@ class DispatchCall(Call):
                 raise ValueError(f"{name} must be the direct result's own array, got another")
 
     def finish(self, work: Submission) -> Dispatched:
-        result, tokens = self._out, self.program.plan.operands["x"].array.shape[0]
+        result, tokens = self._out, self.program.plan.tokens
         if result is None:
             call = self._receive_exactly(work) if self._sync else self
             facts = HandleFacts(self.endpoint.identity, call.program.plan.form, tokens, None)

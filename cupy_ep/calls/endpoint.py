@@ -129,7 +129,8 @@ class Endpoint:
         if started is not resumes:
             raise Error(_out_of_turn(started, resumes))
         work.turns.append(turn)
-        work.awaits_host |= self.awaits_host
+        if self.awaits_host:
+            work.awaits_host = True
         return turn
 
     def take_error(self) -> Error | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..runtime.footprints import Footprint
 from ..runtime.programs import BOTH, RECEIVE, SEND
 from ..runtime.submission import Submission
 from .call import Call
@@ -11,38 +12,35 @@ from .turns import WHOLE, Start
 
 def run(work: Submission, call: Call | CallsTogether) -> Any:
     """A whole call, and its result."""
-    call.prepare(work)
-    _enqueue(work, call, BOTH, WHOLE, None)
+    _enqueue(work, call, call.prepare(work), BOTH, WHOLE)
     return call.finish(work)
 
 
 def send(work: Submission, call: Call, start: Start) -> None:
     """The first half of a call."""
-    call.prepare(work)
     call.start = start.number
-    _enqueue(work, call, SEND, start, start)
+    _enqueue(work, call, call.prepare(work), SEND, start)
 
 
 def receive(work: Submission, call: Call, start: Start) -> Any:
     """The second half, and the result."""
     call.start = start.number
-    _enqueue(work, call, RECEIVE, start, None)
+    _enqueue(work, call, call.binding.footprint, RECEIVE, start)
     return call.finish(work)
 
 
 def _enqueue(
-    work: Submission, call: Call | CallsTogether, part: int, during: Start, after: Start | None
+    work: Submission, call: Call | CallsTogether, footprint: Footprint, part: int, start: Start
 ) -> None:
-    """The buffers' turns say `during` while it launches, and so still do if it is interrupted."""
-    work.order(call.footprint)
+    """The buffers' turns have `start` while it launches, and so still do if it is interrupted."""
+    work.order(footprint)
     try:
-        if call.to_copy:
-            call.copy_inputs(work)
+        launches, stream = call.launches(work, part), work.stream.ptr
         for turn in work.turns:
-            turn.started = during
-        call.launch(work, part)
-        for turn in work.turns:
-            turn.started = after
+            turn.started = start
+        for launch in launches:
+            launch(stream, start.number)
+        for turn in work.turns if part != SEND else ():
+            turn.started = None
     finally:
-        held, allocations = call.held(work)
-        work.record(call.footprint, held, allocations)
+        work.record(footprint, *call.held(work))

@@ -19,11 +19,11 @@ def check_handle(name: str, handle: Any, endpoint: Endpoint) -> None:
 
 
 def note_dispatch(handle: Handle, tokens: int, work: Submission) -> None:
-    if work.capture is None:
-        note_run(handle, tokens)
-        return
     handle._latest = tokens
-    if work.capture.is_ours:
+    if work.capture is None:
+        if handle.facts.num_tokens != tokens:
+            note_run(handle, tokens)
+    elif work.capture.is_ours:
         work.capture.fills[handle] = tokens
     else:
         handle._unseen |= {tokens}

@@ -1,6 +1,6 @@
 """All ranks' calls in a LocalCluster, which the executor takes as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..plan.constants import JUNCTION
@@ -19,27 +19,20 @@ class CallsTogether:
             raise ValueError("out must be direct on all ranks or on none, got a mix")
         self._calls, self._side_streams = calls, side_streams
 
-    def prepare(self, work: Submission) -> None:
-        self.footprint = Footprint()
+    def prepare(self, work: Submission) -> Footprint:
+        footprint = Footprint()
         for call in self._calls:
-            call.prepare(work)
-            self.footprint.add(call.footprint)
-        self.to_copy = [call for call in self._calls if call.to_copy]
+            footprint.add(call.prepare(work))
+        return footprint
 
-    def copy_inputs(self, work: Submission) -> None:
-        for call in self.to_copy:
-            call.copy_inputs(work)
-
-    def launch(self, work: Submission, part: int) -> None:
+    def launches(self, work: Submission, part: int) -> list[Callable[[int, int], None]]:
         """Always both parts. Every rank finishes a phase before any starts the next."""
-        phases = zip(*(call.phases() for call in self._calls), strict=True)
+        by_call = [(call.launches(work, part), call.program.phases) for call in self._calls]
+        by_rank = [[launches[phase] for phase in phases] for launches, phases in by_call]
+        phases = [*zip(*by_rank, strict=True)]
         if self._side_streams:
-            self._launch_side_by_side(work, phases)
-            return
-        for phase in phases:
-            for launches in phase:
-                for launch in launches:
-                    launch(work.stream.ptr, 0)
+            return [lambda stream, start: self._launch_side_by_side(work, phases)]
+        return [launch for phase in phases for launches in phase for launch in launches]
 
     def _launch_side_by_side(self, work: Submission, phases: Any) -> None:
         # Launched early, a few blocks would crowd onto the first SMs to come free.

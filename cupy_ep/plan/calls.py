@@ -43,7 +43,7 @@ def plan_dispatch(
         "dispatch", form.rows.layout, tokens=tokens.rows, is_direct=bool(direct), is_split=is_split
     )
     steps = planner.dispatch(path, form, tokens, arrays, routing, direct, zero_unused)
-    return Plan(operands, *steps, path, form)
+    return Plan(operands, *steps, path, form, tokens.rows)
 
 
 def plan_sized_receive(

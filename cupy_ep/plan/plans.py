@@ -61,6 +61,7 @@ class Plan(NamedTuple):
     receives: Sequence[Phase] = ()
     path: Path | None = None
     form: Any = None  # The ResultFormat of a dispatch.
+    tokens: int = 0  # The rows of its x.
 
     @property
     def launches(self) -> list[Launch]:

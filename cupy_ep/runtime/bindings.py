@@ -34,7 +34,7 @@ class Binding:
 
     Attributes:
         to_copy: The places of the inputs that the kernels cannot read where they lie.
-        launches: For these addresses.
+        launches: For these addresses, unless there are such.
     """
 
     def __init__(self, program: Program, buffers: tuple[int, ...], readings: list[Reading]) -> None:
@@ -59,7 +59,8 @@ class Binding:
         )
         self.footprint = Footprint(buffers, *frameworks, [(program.extents, addresses)])
         self.to_copy = program.check_addresses(addresses)
-        self.launches = program.bound_to(addresses)
+        launches = program.bound_to(addresses)  # Which in any case loads the kernels.
+        self.launches = None if self.to_copy else launches
         self._held: dict[int | None, tuple[list[int], bool, Allocations]] = {}
 
     def held(self, elsewhere: int | None) -> tuple[list[int], bool, Allocations]:

@@ -31,32 +31,34 @@ class Submission:
         awaits_host: Whether the work waits for calls that this process has yet to make.
     """
 
-    stream: Any
-    capture: Capture | None
+    capture: Capture | None = None
+    elsewhere, awaits_host = OTHER, False
+    named: tuple[Any, ...] = ()
+    _others: tuple[tuple[int, Any], ...] = ()  # Current streams besides the work's own.
+    _always_met = 0  # The frameworks that count even if none of the arrays is theirs.
 
     def __init__(self, gpu: Gpu, name: str, stream: Any, first: Any = None) -> None:
         """Without a `stream`, work goes where the framework of the `first` array puts its own."""
         self.gpu, self.requested = gpu, stream
-        self._name, self._first = name, first
-        self.elsewhere, self.awaits_host = OTHER, False
-        self.named: tuple[Any, ...] = ()
         self.turns: list[Any] = []
         self.locks: list[Any] = []
-        self._others: tuple[tuple[int, Any], ...] = ()  # Current streams besides the work's own.
-        self._always_met = 0  # The frameworks that count even if none of the arrays is theirs.
-
-    def __enter__(self) -> Submission:
-        gpu = self.gpu
         self._outer_device = gpu.runtime.getDevice()
-        nvtx.RangePush(self._name)
+        nvtx.RangePush(name)
         try:
             gpu.runtime.setDevice(gpu.index)  # Even if it is current: a new thread has no context.
-            self._choose_stream(gpu, self._first)
+            self.stream = self._cupys = cupys = gpu.streams.cupys()
+            are_apart = gpu.streams.torchs_pointer() not in (None, cupys.ptr)
+            if are_apart or stream is not None or needs_import(first):
+                self._choose_stream(first, are_apart)
+            elif cupys.ptr:
+                self.capture = capture_of(cupys)
             if gpu.timeline.is_due and self.capture is None:
                 gpu.timeline.retire()
         except BaseException:
             self.__exit__(None, None, None)
             raise
+
+    def __enter__(self) -> Submission:
         return self
 
     def __exit__(self, exception_type: object, exception: object, traceback: object) -> None:
@@ -66,18 +68,17 @@ class Submission:
         if self._outer_device != self.gpu.index:
             self.gpu.runtime.setDevice(self._outer_device)
 
-    def _choose_stream(self, gpu: Gpu, first: Any) -> None:
-        self._cupys = stream = cupys = gpu.streams.cupys()
-        are_apart = gpu.streams.torchs_pointer() not in (None, cupys.ptr)
+    def _choose_stream(self, first: Any, are_apart: bool) -> None:
+        """Unless it is CuPy's current one. PyTorch's is another if they `are_apart`."""
+        torchs = self.gpu.streams.torchs()
         if self.requested is not None:
-            stream = streams.as_stream(self.requested, gpu.index)
+            self.stream = streams.as_stream(self.requested, self.gpu.index)
         elif are_apart and is_tensor(first):
-            stream = gpu.streams.torchs()
+            self.stream = torchs
         elif needs_import(first) and (pointer := interface_stream(first)) is not None:
-            stream = streams.stream_at(pointer, gpu.index)
-        self.stream, self.capture = stream, capture_of(stream)
-        if are_apart or stream is not cupys:
-            self._meet(cupys, gpu.streams.torchs())
+            self.stream = streams.stream_at(pointer, self.gpu.index)
+        self.capture = capture_of(self.stream)
+        self._meet(self._cupys, torchs)
 
     def _meet(self, cupys: Any, torchs: Any) -> None:
         """Joins a capture on any of the frameworks' current streams, and notes the others."""
@@ -167,12 +168,8 @@ class Submission:
 
     def order(self, footprint: Footprint) -> None:
         """Puts `stream` after all that the work depends on."""
-        for capture in open_captures() if maybe_open and not self.capture else ():
-            if capture.footprint.races_with(footprint):
-                raise Error(
-                    "this call uses arrays of a capture that has not ended, but would run now and "
-                    "be no part of the graph: pass the captured stream as stream="
-                )
+        if maybe_open and not self.capture:
+            _require_no_race_with_captures(footprint)
         for framework, other in self._others:
             if framework & (footprint.follows | self._always_met):
                 streams.follow(self.stream, other)
@@ -193,4 +190,12 @@ class Submission:
             held, allocations = None, NO_ALLOCATIONS
         (capture or self.gpu).timeline.record(
             self.stream, footprint, held, allocations, self.awaits_host
+        )
+
+
+def _require_no_race_with_captures(footprint: Footprint) -> None:
+    if any(capture.footprint.races_with(footprint) for capture in open_captures()):
+        raise Error(
+            "this call uses arrays of a capture that has not ended, but would run now and be no "
+            "part of the graph: pass the captured stream as stream="
         )
