@@ -61,9 +61,12 @@ class Group:
 
     def __init__(self, comm: Communicator) -> None:
         self.rank, self.size = comm.rank, comm.size
-        self._ranks = ranks = Collectives(comm)
+        comm = comm._ranks.comm if isinstance(comm, Group) else comm
+        self._ranks: Collectives = Collectives(comm)
+        ranks = self._ranks
         self._endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
-        self._lost_peers: set[int] = set()  # Of buffers that have closed.
+        # One that was dropped may have left calls on the GPU, which can wait or go wrong.
+        self._closed: list[Endpoint] = []
         self._buffers_made = 0
         self._in_step = True
         self._timeouts: set[float] = set()
@@ -81,6 +84,9 @@ class Group:
             gpu.require_no_capture("init()")
             self._places = [Place(*one) for one in ranks.gather("choosing GPUs", Place.of(gpu))]
             heap = Heap.join(ranks, gpu, self._places)
+            heap.groups_made = number = 1 + max(ranks.gather("counting groups", heap.groups_made))
+        # In the names of its steps, so that ranks cannot take one group's for another's.
+        self._label = f" in group {number}" if number > 1 else ""
         heap.groups.add(self)
         self._heap: Heap | None = heap
         self._sharers = heap.sharers
@@ -88,7 +94,7 @@ class Group:
 
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, through the host. Collective."""
-        with self._ranks.together("gathering"):
+        with self._ranks.together(f"gathering{self._label}"):
             if not isinstance(data, bytes):
                 raise TypeError(f"data must be bytes, got {type(data).__name__}")
             return [bytes.fromhex(own) for own in self._ranks.gather("sharing", data.hex())]
@@ -125,18 +131,17 @@ class Group:
         """
         if self._heap is None:
             return
-        heap, endpoints = self._heap, [*self._endpoints]
-        if not heap.is_stuck:
-            self._gpu.synchronize("close()", cancelling(endpoints))
+        if not (heap := self._heap).is_stuck():
+            self._synchronize("close()")
         self._heap = None
         heap.groups.discard(self)
-        for endpoint in endpoints:
+        for endpoint in [*self._endpoints]:
             endpoint.close()
-        if not self._in_step or self._lost_peers or heap.is_stuck:
+        if not self._in_step or heap.is_stuck() or any(one.has_lost_peer for one in self._closed):
             return
         try:
             seconds = max(self._timeouts, default=Config.timeout)
-            with self._gpu.current(), self._ranks.together("closing", seconds):
+            with self._gpu.current(), self._ranks.together(f"closing{self._label}", seconds):
                 heap.release(self._ranks)
         except Exception as error:  # Also the communicator's own, if a rank has died.
             warnings.warn(f"rank {self.rank} closed its group alone: {error}", stacklevel=2)
@@ -152,16 +157,25 @@ class Group:
     def _give_up(self) -> None:
         """Stops waiting for the other ranks, on the GPU and in `close`."""
         self._in_step = False
-        for endpoint in [*self._endpoints]:
+        for endpoint in [*self._endpoints, *self._closed]:
             endpoint.cancel_waits()
+
+    def _synchronize(self, action: str) -> None:
+        closed = self._closed.copy()
+        self._gpu.synchronize(action, cancelling([*self._endpoints, *closed]))
+        for endpoint in closed:
+            if not endpoint.has_lost_peer:
+                self._closed.remove(endpoint)
+            endpoint.warn_of_unchecked_error()
 
     @contextlib.contextmanager
     def _together(self, step: str, timeout: float | None) -> Iterator[Heap]:
         """A collective step, which all ranks have to reach within a buffer's `timeout`."""
         heap = self._open_heap()
-        seconds = timeout and max(timeout, _LEAST_SECONDS_TO_MEET)
-        with self._gpu.current(), self._ranks.together(step, seconds):
-            if heap.is_stuck:
+        least = self._ranks.patience if deadlines.PATIENCE in os.environ else _LEAST_SECONDS_TO_MEET
+        seconds = timeout and max(timeout, least)
+        with self._gpu.current(), self._ranks.together(step + self._label, seconds):
+            if heap.is_stuck():
                 raise Error("NVSHMEM still waits for a rank that was lost: restart the processes")
             yield heap
 
@@ -178,7 +192,7 @@ class Group:
         self._endpoints.add(endpoint)
         self._timeouts.add(config.timeout)
         self._buffers_made = endpoint.number = self._buffers_made + 1
-        endpoint.lost_peers = self._lost_peers
+        endpoint.closed_ones = self._closed
         return endpoint
 
     def _new_endpoint(
@@ -188,7 +202,7 @@ class Group:
         if reserve is not None and not (isinstance(reserve, Reserve) and reserve.heap is heap):
             raise ValueError(f"reserve must come from this group's reserve(), got {reserve!r}")
         if not is_alone:
-            self._gpu.synchronize("making a Buffer")
+            self._synchronize("making a Buffer")
             fields = {k: v for k, v in vars(config).items() if k not in _FIELDS_THAT_MAY_DIFFER}
             self._require_same("configs", fields | {"the reserve's room": reserve and reserve.room})
 
@@ -265,22 +279,27 @@ def _with_nodes(config: Config, mapped: list[list[bool]]) -> Config:
     return config
 
 
+def give_up_all() -> None:
+    """Every open group stops waiting for the other ranks."""
+    for group in [*Heap.running.groups] if Heap.running else ():
+        group._give_up()
+
+
 # Registered on import, so that it runs after the program's own exit functions.
 @atexit.register
 def _end_with_the_process() -> None:
     """Not collective, since the other ranks may have gone."""
     start, heap = bootstrap.Start.latest, Heap.running
-    if (heap and heap.is_stuck) or not (owner := heap or start) or owner.process != os.getpid():
+    if not (owner := heap or start) or owner.process != os.getpid() or (heap and heap.is_stuck()):
         return
-    for group in [*heap.groups] if heap else ():
-        if hasattr(sys, "last_value"):  # The process ends by an exception.
-            group._give_up()
-        group._heap = None
-    try:
-        # The peers may need the calls that are still enqueued.
-        if heap:
-            heap.gpu.current().synchronize()
-    except RuntimeError:  # With a dead context, NVSHMEM would end the process with its own code.
-        return
+    if hasattr(sys, "last_value"):  # The process ends by an exception.
+        give_up_all()
+    if heap:
+        for group in [*heap.groups]:
+            group._heap = None
+        try:
+            heap.gpu.synchronize("exit")  # The peers may need the calls that are still enqueued.
+        except RuntimeError:  # With a dead context, NVSHMEM would exit with a code of its own.
+            return
     if start:
         start.abandon()

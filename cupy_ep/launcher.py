@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .group import Group
+from .group import Group, give_up_all
 from .plan.checks import check_integer
 from .plan.sizes import MAX_RANKS
 from .runtime import mps
@@ -41,7 +41,7 @@ def spawn(fn: Callable[..., Result], num_ranks: int, *args: Any) -> list[Result]
 def _rank_main(fn: Callable[..., Result], args: tuple[Any, ...], link: Link) -> Result:
     cupy.cuda.runtime.setDevice(link.rank % count_gpus())
     group = Group(link)
-    link.interrupt = group._give_up
+    link.interrupt = give_up_all
     result = fn(group, *args)
     # Here, since a destructor that runs at the process's exit may no longer be able to warn.
     for endpoint in [*group._endpoints]:

@@ -52,7 +52,7 @@ class Endpoint:
         self.geometry = Geometry.of(config, len(buffers))
         self.identity = next(_identities)
         self.number = 0  # Among its group's buffers.
-        self.lost_peers: set[int] = set()  # Its group's, to which it adds when it closes.
+        self.closed_ones: list[Endpoint] | None = None  # Its group's, which it joins in the end.
         self.direct_results = 0  # Made so far.
         self.turn = Turn()
         # Whether a call on this rank alone waits for calls that the same process has yet to make.
@@ -181,7 +181,9 @@ class Endpoint:
         """Enqueued work and graphs hold the memory for as long as they need it."""
         if self.memory:
             self.memory = ()
-            self.lost_peers.update(status.lost_ranks(self.status))
+            if self.closed_ones is not None:
+                self.closed_ones.append(self)
+                self.closed_ones = None
             self.warn_of_unchecked_error()
 
     def __del__(self) -> None:

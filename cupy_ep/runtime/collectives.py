@@ -5,13 +5,19 @@ import itertools
 import json
 from collections.abc import Iterator
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 from ..errors import Error, PeerTimeoutError
 from . import deadlines
 from .communicators import Communicator
 
-_FAILING = "failing"
+_MEETING, _FAILING = "meeting", "failing"
+
+# By a communicator's id, since several groups may share one: the gather that it has not finished,
+# and the thread that is taking a step on it.
+_open_gathers: dict[int, deadlines.Background] = {}
+_threads: dict[int, int] = {}
 
 
 class Collectives:
@@ -23,56 +29,75 @@ class Collectives:
     """
 
     def __init__(self, comm: Communicator) -> None:
-        self.rank, self.size, self._comm = comm.rank, comm.size, comm
+        self.rank, self.size, self.comm = comm.rank, comm.size, comm
         self.device: int | None = None
         self.patience: float = deadlines.DEFAULT_PATIENCE_SECONDS
         # So that a bad setting is refused only inside a step, where the other ranks hear of it.
         with contextlib.suppress(ValueError):
             self.patience = deadlines.patience()
-        self._latest: deadlines.Background | None = None
+        self._key = id(getattr(comm, "wrapped", comm))
         self._has_failed = False  # The latest gather.
 
     @contextlib.contextmanager
     def together(self, step: str, seconds: float | None = None) -> Iterator[None]:
         """All ranks enter within `seconds`. If the block raises on one, it does on all."""
-        self._meet(step, seconds)
+        if _threads.setdefault(self._key, get_ident()) != get_ident():
+            raise Error(f"another thread is in a collective step, so this one cannot be {step}")
+        try:
+            self._meet(step, seconds or self.patience)
+            with self._telling_of_failure(step):
+                yield
+            self.gather(f"done {step}")
+        finally:
+            del _threads[self._key]
+
+    def gather(self, step: str, value: Any = None, seconds: float | None = None) -> list[Any]:
+        """Every rank's `value`, which travels as JSON. All ranks must be at the same `step`."""
+        self._has_failed = True
+        steps, values = self._exchange([step, value], step, seconds or self.patience)
+        if _FAILING in steps:
+            rank = steps.index(_FAILING)
+            raise Error(f"rank {rank} failed while {values[rank]}")
+        self._require_same(step, steps)
+        self._has_failed = False
+        return values
+
+    def _meet(self, step: str, seconds: float) -> None:
+        # A rank that has given up on any step leaves a gather behind. So all are known to be here
+        # only when each is in its second gather, or a later one.
+        for earlier in itertools.count():
+            kinds, values = self._exchange([_MEETING, [step, earlier]], step, seconds)
+            if set(kinds) == {_MEETING} and all(theirs for _, theirs in values):
+                break
+        self._require_same(step, [theirs for theirs, _ in values])
+        self._has_failed = False
+
+    @contextlib.contextmanager
+    def _telling_of_failure(self, step: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not self._has_failed:
                 with contextlib.suppress(Exception):
                     problem = f"{step}: {type(error).__name__}: {error}"
-                    self._exchange(_FAILING, problem, self.patience)
+                    self._exchange([_FAILING, problem], step, self.patience)
             raise
-        self.gather(f"done {step}")
 
-    def gather(self, step: str, value: Any = None, seconds: float | None = None) -> list[Any]:
-        """Every rank's `value`, which travels as JSON. All ranks must be at the same `step`."""
-        self._has_failed = True
-        replies = self._exchange(step, value, seconds or self.patience)
-        for rank, (their_step, their_value) in enumerate(replies):
-            if their_step == _FAILING:
-                raise Error(f"rank {rank} failed while {their_value}")
-        for rank, (their_step, _) in enumerate(replies):
-            if their_step != step:
-                raise Error(f"rank {self.rank} is {step}, but rank {rank} is {their_step}")
-        self._has_failed = False
-        return [their_value for _, their_value in replies]
+    def _require_same(self, step: str, by_rank: list[str]) -> None:
+        for rank, theirs in enumerate(by_rank):
+            if theirs != step:
+                raise Error(f"rank {self.rank} is {step}, but rank {rank} is {theirs}")
 
-    def _meet(self, step: str, seconds: float | None) -> None:
-        # A rank that has given up leaves a gather behind, so one does not show that all are here.
-        for earlier in itertools.count():
-            if all(self.gather(step, earlier, seconds)):
-                return
-
-    def _exchange(self, step: str, value: Any, seconds: float) -> list[Any]:
-        if self._latest is None or self._latest.ends_within(seconds):
-            send = partial(self._comm.all_gather, json.dumps([step, value]).encode())
-            self._latest = deadlines.Background(send, self.device)
-            if self._latest.ends_within(seconds):
-                latest, self._latest = self._latest, None
-                return [json.loads(reply) for reply in latest.result()]
+    def _exchange(self, pair: list[Any], step: str, seconds: float) -> tuple[list[Any], list[Any]]:
+        earlier = _open_gathers.get(self._key)
+        if earlier is None or earlier.ends_within(seconds):
+            send = partial(self.comm.all_gather, json.dumps(pair).encode())
+            _open_gathers[self._key] = gather = deadlines.Background(send, self.device)
+            if gather.ends_within(seconds):
+                del _open_gathers[self._key]
+                replies = [*map(json.loads, gather.result())]
+                return [first for first, _ in replies], [second for _, second in replies]
         raise PeerTimeoutError(
             f"no answer within {seconds:g} s while {step}: some rank has died, is late or has "
-            f"left this step out. Try again, or raise the Config's timeout or {deadlines.PATIENCE}"
+            f"left this step out. Try again, or set {deadlines.PATIENCE} to more seconds"
         )

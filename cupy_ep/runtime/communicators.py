@@ -50,31 +50,31 @@ class _Alone:
 
 class _Mpi:
     def __init__(self, comm: Any) -> None:
-        self._comm = comm
+        self.wrapped = comm
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
     def all_gather(self, data: bytes) -> list[bytes]:
-        return self._comm.allgather(data)
+        return self.wrapped.allgather(data)
 
 
 class _Torch:
     def __init__(self, distributed: Any, group: Any) -> None:
-        self._distributed, self._group = distributed, group
+        self._distributed, self.wrapped = distributed, group
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
 
     @property
     def gpu_for_gathering(self) -> int | None:
         """Under NCCL, the local rank as far as it can be told without a gather."""
-        if any(name in self._distributed.get_backend(self._group) for name in ("gloo", "mpi")):
+        if any(name in self._distributed.get_backend(self.wrapped) for name in ("gloo", "mpi")):
             return None
-        if (bound := getattr(self._group, "bound_device_id", None)) is not None:
+        if (bound := getattr(self.wrapped, "bound_device_id", None)) is not None:
             return bound.index
         named = os.environ.get("LOCAL_RANK", "")
         return int(named) if named.isdecimal() else self._distributed.get_rank()
 
     def all_gather(self, data: bytes) -> list[bytes]:
         gathered = [b""] * self.size
-        self._distributed.all_gather_object(gathered, data, group=self._group)
+        self._distributed.all_gather_object(gathered, data, group=self.wrapped)
         return gathered
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import sys
+import threading
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -25,6 +27,21 @@ _MIB = 1 << 20
 _DEFAULT_GRANULARITY, _DEFAULT_LARGEST_HEAP = 512 * _MIB, 128 << 30
 # Left to each rank, for the kernels that it has yet to load and for what NVSHMEM keeps elsewhere.
 _SPARE_BYTES = 128 * _MIB
+_SECONDS_TO_RETURN = 3
+
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _exclusively() -> Iterator[None]:
+    """Threads that waited for their turns would get them in another order on each rank."""
+    if not _lock.acquire(blocking=False):
+        raise Error("another thread is starting, allocating or ending NVSHMEM: take turns")
+    try:
+        yield
+    finally:
+        _lock.release()
 
 
 class NoRoomError(Error):
@@ -63,7 +80,7 @@ class Heap:
 
     Attributes:
         groups: The open ones.
-        is_stuck: Whether one of NVSHMEM's collectives has not returned.
+        groups_made: So far, on this rank.
         process: The id of the one that it belongs to, and not of a fork.
         mapped: For each rank, whether it can map each rank's memory.
     """
@@ -71,6 +88,7 @@ class Heap:
     running: ClassVar[Heap | None] = None
 
     @classmethod
+    @_exclusively()
     def join(cls, ranks: Collectives, gpu: Gpu, places: Sequence[Place]) -> Heap:
         """The process's, for which NVSHMEM is started unless it is running."""
         start, is_running = bootstrap.Start.latest, bootstrap.is_running()
@@ -78,6 +96,8 @@ class Heap:
             raise Error("NVSHMEM has failed to start in this process, and cannot try again")
         if not is_running:
             cls.running = bootstrap.Start.latest = None
+        elif cls.running and cls.running._memory_id != _memory_id(cls.running._first_address):
+            cls.running = None  # The application has ended its NVSHMEM, and started another.
         own = is_running and [nvshmem.my_pe(), nvshmem.n_pes(), cls.running and cls.running._name]
         by_rank = ranks.gather("looking for NVSHMEM", own)
         if any(by_rank):
@@ -94,7 +114,8 @@ class Heap:
         self, ranks: Collectives, gpu: Gpu, sharers: int, start: bootstrap.Start | None
     ) -> None:
         """`sharers` ranks use this GPU. Without a `start`, NVSHMEM is the application's."""
-        self.gpu, self.sharers, self.is_stuck, self.process = gpu, sharers, False, os.getpid()
+        self.gpu, self.sharers, self.process, self.groups_made = gpu, sharers, os.getpid(), 0
+        self._collective: deadlines.Background | None = None  # The latest.
         self.groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self._start, self._name = start, ranks.gather("naming NVSHMEM", uuid.uuid4().hex)[0]
         self._sizes: dict[int, int] = {}  # By address.
@@ -104,6 +125,7 @@ class Heap:
         probe = self._run(ranks, "allocating a probe", partial(nvshmem_host().nvshmem_malloc, _MIB))
         if not probe:
             raise Error("NVSHMEM's heap is full: raise NVSHMEM_SYMMETRIC_SIZE, or free memory")
+        self._first_address, self._memory_id = probe, _memory_id(probe)
         own = [nvshmem.ptr(probe, rank) != 0 for rank in range(ranks.size)]
         self.mapped: list[list[bool]] = ranks.gather("mapping peers", own)
         settings = start.settings if start else os.environ
@@ -114,6 +136,10 @@ class Heap:
             self._map = HeapMap(probe, _end_of_mapping(probe + _MIB - 1), granularity, not start)
         self._run(ranks, "freeing a probe", partial(nvshmem_host().nvshmem_free, probe))
 
+    def is_stuck(self) -> bool:
+        """Whether one of NVSHMEM's collectives does not return, after a timeout or a Ctrl-C."""
+        return self._collective is not None and not self._collective.ends_within(_SECONDS_TO_RETURN)
+
     def admit(self, module: int) -> None:
         """Hands NVSHMEM's state to a CUmodule that was linked with its device library."""
         if module not in self._modules:
@@ -121,9 +147,13 @@ class Heap:
                 raise Error(f"NVSHMEM refuses a kernel linked with it (status {code})")
             self._modules.add(module)
 
+    @_exclusively()
     def allocate(self, ranks: Collectives, nbytes: int) -> Region:
         nbytes = round_up(nbytes, ALIGNMENT)
         self._free_dropped_regions(ranks)
+        if self._map:
+            may_allocate = "nvshmem.core" in sys.modules
+            self._map.is_shared |= any(ranks.gather("looking for other users", may_allocate))
         if self._sizes and not (self._map and self._map.fit(nbytes, self._sizes)):
             self._collect_garbage()
             self._free_dropped_regions(ranks)
@@ -135,11 +165,11 @@ class Heap:
         address = self._run(ranks, "allocating", partial(self._malloc, nbytes, growth))
         if not address:
             raise NoRoomError("raise NVSHMEM_SYMMETRIC_SIZE: NVSHMEM's heap cannot grow here")
-        self._sizes[address] = nbytes
         region = Region([nvshmem.ptr(address, rank) for rank in range(ranks.size)])
         self._regions[address] = region
         return region
 
+    @_exclusively()
     def release(self, ranks: Collectives) -> None:
         """After a group has closed. Ends NVSHMEM, if it is ours and no longer used."""
         self._free_dropped_regions(ranks)
@@ -166,8 +196,7 @@ class Heap:
         by_rank = ranks.gather("freeing buffers", [at in self._regions for at in addresses])
         for address, *is_used in zip(addresses, *by_rank, strict=True):
             if not any(is_used):
-                self._run(ranks, "freeing", partial(nvshmem_host().nvshmem_free, address))
-                del self._sizes[address]
+                self._run(ranks, "freeing", partial(self._free, address))
 
     def _remedy_for(self, growth: int) -> str | None:
         """None if the heap can grow by that much."""
@@ -178,27 +207,30 @@ class Heap:
         return _remedy_for_shortage(growth, self.sharers)
 
     def _malloc(self, nbytes: int, growth: int) -> int:
+        """It keeps the books itself, as does `_free`, since Ctrl-C may end the wait for it."""
         host, heap = nvshmem_host(), self._map
-        if heap is None:
-            return host.nvshmem_malloc(nbytes)
-        if 0 < growth < round_up(nbytes, heap.granularity):
+        if heap and 0 < growth < round_up(nbytes, heap.granularity):
             # With every free block taken, the heap grows by only what its last one lacks.
             sizes = *heap.free_blocks(self._sizes).values(), growth
             for address in [host.nvshmem_malloc(size) for size in sizes]:
                 host.nvshmem_free(address)
         if address := host.nvshmem_malloc(nbytes):
-            heap.end = max(heap.end, _end_of_mapping(address + nbytes - 1))
-            heap.is_shared |= address != heap.fit(nbytes, self._sizes)
+            if heap:
+                heap.end = max(heap.end, _end_of_mapping(address + nbytes - 1))
+                heap.is_shared |= address != heap.fit(nbytes, self._sizes)
+            self._sizes[address] = nbytes
         return address
+
+    def _free(self, address: int) -> None:
+        nvshmem_host().nvshmem_free(address)
+        del self._sizes[address]
 
     def _run(self, ranks: Collectives, step: str, collective: Callable[[], Any]) -> Any:
         """One of NVSHMEM's own, which has no deadline: so it starts only when all are here."""
         ranks.gather(step)
-        self.is_stuck = True
-        outcome = deadlines.Background(collective, self.gpu.index)
+        self._collective = outcome = deadlines.Background(collective, self.gpu.index)
         if not outcome.ends_within(ranks.patience):
             raise PeerTimeoutError(f"no answer within {ranks.patience:g} s while {step}")
-        self.is_stuck = False
         return outcome.result()
 
 
@@ -243,6 +275,13 @@ def _is_virtual(address: int) -> bool:
     if not failed:
         checked(driver.cuMemRelease(handle))
     return not failed
+
+
+def _memory_id(address: int) -> int | None:
+    """CUDA gives no two allocations of a process the same."""
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    failed, number = driver.cuPointerGetAttribute(attribute, address)
+    return None if failed else int(number)
 
 
 def _end_of_mapping(address: int) -> int:

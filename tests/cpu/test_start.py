@@ -92,6 +92,24 @@ def test_each_start_gets_its_own_settings(monkeypatch):
     assert (first[TRANSPORT], second.get(TRANSPORT), second[IBGDA]) == ("none", None, "1")
 
 
+@needs_compiler
+def test_memory_of_an_applications_earlier_nvshmem_is_forgotten():
+    with simulated_cuda() as gpus:
+        application = gpus.nvshmem.bindings()
+
+        def start():
+            application.get_uniqueid(0)
+            application.set_attr_uniqueid_args(0, 1)
+            application.hostlib_init_attr()
+
+        start()
+        ep.Buffer(ep.init(), ep.Config(8, 2, 256, 8))
+        gpus.nvshmem._finalize()
+        start()
+        theirs = gpus.nvshmem.malloc(1 << 20)
+        assert ep.Buffer(ep.init(), ep.Config(8, 2, 256, 8))._endpoint.address >= theirs + (1 << 20)
+
+
 def start_in_vain(link):
     with simulated_cuda():
         start = time.monotonic()

@@ -1,18 +1,21 @@
 """Groups of processes: who owns NVSHMEM, where its memory goes, and steps that a rank misses."""
 
+import contextlib
 import os
+import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.runtime import bootstrap
+from cupy_ep.runtime import bootstrap, symmetric
 from cupy_ep.runtime.libraries import cupy
 from tests import compare
 from tests.simulator.cuda import memory, tasks
 
-from .places import echo, tokens
+from .places import echo, in_a_new_thread, tokens
 from .support import small_config, to_gpu
 
 MIB = 1 << 20
@@ -205,6 +208,94 @@ def test_a_step_that_a_rank_misses_ends_in_time_and_can_be_taken_again(step, spa
     spawn(come_too_late, 2, step, tmp_path)
 
 
+def leave_steps_behind(group, folder):
+    buffer = ep.Buffer(group, small_config(timeout=2))
+    if group.rank == 0:
+        with pytest.raises(ep.PeerTimeoutError):
+            buffer.reset()
+        (folder / "gave up").touch()
+    while not (folder / "gave up").exists():
+        time.sleep(0.05)
+    time.sleep(0.5 * group.rank)
+    with ep.init(group) as other:
+        assert_works(other)
+    assert_works(group, buffer)
+
+
+def test_another_step_may_follow_one_that_was_given_up(spawn, tmp_path):
+    spawn(leave_steps_behind, 2, tmp_path)
+
+
+def mix_groups_up(group):
+    groups = [group, ep.init(group)]
+    buffers = [ep.Buffer(one, small_config()) for one in groups]
+    with pytest.raises(ep.Error, match="making a direct result in group 2"):
+        buffers[group.rank].empty_dispatched(direct=True)
+
+    def from_another_thread(shape, dtype):
+        with pytest.raises(ep.Error, match="another thread is in a collective step"):
+            in_a_new_thread(ep.Buffer, groups[1], small_config())
+        return cupy.empty(shape, dtype)
+
+    buffers[0].empty_dispatched(direct=True, allocator=from_another_thread)
+    # As if a thread were allocating through another communicator.
+    busy = symmetric._exclusively() if group.rank == 1 else contextlib.nullcontext()
+    with busy, pytest.raises(ep.Error, match="another thread is starting, allocating"):
+        ep.Buffer(group, small_config())
+    for one in groups:
+        assert_works(one)
+
+
+def test_steps_of_two_groups_are_never_taken_for_each_other(spawn):
+    spawn(mix_groups_up, 2)
+
+
+def drop_a_buffer_that_waits(group):
+    assert_works(group)  # Compiles.
+
+    def in_a_new_group(timeout):
+        buffer = ep.Buffer(other := ep.init(group), small_config(timeout=timeout))
+        if group.rank == 0:
+            buffer.dispatch(*crossing(group))
+        return other
+
+    other, start = in_a_new_group(60), time.monotonic()
+    with pytest.raises(KeyError), other:
+        raise KeyError
+    assert time.monotonic() - start < 30
+
+    other = in_a_new_group(2)
+    if group.rank == 0:
+        with pytest.warns(RuntimeWarning, match="PeerTimeoutError"):
+            other.close()
+
+
+def test_a_dropped_buffer_tells_of_its_error_and_its_waits_can_be_ended(spawn):
+    spawn(drop_a_buffer_that_waits, 2)
+
+
+def interrupt_an_allocation(group):
+    malloc = group._heap._malloc
+
+    def interrupted(*arguments):
+        del group._heap._malloc
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.5)
+        return malloc(*arguments)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    group._heap._malloc = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        ep.Buffer(group, small_config())
+    assert_works(group)
+    group.close()
+    assert not bootstrap.is_running()
+
+
+def test_ctrl_c_in_an_allocation_leaves_the_group_usable(spawn):
+    spawn(interrupt_an_allocation, 1)
+
+
 def fail_alone(group):
     buffer, is_wrong = ep.Buffer(group, small_config()), group.rank == 1
     layout, nbytes = ("rows", -1) if is_wrong else ("rank", MIB)
@@ -212,7 +303,7 @@ def fail_alone(group):
     def init_with_a_bad_setting():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("CUPY_EP_BOOTSTRAP_TIMEOUT", "soon" if is_wrong else "300")
-            ep.init(group._ranks._comm)
+            ep.init(group)
 
     def reset_a_closed_buffer():
         spare = ep.Buffer(group, small_config())

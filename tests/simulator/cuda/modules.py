@@ -186,6 +186,8 @@ def _driver():
         CUuserObjectRetain_flags=SimpleNamespace(CU_GRAPH_USER_OBJECT_MOVE=0),
         cuCtxGetCurrent=lambda: (_OK, bool(own("has_context"))),
         cuMemGetAddressRange=tasks.gpus.nvshmem.mapping_at,
+        cuPointerGetAttribute=lambda attribute, address: (_OK, len(tasks.gpus.nvshmem.settings)),
+        CUpointer_attribute=SimpleNamespace(CU_POINTER_ATTRIBUTE_BUFFER_ID=0),
         cuMemRelease=lambda handle: (_OK,),
         cuMemRetainAllocationHandle=tasks.gpus.nvshmem.retain,
         cuGraphRetainUserObject=_retain,
