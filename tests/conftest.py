@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cupy_ep.runtime.devices import why_no_gpu
+from cupy_ep.runtime.settings import NO_IDLE_PROXY
 from tests.simulator.toolchain import workshop
 
 _quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -56,5 +57,7 @@ def _turn_on_the_gpu(request):
     with open(__file__) as lock, pytest.MonkeyPatch.context() as patch:
         is_alone = request.node.get_closest_marker("whole_gpu")
         fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
-        patch.setenv("OMP_NUM_THREADS", "1")  # For the processes that tests start side by side.
+        # The processes that tests start side by side have few cores to spin on.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv(NO_IDLE_PROXY, "1")
         yield

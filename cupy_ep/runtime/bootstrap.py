@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -31,35 +30,36 @@ def is_running() -> bool:
 
 
 def needs_proxy_to_exit() -> bool:
-    """Whether the next start must have a proxy thread, if only so that `Start.abandon` works.
+    """Whether NVSHMEM must have a proxy thread, if only so that `Start.abandon` works.
 
     Each start registers the exit handler bootstrap_finalize once more. Before 3.9 all of them run
     if NVSHMEM is running at exit: the first unloads the sockets' plugin, and the second calls it.
     """
-    may_be_a_restart = Start.count > 0 or "nvshmem.core" in sys.modules
-    return may_be_a_restart and nvshmem_version() < (3, 9)
+    return nvshmem_version() < (3, 9)
 
 
 class Start:
     """The latest time that cupy_ep started NVSHMEM, or tried to, if it has not ended it since.
 
     Attributes:
-        settings: The environment that NVSHMEM has read.
+        settings: The environment of the process's first start. NVSHMEM reads all but the
+            interface only then.
         process: The id of the one that it belongs to, and not of a fork.
     """
 
     latest: ClassVar["Start | None"] = None
-    count: ClassVar[int] = 0
+    settings: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, ranks: Collectives, settings: Mapping[str, str]) -> None:
         """Collective. The `settings` are in the environment only meanwhile."""
-        self.settings, self.process = os.environ | dict(settings), os.getpid()
+        self._wanted, self.process = os.environ | dict(settings), os.getpid()
+        Start.settings = Start.settings or self._wanted
         self._id, self._attributes = nvshmem.uniqueid(), nvshmem.InitAttr()
         id_bytes = self._id._data.view(np.uint8)
         with changed_environment(settings):
             self._on_all_ranks(ranks, "open NVSHMEM's socket", self._listen)
             id_bytes[:] = ranks.gather("sharing NVSHMEM's address", id_bytes.tolist())[0]
-            Start.latest, Start.count = self, Start.count + 1
+            Start.latest = self
             self._on_all_ranks(ranks, "start NVSHMEM", self._connect)
 
     @property
@@ -78,8 +78,8 @@ class Start:
         exit handlers, and makes NVSHMEM's own handlers do nothing.
         """
         has_proxy = not is_on(self.settings, NO_IDLE_PROXY) or set(loaded_transports()) - {"ibgda"}
-        # Despite its name it returns, after a start by a unique id. Without a proxy it would crash.
-        if has_proxy and self._step.ends_within(0) and is_running():
+        # Despite its name it returns, after a start by a unique id.
+        if (has_proxy or not needs_proxy_to_exit()) and self._step.ends_within(0) and is_running():
             nvshmem_host().nvshmem_global_exit(0)
 
     def _listen(self, rank: int, size: int) -> None:
@@ -113,7 +113,12 @@ class Start:
                 return
 
     def _remedy(self) -> str:
-        interface, transport = (self.settings.get(name, "unset") for name in (INTERFACE, TRANSPORT))
+        interface, transport = (self._wanted.get(name, "unset") for name in (INTERFACE, TRANSPORT))
+        if (first := self.settings.get(TRANSPORT, "unset")) != transport:
+            return (
+                f"NVSHMEM keeps the {TRANSPORT} of a process's first start, which was {first}: set "
+                "it before the first init() to one that serves all groups, such as ibrc"
+            )
         return (
             f"Set {INTERFACE} (there: {interface}) to a network interface on which all hosts reach "
             f"each other, and {TRANSPORT} (there: {transport}) to one that they have: ibrc, ucx or "

@@ -49,7 +49,7 @@ class Collectives:
                 yield
             self.gather(f"done {step}")
         finally:
-            del _threads[self._key]
+            _threads.pop(self._key, None)
 
     def gather(self, step: str, value: Any = None, seconds: float | None = None) -> list[Any]:
         """Every rank's `value`, which travels as JSON. All ranks must be at the same `step`."""

@@ -132,8 +132,10 @@ class Heap:
         self._largest = bytes_in(settings, "NVSHMEM_MAX_MEMORY_PER_GPU", _DEFAULT_LARGEST_HEAP)
         self._map = None  # For a heap of a fixed size, which refuses by itself.
         if _is_virtual(probe):
-            granularity = bytes_in(settings, GRANULARITY, _DEFAULT_GRANULARITY)
-            self._map = HeapMap(probe, _end_of_mapping(probe + _MIB - 1), granularity, not start)
+            first, nbytes = _mapping_at(probe + _MIB - 1)
+            # A power of two that divides every mapping. The settings alone may not be NVSHMEM's.
+            most = max(bytes_in(settings, GRANULARITY, 0), _DEFAULT_GRANULARITY)
+            self._map = HeapMap(probe, first + nbytes, min(nbytes & -nbytes, most), not start)
         self._run(ranks, "freeing a probe", partial(nvshmem_host().nvshmem_free, probe))
 
     def is_stuck(self) -> bool:
@@ -216,7 +218,7 @@ class Heap:
                 host.nvshmem_free(address)
         if address := host.nvshmem_malloc(nbytes):
             if heap:
-                heap.end = max(heap.end, _end_of_mapping(address + nbytes - 1))
+                heap.end = max(heap.end, sum(_mapping_at(address + nbytes - 1)))
                 heap.is_shared |= address != heap.fit(nbytes, self._sizes)
             self._sizes[address] = nbytes
         return address
@@ -284,6 +286,6 @@ def _memory_id(address: int) -> int | None:
     return None if failed else int(number)
 
 
-def _end_of_mapping(address: int) -> int:
+def _mapping_at(address: int) -> tuple[int, int]:
     start, size = checked(driver.cuMemGetAddressRange(address))
-    return int(start) + size
+    return int(start), size

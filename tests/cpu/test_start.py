@@ -88,7 +88,10 @@ def test_each_start_gets_its_own_settings(monkeypatch):
         ep.init().close()
         monkeypatch.setattr(Place, "of", lambda gpu: Place("a", "0", [], "mlx5"))
         ep.init().close()
-    first, second = gpus.nvshmem.settings
+        monkeypatch.setenv(nvshmem.FAILING_RANK, "0")
+        with pytest.raises(ep.Error, match="of a process's first start, which was none"):
+            ep.init()
+    first, second, _ = gpus.nvshmem.settings
     assert (first[TRANSPORT], second.get(TRANSPORT), second[IBGDA]) == ("none", None, "1")
 
 
@@ -223,12 +226,12 @@ def end_with_nvshmem_running():
 
 @needs_compiler
 @pytest.mark.parametrize(
-    "transport, starts, output",
-    [("none", "1", ""), ("none", "2", "abandoned\n"), ("ibrc", "1", "abandoned\n")],
+    "no_proxy, starts, output",
+    [("1", "1", ""), (None, "1", "abandoned\n"), (None, "2", "abandoned\n")],
 )
-def test_an_exit_keeps_its_code_and_runs_every_handler(transport, starts, output, tmp_path):
+def test_an_exit_keeps_its_code_and_runs_every_handler(no_proxy, starts, output, tmp_path):
     (witness := tmp_path / "witness").touch()
-    result = python(call_of(end_with_nvshmem_running), witness, starts, **{TRANSPORT: transport})
+    result = python(call_of(end_with_nvshmem_running), witness, starts, **{NO_IDLE_PROXY: no_proxy})
     assert (result.returncode, result.stdout, witness.exists()) == (7, output, False)
 
 

@@ -12,6 +12,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.runtime import mps
 from cupy_ep.runtime.libraries import cupy
+from cupy_ep.runtime.settings import NO_IDLE_PROXY
 
 from .test_processes import round_trip
 
@@ -52,7 +53,8 @@ def output_of(*command):
 def run_side_by_side(programs, log):
     """Each of the Python `programs` in a process. Returns their exit codes."""
     with mps.private_daemon() as sharing, log.open("a") as output:
-        environment, processes = os.environ | SETTINGS | sharing, []
+        # These end with NVSHMEM running, so its proxy thread is as a user has it.
+        environment, processes = os.environ | SETTINGS | sharing | {NO_IDLE_PROXY: None}, []
         try:
             for text in programs:
                 processes.append(

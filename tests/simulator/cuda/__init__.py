@@ -36,7 +36,7 @@ def simulated_cuda(seed=0):
         patch.setattr(libraries, "ctypes", loader)
         patch.setattr(Heap, "running", None)
         patch.setattr(bootstrap.Start, "latest", None)
-        patch.setattr(bootstrap.Start, "count", 0)
+        patch.setattr(bootstrap.Start, "settings", {})
         patch.delitem(sys.modules, "torch", raising=False)  # Its streams would be a real GPU's.
         _forget_the_gpu()
         try:

@@ -23,8 +23,8 @@ FAILING_RANK = "CUPY_EP_TEST_FAILING_RANK"
 _NOT_INITIALIZED, _IS_BOOTSTRAPPED, _IS_INITIALIZED = range(3)
 
 
-def _size(name, default):
-    number, unit = re.fullmatch(r"(\d+)(\D?)", os.environ.get(name, default)).groups()
+def _size(text):
+    number, unit = re.fullmatch(r"(\d+)(\D?)", text).groups()
     return int(number) << {"": 0, "M": 20, "G": 30}[unit]
 
 
@@ -34,7 +34,7 @@ def _end_the_process(reason):
 
 
 class Nvshmem:
-    """`settings` has the environment of each start."""
+    """`settings` has the environment of each start. Only the first one's counts."""
 
     def __init__(self):
         self.status, self.nbytes, self.settings = _NOT_INITIALIZED, 0, []
@@ -65,12 +65,13 @@ class Nvshmem:
         self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(one)) for one in self._maps]
         self._base, self._used, self._chunk_ends = self._bases[self._rank], {}, []
 
-        self._granularity = _size("NVSHMEM_CUMEM_GRANULARITY", "512M")
-        self._is_fixed = "NVSHMEM_DISABLE_CUDA_VMM" in os.environ
-        self._has_proxy = "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY" not in os.environ
-        for_teams = 10 * MIB * int(os.environ.get("NVSHMEM_MAX_TEAMS", 256))
+        options = self.settings[0]
+        self._granularity = _size(options.get("NVSHMEM_CUMEM_GRANULARITY", "512M"))
+        self._is_fixed = "NVSHMEM_DISABLE_CUDA_VMM" in options
+        self._has_proxy = "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY" not in options
+        for_teams = 10 * MIB * int(options.get("NVSHMEM_MAX_TEAMS", 256))
         if self._is_fixed:
-            self._grow(for_teams + _size("NVSHMEM_SYMMETRIC_SIZE", "1G"))
+            self._grow(for_teams + _size(options.get("NVSHMEM_SYMMETRIC_SIZE", "1G")))
         self.status = _IS_INITIALIZED
         self.malloc(for_teams)
 
