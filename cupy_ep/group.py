@@ -94,10 +94,13 @@ class Group:
 
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, through the host. Collective."""
-        with self._ranks.together(f"gathering{self._label}"):
+
+        def as_text() -> str:
             if not isinstance(data, bytes):
                 raise TypeError(f"data must be bytes, got {type(data).__name__}")
-            return [bytes.fromhex(own) for own in self._ranks.gather("sharing", data.hex())]
+            return data.hex()
+
+        return [*map(bytes.fromhex, self._ranks.at_once(f"gathering{self._label}", as_text))]
 
     def reserve(self, nbytes: int, ranks_per_node: int | None = None) -> Reserve | None:
         """Memory set aside for `Buffer(reserve=)`, or None if there is no room. Collective.

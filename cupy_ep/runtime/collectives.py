@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -37,19 +37,27 @@ class Collectives:
             self.patience = deadlines.patience()
         self._key = id(getattr(comm, "wrapped", comm))
         self._has_failed = False  # The latest gather.
+        self._since_meeting = 0  # Steps taken `at_once`.
 
     @contextlib.contextmanager
     def together(self, step: str, seconds: float | None = None) -> Iterator[None]:
         """All ranks enter within `seconds`. If the block raises on one, it does on all."""
-        if _threads.setdefault(self._key, get_ident()) != get_ident():
-            raise Error(f"another thread is in a collective step, so this one cannot be {step}")
-        try:
+        with self._on_one_thread(step):
             self._meet(step, seconds or self.patience)
             with self._telling_of_failure(step):
                 yield
             self.gather(f"done {step}")
-        finally:
-            _threads.pop(self._key, None)
+
+    def at_once(self, step: str, make_value: Callable[[], Any]) -> list[Any]:
+        """A step that is a single `gather`, for a caller that takes it in every layer."""
+        with self._on_one_thread(step):
+            self._has_failed = False
+            with self._telling_of_failure(step):
+                value = make_value()
+            # Numbered, so that one that a rank has given up on is not taken for the next.
+            values = self.gather(f"{step} (number {self._since_meeting + 1})", value)
+            self._since_meeting += 1
+            return values
 
     def gather(self, step: str, value: Any = None, seconds: float | None = None) -> list[Any]:
         """Every rank's `value`, which travels as JSON. All ranks must be at the same `step`."""
@@ -70,7 +78,16 @@ class Collectives:
             if set(kinds) == {_MEETING} and all(theirs for _, theirs in values):
                 break
         self._require_same(step, [theirs for theirs, _ in values])
-        self._has_failed = False
+        self._has_failed, self._since_meeting = False, 0
+
+    @contextlib.contextmanager
+    def _on_one_thread(self, step: str) -> Iterator[None]:
+        if _threads.setdefault(self._key, get_ident()) != get_ident():
+            raise Error(f"another thread is in a collective step, so this one cannot be {step}")
+        try:
+            yield
+        finally:
+            _threads.pop(self._key, None)
 
     @contextlib.contextmanager
     def _telling_of_failure(self, step: str) -> Iterator[None]:

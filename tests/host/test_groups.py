@@ -315,6 +315,7 @@ def fail_alone(group):
         (lambda: ep.Buffer(group, None if is_wrong else small_config()), TypeError, "a Config"),
         (lambda: buffer.empty_dispatched(direct=True, layout=layout), ValueError, "layout must"),
         (lambda: group.reserve(nbytes), ValueError, "nbytes must"),
+        (lambda: group.all_gather("" if is_wrong else b""), TypeError, "must be bytes"),
         (init_with_a_bad_setting, ValueError, "a positive number"),
         (reset_a_closed_buffer, ep.Error, "is closed"),
     ]:
