@@ -1,11 +1,14 @@
 """The host-side all-gather with which ranks find each other, from whatever launched them."""
 
+import atexit
 import os
 import sys
+import time
 from typing import Any, Protocol
 
 from ..errors import Error
 
+_SECONDS_FOR_GLOO = 0.5
 _MPI_WORLD_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # The innermost launcher first: torchrun and mpirun often run inside a Slurm job.
 _LOCAL_RANKS = (
@@ -58,6 +61,8 @@ class _Mpi:
 
 
 class _Torch:
+    quiet_from = 0.0  # When PyTorch's threads should be done with the latest gather.
+
     def __init__(self, distributed: Any, group: Any) -> None:
         self._distributed, self.wrapped = distributed, group
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
@@ -75,7 +80,17 @@ class _Torch:
     def all_gather(self, data: bytes) -> list[bytes]:
         gathered = [b""] * self.size
         self._distributed.all_gather_object(gathered, data, group=self.wrapped)
+        _Torch.quiet_from = time.monotonic() + _SECONDS_FOR_GLOO
         return gathered
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Its thread frees a gather's tensors afterwards, and aborts the process if Python has ended.
+
+    Only a group's destructor waits for that thread, and a DeepEP buffer or a Group keeps it alive.
+    """
+    time.sleep(max(0, _Torch.quiet_from - time.monotonic()))
 
 
 def as_communicator(comm: Any) -> Communicator:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -205,6 +206,22 @@ def start_under_nccl(link):
 @needs_compiler
 def test_under_nccl_even_the_first_gather_is_on_the_local_ranks_gpu():
     assert run_ranks(start_under_nccl, 2, {}) == [{1}, {0}]
+
+
+def end_right_after_a_gather():
+    distributed = SimpleNamespace(
+        get_rank=lambda group: 0,
+        get_world_size=lambda group: 1,
+        all_gather_object=lambda *arguments, group: None,
+    )
+    communicators._Torch(distributed, None).all_gather(b"")
+    worker = threading.Timer(0.1, os.write, (1, b"done"))
+    worker.daemon = True
+    worker.start()
+
+
+def test_an_exit_gives_pytorchs_threads_time_to_finish_a_gather():
+    assert python(call_of(end_right_after_a_gather)).stdout == "done"
 
 
 def unlink_at_exit(path):
