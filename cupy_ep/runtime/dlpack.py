@@ -1,10 +1,10 @@
 """Reads and edits DLPack capsules directly, because CuPy's importer knows no FP8."""
 
 import ctypes
-from dataclasses import dataclass
 from typing import Any
 
 from ..plan.sizes import FP8
+from .readings import of_results
 
 CUDA_DEVICE_TYPES = (2, 13)  # Plain and managed memory.
 
@@ -51,7 +51,6 @@ def tensor_in(capsule: Any) -> Tensor:
     return Tensor.from_address(_pointer_of(capsule, name) + offset)
 
 
-@dataclass(frozen=True, eq=False)
 class Fp8Array:
     """float8_e4m3fn values on the GPU, for which CuPy has no dtype.
 
@@ -59,14 +58,18 @@ class Fp8Array:
     array, and `Fp8Array(bytes)` declares such an array to be FP8.
     """
 
-    bytes: Any
     dtype = FP8
 
-    def __post_init__(self) -> None:
-        kind = type(self.bytes)
-        dtype = getattr(self.bytes, "dtype", kind.__name__)
-        if not kind.__module__.startswith("cupy") or dtype != "uint8":
-            raise TypeError(f"bytes must be a CuPy uint8 array, got {kind.__name__} {dtype}")
+    def __init__(self, bytes: Any) -> None:
+        dtype = getattr(bytes, "dtype", type(bytes).__name__)
+        if not type(bytes).__module__.startswith("cupy") or dtype != "uint8":
+            raise TypeError(f"bytes must be a CuPy uint8 array, got {type(bytes).__name__} {dtype}")
+        self.bytes = bytes
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__:  # It may be a result's, whose old address is remembered.
+            of_results.clear()
+        super().__setattr__(name, value)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -75,6 +75,15 @@ def test_a_repeat_is_refused_what_a_first_call_is(alone):
         alone.dispatch(x, ids, out=got)
 
 
+def test_a_result_may_be_given_other_bytes(alone):
+    x, ids, got = to_gpu(tokens(0)), first_expert(), alone.empty_dispatched(quantize="fp8")
+    for _ in range(2):
+        first = alone.dispatch(x, ids, quantize="fp8", out=got).x.bytes
+    got.x.bytes = cupy.zeros_like(first)
+    alone.dispatch(x, ids, quantize="fp8", out=got)
+    compare.same_bits(settled(got.x.bytes)[:8], first[:8].get())
+
+
 def test_an_empty_input_may_have_the_address_of_an_output(ranks):
     (busy, idle), got = ranks.buffers, ranks.empty_dispatched()
     other, ids = cupy.zeros_like(got[1].x), to_gpu(np.array([[7, -1]] * 8))
