@@ -19,6 +19,7 @@ from .plan.checks import check_choice
 from .plan.formats import Options
 from .plan.paths import Path
 from .plan.status import lost_ranks
+from .plan.steps import SPLIT_CALL, WHOLE_CALL
 from .results import Dispatched, Handle, Statistics
 from .runtime.submission import Submission
 from .runtime.symmetric import Reserve
@@ -329,8 +330,8 @@ class Buffer:
         with Submission(endpoint.gpu, name, stream, first) as work:
             endpoint.enter(work)
             if is_split:
-                return Pending(work, make(work, endpoint, *arguments, True), first)
-            return executor.run(work, make(work, endpoint, *arguments))
+                return Pending(work, make(work, endpoint, *arguments, SPLIT_CALL), first)
+            return executor.run(work, make(work, endpoint, *arguments, WHOLE_CALL))
 
 
 class _Rehearsal(Buffer):
@@ -347,4 +348,5 @@ class _Rehearsal(Buffer):
     ) -> Any:
         self._endpoint.require_open()
         with Submission(self._endpoint.gpu, "cupy_ep.path", stream, first) as work:
-            return make(work, self._endpoint, *arguments, *[True] * is_split).program.plan.path
+            schedule = SPLIT_CALL if is_split else WHOLE_CALL
+            return make(work, self._endpoint, *arguments, schedule).program.plan.path

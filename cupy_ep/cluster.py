@@ -17,21 +17,29 @@ from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
 from .plan.formats import Options
+from .plan.sizes import ceil_div
+from .plan.steps import WHOLE_CALL, Schedule
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
 from .runtime.libraries import cupy
 from .runtime.submission import Submission
+
+# CUDA runs so many streams, or branches of a graph, side by side.
+_MOST_RANKS_THAT_WAIT = 8
+_ONE_ROUND = Schedule(rounds=1)
 
 
 class LocalCluster:
     """The same kernels as `Buffer` runs, with no launcher and no NVSHMEM: a put is a copy.
 
     Methods take and return a list, with an entry for each rank, wherever `Buffer` has an array or
-    a handle. Every send of a call finishes before any of its receives starts.
+    a handle. The ranks' sends and receives take turns, a window of tokens at a time, so that no
+    kernel waits for another.
 
     Args:
         schedule: "lockstep" runs the ranks in turn on one stream, each with the whole GPU.
-            "concurrent" runs them side by side, each on a stream and a share of the SMs.
+            "concurrent" runs them side by side, each on a stream and a share of the SMs. Up to
+                eight then pass a call that is longer than the window in one launch each.
 
     Attributes:
         buffers: Each rank's `Buffer`.
@@ -95,7 +103,7 @@ class LocalCluster:
             (inputs, (*common, rows), own_handle, own_out, sync, zero_unused, allocator)
             for rows, *inputs, own_handle, own_out in ranks
         ]
-        return self._call("cupy_ep.dispatch", DispatchCall, arguments, stream, x)
+        return self._call("cupy_ep.dispatch", DispatchCall, arguments, stream, x, bool(sync))
 
     def combine(
         self,
@@ -210,12 +218,21 @@ class LocalCluster:
         by_rank: Sequence[tuple[Any, ...]],
         stream: Any,
         first: Any,
+        pauses: bool = False,
     ) -> list[Any]:
         with Submission(self._gpu, name, stream, first[0] if first else None) as work:
-            calls = []
-            for endpoint, arguments in zip(self._endpoints, by_rank, strict=True):
+            for endpoint in self._endpoints:
                 endpoint.enter(work)
-                calls.append(make(work, endpoint, *arguments))
+
+            def calls_on(schedule: Schedule) -> list[Call]:
+                ranks = zip(self._endpoints, by_rank, strict=True)
+                return [make(work, endpoint, *own, schedule) for endpoint, own in ranks]
+
+            calls = calls_on(_ONE_ROUND)
+            longest = max(call.program.plan.tokens for call in calls)
+            if (rounds := ceil_div(longest, self._endpoints[0].geometry.window)) > 1:
+                may_wait = 0 < len(self._side_streams) < _MOST_RANKS_THAT_WAIT and not pauses
+                calls = calls_on(WHOLE_CALL if may_wait else Schedule(rounds=rounds))
             work.awaits_host = False  # All ranks' calls are here.
             return executor.run(work, CallsTogether(calls, self._side_streams))
 

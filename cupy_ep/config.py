@@ -29,6 +29,8 @@ class Config:
         forward: Whether a token crosses the network once for each node, and is handed on there.
             By default it does if `max_tokens` is above 256.
         on_timeout: "raise" a PeerTimeoutError, or "mask" the late rank and go on without it.
+        max_buffer_bytes: A bound on each rank's buffer. Calls that do not fit pass through it in
+            pieces. By default it is 128 MiB on up to 16 ranks, and at most 1 GiB.
     """
 
     num_experts: int
@@ -43,6 +45,7 @@ class Config:
     ranks_per_node: int | None = None
     forward: bool | None = None
     on_timeout: str = "raise"
+    max_buffer_bytes: int | None = None
 
     def __post_init__(self) -> None:
         self._integer("num_experts", sizes.MAX_EXPERTS)
@@ -59,6 +62,8 @@ class Config:
             self._integer("num_sms", None)
         if self.ranks_per_node is not None:
             self._integer("ranks_per_node", sizes.MAX_RANKS)
+        if self.max_buffer_bytes is not None:
+            self._integer("max_buffer_bytes", None)
 
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         check_choice("dtype", self.dtype, sizes.TOKEN_DTYPES)
@@ -104,7 +109,6 @@ def out_of_memory(
 ) -> Error:
     mebibytes = config.buffer_bytes(num_ranks) / 2**20
     return Error(
-        f"the GPU has no room for {buffers_on_gpu} x {mebibytes:.0f} MiB of buffer. That grows "
-        f"with max_tokens={config.max_tokens}, hidden={config.hidden} and the {num_ranks} ranks: "
-        f"lower max_tokens and dispatch in chunks, or {remedy}"
+        f"the GPU has no room for {buffers_on_gpu} x {mebibytes:.0f} MiB of buffer: "
+        f"lower max_buffer_bytes, or {remedy}"
     )

@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from .calls import health
@@ -19,14 +19,13 @@ from .calls.endpoint import Endpoint, cancelling
 from .calls.turns import WHOLE
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
+from .plan.builds import QUIET
 from .plan.checks import check_integer
-from .plan.constants import linked_kernels
 from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
 from .plan.sizes import Geometry
 from .runtime import bootstrap, captures, deadlines
 from .runtime.collectives import Collectives
 from .runtime.communicators import Communicator, as_communicator, launchers_local_rank, local_rank
-from .runtime.compiler import cached_cubin
 from .runtime.devices import choose_gpu, gpu_in_use
 from .runtime.libraries import cupy
 from .runtime.settings import Place
@@ -90,6 +89,9 @@ class Group:
         heap.groups.add(self)
         self._heap: Heap | None = heap
         self._sharers = heap.sharers
+        self._most_sharers = max(
+            sum(map(one.shares_gpu_with, self._places)) for one in self._places
+        )
         self.ranks_per_node = largest_node_size(heap.mapped)
 
     def all_gather(self, data: bytes) -> list[bytes]:
@@ -211,9 +213,11 @@ class Group:
 
         config = _with_nodes(config, heap.mapped)
         nbytes, nodes = config.buffer_bytes(self.size), Geometry.of(config, self.size).nodes
+        make = partial(
+            Endpoint, config, self._gpu, self.rank, nvshmem=True, most_sharers=self._most_sharers
+        )
         if reserve and reserve.fits(nbytes, nodes):
-            where = self._gpu, self.rank, reserve.take(nbytes), reserve, self._sharers
-            return Endpoint(config, *where, nvshmem=True, is_zeroed=True)
+            return make(reserve.take(nbytes), reserve, self._sharers, is_zeroed=True)
 
         self._gpu.require_no_capture("making a Buffer")
         self._admit(heap, nodes)
@@ -221,17 +225,12 @@ class Group:
             region = heap.allocate(self._ranks, nbytes)
         except NoRoomError as remedy:
             raise out_of_memory(config, self.size, self._sharers, str(remedy)) from None
-        return Endpoint(
-            config, self._gpu, self.rank, region.addresses, region, self._sharers, nvshmem=True
-        )
+        return make(region.addresses, region, self._sharers)
 
     def _admit(self, heap: Heap, nodes: Nodes) -> None:
         """Not left to the first call, which may be captured: NVSHMEM synchronizes."""
-        kernels = linked_kernels(nodes)
-        with ThreadPoolExecutor() as pool:  # Each takes seconds, the first time.
-            [*pool.map(cached_cubin, kernels, [self._gpu.architecture] * len(kernels))]
-        for kernel in kernels:
-            heap.admit(self._gpu.module_of(kernel))
+        if nodes.has_network:
+            heap.admissions.admit(QUIET)
 
     def _reset(self, endpoint: Endpoint) -> None:
         # Ranks learn of a lost peer up to three timeouts apart.

@@ -20,7 +20,7 @@ class Handle:
     and so is one with a copy of the array in any framework.
 
     Attributes:
-        array: int32 on the GPU. What it holds is private: see routing.cuh.
+        array: int32 on the GPU. What it holds is private: see handle.cuh.
         facts: All else. It is hashable and never changed in place, and its fields are private.
     """
 

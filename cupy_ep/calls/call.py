@@ -115,6 +115,15 @@ class Call:
             memory = None if work.capture.is_ours else memory
         return (owners, None if are_new_safe else new, self._also_held, memory), allocations
 
+    @property
+    def footprint(self) -> Footprint:
+        """Once it is prepared."""
+        return self.binding.footprint
+
+    def sequel(self, work: Submission) -> Call | None:
+        """Prepared launches that could not be planned before this call's had run."""
+        return None
+
     def finish(self, work: Submission) -> Any:
         """After the last launch: the result."""
         return self.arrays

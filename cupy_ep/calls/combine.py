@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..plan.calls import COMBINE, COMBINE_WEIGHTS
+from ..plan.steps import Schedule
 from ..runtime.submission import Submission
 from .call import Allocator, Call
 from .endpoint import Endpoint
@@ -28,7 +29,7 @@ class CombineCall(_HomewardCall):
         out: Any,
         weighted: bool,
         allocator: Allocator | None,
-        is_split: bool = False,
+        schedule: Schedule,
     ) -> None:
         second_bias = None
         count = tokens_in(handle, endpoint, work, out)
@@ -41,8 +42,8 @@ class CombineCall(_HomewardCall):
         share = handle.facts.direct
         is_direct = share and share.holds("y", work.address_of("y", y))
         direct = share.plan if is_direct else None
-        facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), is_split
-        arrays = [y, topk_weights, bias, second_bias, handle.array, out]
+        facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), schedule
+        arrays = [y, topk_weights, bias, second_bias, handle.array, None, out]
         super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
 
 
@@ -55,7 +56,9 @@ class CombineWeightsCall(_HomewardCall):
         handle: Any,
         out: Any,
         allocator: Allocator | None,
+        schedule: Schedule,
     ) -> None:
         count = tokens_in(handle, endpoint, work, out)
-        arrays, facts = [values, handle.array, out], (endpoint.planner, handle.facts.form, count)
+        arrays = [values, handle.array, out]
+        facts = endpoint.planner, handle.facts.form, count, schedule
         super().__init__(work, COMBINE_WEIGHTS, arrays, facts, allocator, endpoint)

@@ -6,25 +6,25 @@ from operator import attrgetter
 from typing import Any
 
 from ..errors import Error
-from ..plan.calls import DISPATCH, SIZED_RECEIVE
+from ..plan.calls import DISPATCH, SIZED_REST
 from ..plan.checks import as_integer
 from ..plan.formats import RESULT_FIELDS, ResultFormat
 from ..plan.sizes import ROWS_NEEDED_OFFSET
+from ..plan.steps import Schedule
 from ..results import Dispatched, Handle, HandleFacts
 from ..runtime.readings import NO_ARRAY, RESULT, of_results
 from ..runtime.submission import Submission
 from ..runtime.waiting import wait_for_stream
-from . import executor
 from .call import Allocator, Call
 from .direct import DirectShare
 from .endpoint import Endpoint
 from .handles import check_handle, note_dispatch, tokens_in
-from .turns import WHOLE, Start
+from .turns import WHOLE
 
 _outputs_of = attrgetter("handle.array", *RESULT_FIELDS)
 _NO_OUTPUTS = (None,) * (1 + len(RESULT_FIELDS))
 _NO_READINGS: Any = (NO_ARRAY,) * len(_NO_OUTPUTS)
-_HANDLE, _NEW_HANDLE, _FIRST_FIELD = map(DISPATCH.arrays.index, ("handle", "out.handle", "out.x"))
+_NEW_HANDLE, _FIRST_FIELD = map(DISPATCH.arrays.index, ("out.handle", "out.x"))
 
 
 class DispatchCall(Call):
@@ -41,7 +41,7 @@ class DispatchCall(Call):
         sync: bool,
         zero_unused: bool,
         allocator: Allocator | None,
-        is_split: bool = False,
+        schedule: Schedule,
     ) -> None:
         """`inputs` are the first of DISPATCH's arrays, and `options` the fields of an Options."""
         self._out, zero_unused = out, bool(zero_unused)
@@ -50,7 +50,7 @@ class DispatchCall(Call):
                 raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
             if out is not None:
                 raise ValueError("out must be None with sync=True, which sizes the result itself")
-            self._sync, self._zero_unused = True, zero_unused
+            self._sync, self._rest = True, (zero_unused, schedule)
         if options[-1] is not None or options[-2] is not None:
             *names, alignment, capacity = options
             options = (
@@ -71,8 +71,8 @@ class DispatchCall(Call):
             _, form, _, share = out.handle.facts
             outputs, known = _outputs_of(out), of_results.get(out)
 
-        direct, arrays = share and share.plan, [*inputs, routing, *outputs]
-        facts = endpoint.planner, options, repeats, form, direct, zero_unused, self._sync, is_split
+        direct, arrays = share and share.plan, [*inputs, None, None, None, routing, *outputs]
+        facts = endpoint.planner, options, repeats, form, direct, zero_unused, self._sync, schedule
         super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
         if known is None:
             self._remember(out)
@@ -95,15 +95,17 @@ class DispatchCall(Call):
     def finish(self, work: Submission) -> Dispatched:
         result, tokens = self._out, self.program.plan.tokens
         if result is None:
-            call = self._receive_exactly(work) if self._sync else self
+            call = self._sized if self._sync else self
             facts = HandleFacts(self.endpoint.identity, call.program.plan.form, tokens, None)
             by_name = dict(zip(RESULT_FIELDS, call.arrays[_FIRST_FIELD:], strict=True))
             result = Dispatched(**by_name, handle=Handle(call.arrays[_NEW_HANDLE], facts))
         note_dispatch(result.handle, tokens, work)
         return result
 
-    def _receive_exactly(self, work: Submission) -> Call:
-        """The receive so far has only counted the rows."""
+    def sequel(self, work: Submission) -> Call | None:
+        """With `sync`, the launches so far have sent the first tokens and counted the rows."""
+        if not self._sync:
+            return None
         # The peers have had this rank's rows, so a call that fails here must not be made again.
         self.endpoint.turn.started = WHOLE
         wait_for_stream(work.stream)
@@ -112,13 +114,15 @@ class DispatchCall(Call):
         if form.rows.layout != "batched":
             needed = work.gpu.read_int(self.binding.addresses[_NEW_HANDLE] + ROWS_NEEDED_OFFSET)
             form = form._replace(rows=form.rows.resized(min(needed, form.rows.capacity)))
-        arrays = [None] * len(DISPATCH.arrays)
-        arrays[_HANDLE], arrays[_NEW_HANDLE] = self.arrays[_HANDLE], self.arrays[_NEW_HANDLE]
-        facts = self.endpoint.planner, form, self._zero_unused
+        own, tokens = dict(zip(DISPATCH.arrays, self.arrays, strict=True)), self.program.plan.tokens
+        needs = {"handle": own["handle"], "kept.handle": own["out.handle"]}
+        for name in ("x", "scales") if tokens > self.endpoint.geometry.window else ():
+            needs[name] = own[name] if own[f"kept.{name}"] is None else own[f"kept.{name}"]
+        arrays = [*map(needs.get, DISPATCH.arrays)]
+        facts = self.endpoint.planner, form, tokens, *self._rest
         try:
-            call = Call(work, SIZED_RECEIVE, arrays, facts, self._allocator, self.endpoint)
-            call.prepare(work)
+            self._sized = Call(work, SIZED_REST, arrays, facts, self._allocator, self.endpoint)
+            self._sized.prepare(work)
         except (TypeError, ValueError) as error:
             raise Error(f"{error}. The tokens were sent, so all ranks must reset()") from error
-        executor.receive(work, call, Start(self.start))
-        return call
+        return self._sized

@@ -15,8 +15,10 @@ import numpy as np
 from ..config import Config
 from ..errors import Error
 from ..plan import exchange, status
-from ..plan.sizes import Geometry, control_offsets
-from ..plan.state import host_structs, initial_bytes, restarted_bytes
+from ..plan.builds import Builds
+from ..plan.codes import Loss
+from ..plan.sizes import Geometry
+from ..plan.state import host_structs, initial_state, restarted_state
 from ..plan.traffic import Traffic
 from ..plan.tuning import Tuning, sm_budget
 from ..runtime.devices import Gpu
@@ -40,11 +42,13 @@ class Endpoint:
         *,
         nvshmem: bool,
         is_zeroed: bool = False,
+        most_sharers: int | None = None,
     ) -> None:
         """`buffers` has each rank's address as mapped here, and `memory` keeps them valid.
 
-        `sharers` is the number of ranks whose kernels run on this GPU at the same time. With
-        `nvshmem`, far ranks need not be mapped.
+        `sharers` is the number of ranks whose kernels run on this GPU at the same time, and
+        `most_sharers` the largest such number of any rank. With `nvshmem`, RDMA peers need not be
+        mapped.
         """
         self.config = config
         self.gpu = gpu
@@ -70,14 +74,18 @@ class Endpoint:
         self.memory: tuple[Any, ...] = memory, pinned
 
         self.address = buffers[rank]
-        self._initial = initial_bytes(self.geometry, rank, buffers, nvshmem)
-        # Only the state: in memory that was zeroed beforehand, a peer's flag may be there already.
-        self.write(self._initial[: control_offsets(len(buffers))["flags"] if is_zeroed else None])
-        sms = sm_budget(gpu.sms, sharers, config.num_sms)
-        tuning = Tuning.for_architecture(gpu.architecture)
-        self.planner = exchange.Planner(
-            self.geometry, rank, buffers[rank], pinned.ptr, config.timeout, sms, tuning, nvshmem
+        self._initial = initial_state(self.geometry, rank, buffers, nvshmem)
+        # In memory that was zeroed beforehand, a peer's flag may be there already.
+        if not is_zeroed:
+            gpu.fill_with_zeros(self.address, self.geometry.buffer_offsets["outboxes"])
+        self.write(self._initial)
+        sms = exchange.Sms(
+            sm_budget(gpu.sms, len(buffers) if self.awaits_host else sharers, config.num_sms),
+            sm_budget(gpu.sms, sharers, config.num_sms),
+            most_sharers or sharers,
         )
+        builds = Builds(self.geometry, Tuning.for_architecture(gpu.architecture), nvshmem)
+        self.planner = exchange.Planner(builds, rank, self.address, pinned.ptr, config.timeout, sms)
 
     @property
     def is_closed(self) -> bool:
@@ -154,13 +162,17 @@ class Endpoint:
         data = np.frombuffer(start, np.uint8)
         self.gpu.copy(self.address, data.ctypes.data, data.nbytes)
 
-    def unmap(self, peer: int) -> None:
-        """Only that pointer is written, since another framework may replay a graph at any time."""
-        null, first = ctypes.c_uint64(0), host_structs(self.geometry)[0].buffer_of.offset
-        self.gpu.copy(self.address + first + 8 * peer, ctypes.addressof(null), 8)
+    def mark_lost(self, peer: int) -> None:
+        """Only that entry is written, since another framework may replay a graph at any time."""
+        loss, first = ctypes.c_int32(Loss.NAMED), host_structs(self.geometry)[0].lost.offset
+        self.gpu.copy(self.address + first + 4 * peer, ctypes.addressof(loss), 4)
 
     def restart(self, call: int) -> None:
-        self.write(restarted_bytes(self._initial, self.read_state(), call))
+        self.write(restarted_state(self._initial, self.read_state(), call))
+        offsets = self.geometry.buffer_offsets
+        self.gpu.fill_with_zeros(
+            self.address + offsets["links"], offsets["outboxes"] - offsets["links"]
+        )
         status.forget_losses(self.status)
         self.turn.started, self._is_loss_reported = None, False
 

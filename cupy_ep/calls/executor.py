@@ -13,7 +13,7 @@ from .turns import WHOLE, Start
 def run(work: Submission, call: Call | CallsTogether) -> Any:
     """A whole call, and its result."""
     _enqueue(work, call, call.prepare(work), BOTH, WHOLE)
-    return call.finish(work)
+    return _finish(work, call, WHOLE)
 
 
 def send(work: Submission, call: Call, start: Start) -> None:
@@ -25,7 +25,13 @@ def send(work: Submission, call: Call, start: Start) -> None:
 def receive(work: Submission, call: Call, start: Start) -> Any:
     """The second half, and the result."""
     call.start = start.number
-    _enqueue(work, call, call.binding.footprint, RECEIVE, start)
+    _enqueue(work, call, call.footprint, RECEIVE, start)
+    return _finish(work, call, start)
+
+
+def _finish(work: Submission, call: Call | CallsTogether, start: Start) -> Any:
+    if sequel := call.sequel(work):
+        _enqueue(work, sequel, sequel.footprint, RECEIVE, start)
     return call.finish(work)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from ..errors import Error
 from ..plan.checks import check_integer
 from ..plan.formats import ArraySpec
-from ..plan.sizes import control_offsets
 from ..plan.status import mark_named
 from ..results import Statistics
 from ..runtime.arrays import new_array
@@ -42,7 +41,7 @@ def mask(endpoints: list[Endpoint], ranks: Iterable[int]) -> None:
         gpu.synchronize("mask()")
         for endpoint in endpoints:
             for peer in peers_of(endpoint):
-                endpoint.unmap(peer)
+                endpoint.mark_lost(peer)
 
 
 def check(endpoints: list[Endpoint]) -> None:
@@ -60,7 +59,7 @@ def settle(endpoint: Endpoint) -> int:
     with Submission(endpoint.gpu, "cupy_ep.reset", None) as work:
         endpoint.claim(work)
         endpoint.gpu.synchronize("reset()", cancelling([endpoint]))
-        for launch in endpoint.planner.network.quiet():
+        for launch in endpoint.planner.quiet():
             endpoint.gpu.launch(launch, work.stream)
             wait_for_stream(work.stream)
         return endpoint.read_state().call
@@ -77,11 +76,7 @@ def statistics(endpoint: Endpoint, clear: bool, stream: Any) -> Statistics:
     endpoint.require_open()
     geometry, runtime = endpoint.geometry, cupy.cuda.runtime
     ranks, experts = geometry.num_ranks, len(geometry.local_experts(endpoint.rank))
-    first = control_offsets(ranks)["waits"]
-    counters, size = (
-        endpoint.address + first,
-        (geometry.buffer_offsets["load"] - first) // 8 + ranks + experts,
-    )
+    counters, size = endpoint.address + geometry.buffer_offsets["statistics"], 3 * ranks + experts
     with Submission(endpoint.gpu, "cupy_ep.statistics", stream) as work:
         with work.as_cupys():
             copy = new_array(ArraySpec((size,), "int64"))

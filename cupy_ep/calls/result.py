@@ -39,7 +39,7 @@ def empty_result(
         )
         form = options.choose(geometry, endpoint.rank, like_x, like_scales)
         specs = result_arrays(geometry, endpoint.rank, form) | {
-            "handle": endpoint.planner.handle_spec
+            "handle": endpoint.planner.handle_spec(form.rows.capacity)
         }
         direct, pointers = None, {}
         if share is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..plan.constants import JUNCTION
+from ..plan.builds import JUNCTION
 from ..runtime.footprints import Footprint
 from ..runtime.streams import forked
 from ..runtime.submission import Submission
@@ -20,10 +20,20 @@ class CallsTogether:
         self._calls, self._side_streams = calls, side_streams
 
     def prepare(self, work: Submission) -> Footprint:
+        for call in self._calls:
+            call.prepare(work)
+        return self.footprint
+
+    @property
+    def footprint(self) -> Footprint:
         footprint = Footprint()
         for call in self._calls:
-            footprint.add(call.prepare(work))
+            footprint.add(call.footprint)
         return footprint
+
+    def sequel(self, work: Submission) -> "CallsTogether | None":
+        sequels = [sequel for call in self._calls if (sequel := call.sequel(work))]
+        return CallsTogether(sequels, self._side_streams) if sequels else None
 
     def launches(self, work: Submission, part: int) -> list[Callable[[int, int], None]]:
         """Always both parts. Every rank finishes a phase before any starts the next."""

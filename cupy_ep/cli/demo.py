@@ -13,11 +13,12 @@ from ..errors import Error
 from ..graph import capture
 from ..group import Group
 from ..launcher import spawn
-from ..plan import constants
+from ..plan.builds import Builds, InPlace
 from ..plan.checks import check_integer
 from ..plan.experts import dequantize_kernel, matmul_kernel
 from ..plan.formats import Payload
 from ..plan.sizes import MAX_RANKS, Geometry
+from ..plan.steps import in_one_launch
 from ..plan.tuning import Tuning
 from ..runtime import compiler
 from ..runtime.devices import count_gpus, why_no_gpu
@@ -113,16 +114,15 @@ def _layer_in_numpy(config: Config, num_ranks: int) -> list[list[Step]]:
 
 
 def _compile_kernels(config: Config, num_ranks: int) -> None:
-    geometry, tuning = Geometry.of(config, num_ranks), Tuning()
+    geometry = Geometry.of(config, num_ranks)
+    builds, step = Builds(geometry, Tuning(), nvshmem=False), in_one_launch(forwards=False)
     payload = Payload.choose(geometry, None, None, "fp8", "float32")
     for kernel in (
-        constants.dispatch_send(geometry, tuning, payload, constants.InPlace()),
-        constants.dispatch_receive(geometry, tuning, payload, constants.InPlace()),
+        builds.dispatch(step, payload, InPlace()),
         dequantize_kernel(config.dtype, model.HIDDEN),
         matmul_kernel(config.dtype, model.HIDDEN, model.INTERMEDIATE, True),
         matmul_kernel(config.dtype, model.INTERMEDIATE, model.HIDDEN, False),
-        constants.combine_sum(geometry, tuning),
-        constants.combine_receive(geometry, tuning, per_expert=False, direct=False),
+        builds.combine(step, sums_rows=True, row_for_each_expert=False),
     ):
         size = len(compiler.build(kernel, 90).cubin)
         print(f"  NVRTC compiled {kernel.name} for sm_90: {size // 1024} KiB", flush=True)

@@ -13,7 +13,6 @@ from ..plan.checks import check_integer
 from ..plan.formats import Payload
 from ..plan.sizes import MAX_RANKS, MAX_TOKENS, Geometry
 from ..plan.traffic import Flows, Forecast
-from ..plan.tuning import Tuning
 from .models import MODELS, Model
 
 # Past so many router scores, ranks take turns with the routings that were drawn so far.
@@ -130,7 +129,7 @@ def _calculate(config: Config, ids: list[Any], options: argparse.Namespace) -> d
     geometry = Geometry.of(config, len(ids))
     quantize = "fp8" if options.dispatch == "fp8" else None
     payload = Payload.choose(geometry, None, None, quantize, "float32")
-    forecast = Forecast(geometry, Tuning(), payload, ids)
+    forecast = Forecast(geometry, payload, ids)
 
     def figures(flows: Flows) -> dict[str, float]:
         links = (flows.put_bytes, options.network_rate), (flows.node_bytes, options.node_rate)

@@ -14,7 +14,7 @@ from .operations import Operation
 from .sizing import tokens_for
 
 # The native Config's limits, and the bytes of each dtype that it takes.
-_MAX_TOKENS, _MAX_TOP_K = 65536, 32
+_MAX_TOKENS, _MAX_TOP_K = 262144, 32
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 

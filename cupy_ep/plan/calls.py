@@ -4,12 +4,14 @@ Nothing here knows an array's address, so a plan serves every call with the same
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from .checks import check_array
 from .direct import DirectMemory
-from .exchange import Planner, Sums, Tokens
-from .formats import RESULT_FIELDS, ArraySpec, Options, ResultFormat, result_arrays
+from .exchange import Destination, Planner, Sums, Tokens
+from .formats import RESULT_FIELDS, ArraySpec, Options, ResultFormat, Rows, result_arrays
 from .plans import Description, Operands, Operation, Plan
+from .steps import ONLY_HEADERS, WHOLE_CALL, Schedule, Step
 from .structs import Address, Argument
 
 Given = Mapping[str, Description]
@@ -24,11 +26,12 @@ def plan_dispatch(
     direct: DirectMemory | None = None,
     zero_unused: bool = False,
     only_counts: bool = False,
-    is_split: bool = False,
+    schedule: Schedule = WHOLE_CALL,
 ) -> Plan:
     """`repeats` has the format and the tokens of `handle`, and `out` and `direct` are of `out`.
 
-    A plan that `only_counts` has no result but the handle: `plan_sized_receive` follows it.
+    A plan that `only_counts` sends the first tokens, and has no result but a handle without
+    arrivals: `plan_sized_rest` follows it.
     """
     geometry, operands = planner.geometry, Operands(given)
     x, like = operands.required("x"), repeats[0] if repeats else out
@@ -38,25 +41,53 @@ def plan_dispatch(
     if out is not None and out != form:
         raise ValueError(f"out must have this call's format, {form}, got {out}")
     arrays = {} if only_counts else _result(operands, planner, form, is_given=out is not None)
-    routing = operands.output("out.handle", planner.handle_spec)
+    handle = operands.output("out.handle", planner.handle_spec(form.rows.capacity * bool(arrays)))
+    to = Destination(form, arrays, handle, zero_unused, direct)
     path = planner.path(
-        "dispatch", form.rows.layout, tokens=tokens.rows, is_direct=bool(direct), is_split=is_split
+        "dispatch", form.rows.layout, is_direct=bool(direct), is_split=schedule.is_split
     )
-    steps = planner.dispatch(path, form, tokens, arrays, routing, direct, zero_unused)
-    return Plan(operands, *steps, path, form, tokens.rows)
+    first, rest = planner.dispatch_steps(schedule, path, form.payload, tokens.rows, only_counts)
+    sends = planner.dispatch(schedule, path, first, tokens, to, opens=True, closes=not rest)
+    sends[0][:0] = planner.number_tokens(tokens, to)
+
+    if schedule.is_split and tokens.rows > geometry.window:
+        # The caller may reuse the inputs before the wait, which sends most of them.
+        kept: dict[str, Any] = {}
+        for name in (name for name in ("x", "scales") if name in given):
+            nbytes = given[name].nbytes
+            kept[name] = operands.output(f"kept.{name}", ArraySpec((nbytes,), "uint8"))
+            sends[-1].append(planner.copy(kept[name], getattr(tokens, name), nbytes))
+        tokens = tokens._replace(**kept)
+    if only_counts:
+        rest = [Step.receiving(ONLY_HEADERS, path.name == "forwarded")]
+        if schedule.rounds:
+            rest = [Step(relayed=rest[0].relayed)] * rest[0].relayed.runs + [
+                Step(received=ONLY_HEADERS)
+            ]
+    receives = planner.dispatch(schedule, path, rest, tokens, to, opens=False, closes=bool(arrays))
+    return Plan(operands, sends, receives, path, form, tokens.rows)
 
 
-def plan_sized_receive(
-    given: Given, planner: Planner, form: ResultFormat, zero_unused: bool
+def plan_sized_rest(
+    given: Given,
+    planner: Planner,
+    form: ResultFormat,
+    count: int,
+    zero_unused: bool,
+    schedule: Schedule,
 ) -> Plan:
     """The end of a dispatch with `sync=True`, once the host knows the result's size."""
-    operands = Operands(given)
-    path = planner.path("dispatch", form.rows.layout)
-    signature = planner.dispatch_signature(path, form, None, operands.input("handle"))
+    operands, path = Operands(given), planner.path("dispatch", form.rows.layout)
+    tokens = Tokens(count, operands.input("x"), operands.input("scales"))
+    tokens = tokens._replace(repeated=operands.input("handle"))
     arrays = _result(operands, planner, form, is_given=False)
-    routing = operands.output("out.handle", planner.handle_spec)
-    receive = planner.dispatch_receive(path, form, arrays, routing, signature, zero_unused)
-    return Plan(operands, [], [[receive]], form=form)
+    handle = operands.output("out.handle", planner.handle_spec(form.rows.capacity))
+    steps = planner.dispatch_steps(schedule, path, form.payload, count, pauses=True)[1]
+    to = Destination(form, arrays, handle, zero_unused)
+    phases = planner.dispatch(schedule, path, steps, tokens, to, opens=False, closes=True)
+    sent_bytes = planner.geometry.handle_offsets["spans"]
+    phases[0].insert(0, planner.copy(handle, operands.input("kept.handle"), sent_bytes))
+    return Plan(operands, [], phases, form=form)
 
 
 def plan_combine(
@@ -66,11 +97,11 @@ def plan_combine(
     count: int,
     direct: DirectMemory | None = None,
     weighted: bool = True,
-    is_split: bool = False,
+    schedule: Schedule = WHOLE_CALL,
 ) -> Plan:
     """`form` and `count` are the handle's, and `direct` is the result whose own y this is."""
     geometry, rows, operands = planner.geometry, form.rows, Operands(given)
-    path = planner.path("combine", rows.layout, is_direct=bool(direct), is_split=is_split)
+    path = planner.path("combine", rows.layout, is_direct=bool(direct), is_split=schedule.is_split)
     shape = (rows.capacity,) if len(operands.required("y").shape) == 2 else rows.shape
     y = operands.input("y", (*shape, geometry.hidden), (geometry.dtype,))
 
@@ -84,24 +115,37 @@ def plan_combine(
     weights = operands.input("topk_weights", (count, geometry.top_k), ("float32",), any_offset=True)
     tokens = ArraySpec((count, geometry.hidden), geometry.dtype)
     biases = [operands.input(name, tokens.shape, (tokens.dtype,)) for name in ("bias", "bias[1]")]
-    sums = Sums(count, operands.output("out", tokens), biases, weights, weighted)
-    steps = planner.combine(path, rows, y, sums, _handle(operands, planner), direct, is_split)
-    return Plan(operands, *steps, path)
+    out = operands.output("out", tokens)
+    early: Address = 0
+    if schedule.is_split and count > geometry.window and any(biases) and not path.fetched:
+        early = operands.output("kept.sums", tokens._replace(dtype="float32"))
+    sums = Sums(count, out, biases, weights, weighted, early)
+    phases = planner.combine(
+        schedule, path, rows, y, sums, _handle(operands, planner, rows), direct
+    )
+    return Plan(operands, phases[:1], phases[1:], path, tokens=count)
 
 
-def plan_combine_weights(given: Given, planner: Planner, form: ResultFormat, count: int) -> Plan:
+def plan_combine_weights(
+    given: Given, planner: Planner, form: ResultFormat, count: int, schedule: Schedule = WHOLE_CALL
+) -> Plan:
     geometry, operands = planner.geometry, Operands(given)
     like = result_arrays(geometry, planner.rank, form)["topk_weights"]
     operands.required("values")
     values = operands.input("values", like.shape, (like.dtype,), any_offset=True)
     out = operands.output("out", ArraySpec((count, geometry.top_k), "float32"))
-    steps = planner.combine_weights(form.rows, values, count, out, _handle(operands, planner))
-    return Plan(operands, *steps, planner.path("combine_weights", form.rows.layout))
+    path, handle = (
+        planner.path("combine_weights", form.rows.layout),
+        _handle(operands, planner, form.rows),
+    )
+    phases = planner.combine_weights(schedule, path, form.rows, values, count, out, handle)
+    return Plan(operands, phases[:1], phases[1:], path, tokens=count)
 
 
-def _handle(operands: Operands, planner: Planner) -> Address:
+def _handle(operands: Operands, planner: Planner, rows: Rows) -> Address:
     operands.required("handle")
-    return operands.input("handle", planner.handle_spec.shape, (planner.handle_spec.dtype,))
+    spec = planner.handle_spec(rows.capacity)
+    return operands.input("handle", spec.shape, (spec.dtype,))
 
 
 def _check_tokens(
@@ -127,7 +171,8 @@ def _check_tokens(
         raise ValueError("topk_idx and num_tokens must be None with handle, which has both")
     if count != repeats[1]:
         raise ValueError(f"x must have the handle's {repeats[1]} rows, got {count}")
-    return Tokens.routed_as(geometry, _handle(operands, planner), count, x, scales, weights)
+    handle = _handle(operands, planner, repeats[0].rows)
+    return Tokens(count, x, scales, weights=weights).routed_as(geometry, handle)
 
 
 def _result(
@@ -144,10 +189,13 @@ def _result(
 
 
 _DISPATCH_ARRAYS = (
-    *("x", "topk_idx", "topk_weights", "scales", "num_tokens", "handle", "out.handle"),
+    *("x", "topk_idx", "topk_weights", "scales", "num_tokens"),
+    *("kept.x", "kept.scales", "kept.handle", "handle", "out.handle"),
     *(f"out.{field}" for field in RESULT_FIELDS),
 )
 DISPATCH = Operation(plan_dispatch, _DISPATCH_ARRAYS)
-SIZED_RECEIVE = Operation(plan_sized_receive, _DISPATCH_ARRAYS)
-COMBINE = Operation(plan_combine, ("y", "topk_weights", "bias", "bias[1]", "handle", "out"))
+SIZED_REST = Operation(plan_sized_rest, _DISPATCH_ARRAYS)
+COMBINE = Operation(
+    plan_combine, ("y", "topk_weights", "bias", "bias[1]", "handle", "kept.sums", "out")
+)
 COMBINE_WEIGHTS = Operation(plan_combine_weights, ("values", "handle", "out"))

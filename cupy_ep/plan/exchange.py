@@ -3,20 +3,20 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import constants
+from .builds import COPY_BYTES, QUIET, Builds, InPlace
+from .codes import Half, LayoutKind
 from .direct import DirectMemory
-from .formats import LAYOUTS, RESULT_FIELDS, ArraySpec, ResultFormat, Rows
-from .kernels import Kernel, Launch, Phase
-from .network import Crossing, Network
+from .formats import RESULT_FIELDS, ArraySpec, Payload, ResultFormat, Rows
+from .kernels import Launch, Phase
 from .paths import Path, choose_path
 from .sizes import DISPATCH_NUMBER_OFFSET, NUM_TOKENS_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
+from .steps import EVERYTHING, ONLY_HEADERS, Part, Schedule, Step, in_one_launch, in_rounds
 from .structs import START, Address
-from .tuning import Tuning
 
-# Three of them still fit in the kernels' 64 bits.
-_LONGEST_TIMEOUT_NS = 1 << 61
+# Eight of them still fit in the kernels' 64 bits.
+_LONGEST_TIMEOUT_NS = 1 << 60
 
 
 class Tokens(NamedTuple):
@@ -25,26 +25,31 @@ class Tokens(NamedTuple):
     rows: int
     x: Address
     scales: Address
-    ids: Address
-    ids_are_wide: bool
-    weights: Address
-    live_count: Address
+    ids: Address = 0
+    ids_are_wide: bool = False
+    weights: Address = 0
+    live_count: Address = 0
     repeated: Address = 0  # The handle that routes them, if one does.
 
-    @classmethod
-    def routed_as(
-        cls,
-        geometry: Geometry,
-        routing: Address,
-        rows: int,
-        x: Address,
-        scales: Address,
-        weights: Address,
-    ) -> "Tokens":
-        """Tokens that take the ids, and by default the weights, which a handle has kept."""
-        at = geometry.routing_offsets
-        ids, weights = routing + at["experts"], weights or routing + at["weights"]
-        return cls(rows, x, scales, ids, False, weights, routing + NUM_TOKENS_OFFSET, routing)
+    def routed_as(self, geometry: Geometry, handle: Address) -> "Tokens":
+        """With the ids, and by default the weights, which a handle has kept."""
+        at = geometry.handle_offsets
+        return self._replace(
+            ids=handle + at["experts"],
+            weights=self.weights or handle + at["weights"],
+            live_count=handle + NUM_TOKENS_OFFSET,
+            repeated=handle,
+        )
+
+
+class Destination(NamedTuple):
+    """Where a dispatch puts what arrives. With no `arrays` it only counts the rows."""
+
+    form: ResultFormat
+    arrays: Mapping[str, Address]
+    handle: Address
+    zero_unused: bool
+    direct: DirectMemory | None = None
 
 
 class Sums(NamedTuple):
@@ -55,33 +60,30 @@ class Sums(NamedTuple):
     biases: Sequence[Address]
     weights: Address
     weighted: bool
+    early: Address  # Room for float32 sums that a start makes, and its wait adds the biases to.
 
 
-class Steps(NamedTuple):
-    sends: list[Phase]
-    receives: list[Phase]
+class Sms(NamedTuple):
+    """What a rank may use of its GPU."""
+
+    waiting: int  # In a launch that may wait for peers, which may need SMs of the same GPU.
+    in_rounds: int
+    most_sharers: int = 1  # Ranks whose rings share an L2 cache, on whichever GPU has the most.
 
 
 @cache
-def _signature(*facts: object) -> int:
-    """A digest of what ranks must agree on in a call."""
+def _digest(*facts: object) -> int:
+    """Of what ranks must agree on in a call."""
     return zlib.crc32(repr(facts).encode())
 
 
 class Planner:
+    """Its methods return a launch for each step, as a phase that others can be put into."""
+
     def __init__(
-        self,
-        geometry: Geometry,
-        rank: int,
-        buffer: int,
-        status: int,
-        timeout: float,
-        sms: int,
-        tuning: Tuning,
-        nvshmem: bool,
+        self, builds: Builds, rank: int, buffer: int, status: int, timeout: float, sms: Sms
     ) -> None:
-        self.geometry, self.rank = geometry, rank
-        self._tuning, self._sms = tuning, sms
+        self.geometry, self.rank, self._builds, self._sms = builds.geometry, rank, builds, sms
         self._endpoint = {
             "state": buffer,
             "status": status,
@@ -89,219 +91,263 @@ class Planner:
             "start": START,
             "rank": rank,
         }
-        self.network = Network(geometry, tuning, self._endpoint, sms, nvshmem)
-        self.path = partial(choose_path, geometry, tuning)
-        # A dispatch's scratch follows the routing, so that a call needs no memory but its result.
-        handle_bytes = geometry.routing_offsets["end"] + self._scratch_bytes(geometry.max_tokens)
-        self.handle_spec = ArraySpec((handle_bytes // 4,), "int32")
+        self.path = partial(choose_path, self.geometry)
+
+    def handle_spec(self, capacity: int) -> ArraySpec:
+        """A dispatch's scratch ends the handle, so that a call needs no memory but its result."""
+        geometry = self.geometry
+        runs = (geometry.max_tokens > self._builds.most_unnumbered) * self._runs(
+            geometry.max_tokens
+        )
+        return ArraySpec((geometry.handle_bytes(capacity) // 4 + runs * geometry.bins,), "int32")
+
+    def quiet(self) -> Phase:
+        """Takes the place of a receive that will never run."""
+        is_needed = self._builds.nvshmem and self.geometry.nodes.has_network
+        return [QUIET.launch(1, unused=0)] if is_needed else []
+
+    def copy(self, to: Address, source: Address, nbytes: int) -> Launch:
+        blocks = min(ceil_div(nbytes, 16 * COPY_BYTES.threads), self._sms.waiting)
+        return COPY_BYTES.launch(blocks, **{"to": to, "from": source, "bytes": nbytes})
+
+    def dispatch_steps(
+        self, schedule: Schedule, path: Path, payload: Payload, rows: int, pauses: bool
+    ) -> tuple[list[Step], list[Step]]:
+        """Those that wait for no peer, and the rest. If it `pauses`, the host needs that cut."""
+        geometry, forwards = self.geometry, path.name == "forwarded"
+        if schedule.rounds:
+            first, *rest = in_rounds(geometry, schedule.rounds, forwards)
+            return [Step(sent=ONLY_HEADERS)] * (path.name == "direct") + [first], rest
+        if not (schedule.is_split or pauses):
+            return [in_one_launch(forwards)], []
+        rest_step = Step.receiving(EVERYTHING, forwards)
+        if rows <= geometry.window:
+            return [Step(sent=Part(0, geometry.window))], [rest_step]
+        ring = self._ring(schedule, path, payload.slot(geometry).nbytes)
+        return [Step(sent=Part(0, ring))], [rest_step._replace(sent=Part(ring, EVERYTHING.end))]
+
+    def number_tokens(self, tokens: Tokens, to: Destination) -> Phase:
+        """Goes before a dispatch's first step."""
+        if tokens.rows <= self._builds.most_unnumbered:
+            return []
+        capacity = to.form.rows.capacity if to.arrays else 0
+        blocks, counts = self._runs(tokens.rows), to.handle + self.geometry.handle_bytes(capacity)
+        routing, handle = _routing(tokens), self._handle(to.handle, capacity)
+        return [
+            self._builds.numbering("count_runs").launch(blocks, ids=routing["ids"], counts=counts),
+            self._builds.numbering("number_tokens").launch(
+                blocks, self=self._endpoint, routing=routing, counts=counts, handle=handle
+            ),
+        ]
 
     def dispatch(
         self,
+        schedule: Schedule,
         path: Path,
-        form: ResultFormat,
+        steps: Sequence[Step],
         tokens: Tokens,
-        arrays: Mapping[str, Address],
-        routing: Address,
-        direct: DirectMemory | None,
-        zero_unused: bool,
-    ) -> Steps:
-        direct = direct if path.name == "direct" else None
-        signature = self.dispatch_signature(path, form, direct, tokens.repeated)
-        way = "to_relays" if path.name == "forwarded" else "to_peers"
-        crossing = Crossing("dispatch", way, signature, routing)
-        receive = self.dispatch_receive(path, form, arrays, routing, signature, zero_unused)
-        return Steps(
-            self._dispatch_sends(path, form, tokens, crossing, direct),
-            [*self.network.await_tokens(crossing, form.payload), [receive, *self.network.quiet()]],
-        )
-
-    def dispatch_signature(
-        self, path: Path, form: ResultFormat, direct: DirectMemory | None, repeated: Address
-    ) -> dict[str, Address]:
-        facts = self.geometry, form.payload, path.exact, direct and direct.number, bool(repeated)
-        origin = repeated + ORIGIN_OFFSET if repeated else 0
-        return {"dispatch": origin, "kind": _signature("dispatch", *facts)}
-
-    def _scratch_bytes(self, rows: int) -> int:
-        """What the sends of a dispatch of so many tokens need."""
-        waves = self.network.waves_for(rows)
-        is_counted = rows > self._tuning.count_above or waves > 1
-        return 4 * self.geometry.bins * self._blocks_for(rows) * waves if is_counted else 0
-
-    def _dispatch_sends(
-        self,
-        path: Path,
-        form: ResultFormat,
-        tokens: Tokens,
-        crossing: Crossing,
-        direct: DirectMemory | None,
+        to: Destination,
+        *,
+        opens: bool,
+        closes: bool,
     ) -> list[Phase]:
-        in_place = _in_place(path, form)
-        kernel = constants.dispatch_send(self.geometry, self._tuning, form.payload, in_place)
-        is_counted = self._scratch_bytes(tokens.rows)
-        scratch = crossing.routing + self.geometry.routing_offsets["end"] if is_counted else 0
-        blocks_a_token = 1 if scratch else kernel.constants["kMostBlocksAToken"]
-        blocks = self._blocks_for(tokens.rows * blocks_a_token)
-        waves = self.network.waves_for(tokens.rows)
-        ids = {
-            "data": tokens.ids,
-            "live_count": tokens.live_count,
-            "rows": tokens.rows,
-            "are_wide": tokens.ids_are_wide,
-        }
-        counting = {"ids": ids, "counted": {"counts": scratch, "runs": blocks * waves}}
-        send = partial(
-            kernel.launch,
-            blocks,
-            self=self._endpoint,
-            x=tokens.x,
-            scales=tokens.scales,
-            weights=tokens.weights,
-            **counting,
-            targets={
+        geometry, form = self.geometry, to.form
+        direct = to.direct if path.name == "direct" else None
+        ring = self._ring(schedule, path, form.payload.slot(geometry).nbytes)
+        facts = geometry, ring, form.payload, path.exact, direct and direct.number
+        params = {
+            "self": self._endpoint,
+            "signature": {
+                "dispatch": tokens.repeated and tokens.repeated + ORIGIN_OFFSET,
+                "kind": _digest("dispatch", *facts, bool(tokens.repeated)),
+            },
+            "tokens": {
+                "x": tokens.x,
+                "scales": tokens.scales,
+                "routing": _routing(tokens),
+                "are_numbered": tokens.rows > self._builds.most_unnumbered,
+            },
+            "targets": {
                 "results": direct.table if direct else 0,
                 "scales_offset": direct.layout.scales_offset if direct else 0,
                 "layout": _row_layout(form.rows, direct.layout.capacity if direct else 0),
             },
-            routing={"base": crossing.routing},
-            keep_rows=path.fetched,
-            reply_per_expert=path.exact,
-            signature=crossing.signature,
-        )
-        sends = []
-        for wave in range(waves):
-            sends.append(send(wave=wave))
-            sends += self.network.ship_tokens(crossing, form.payload, wave == waves - 1)
-        first = [self._plain("count_runs").launch(blocks, **counting)] if scratch else []
-        if direct is None:
-            return [first + sends]
-        announce = self._plain("dispatch_announce")
-        first.append(
-            announce.launch(1, self=self._endpoint, **counting, signature=crossing.signature)
-        )
-        return [first, sends]
-
-    def dispatch_receive(
-        self,
-        path: Path,
-        form: ResultFormat,
-        arrays: Mapping[str, Address],
-        routing: Address,
-        signature: dict[str, Address],
-        zero_unused: bool,
-    ) -> Launch:
-        """With no `arrays` it only works out the rows needed, into the routing's first word."""
-        in_place = _in_place(path, form)
-        kernel = constants.dispatch_receive(self.geometry, self._tuning, form.payload, in_place)
-        return kernel.launch(
-            self._blocks_for(self.geometry.most_arrivals) if arrays else 1,
-            self=self._endpoint,
-            out={
-                **{field: arrays.get(field, 0) for field in RESULT_FIELDS},
+            "out": {
+                **{field: to.arrays.get(field, 0) for field in RESULT_FIELDS},
                 "layout": _row_layout(form.rows, form.rows.capacity),
                 "scale_column_stride": form.scale_column_stride,
             },
-            routing={"base": routing},
-            count_only=not arrays,
-            zero_unused=zero_unused,
-            signature=signature,
-        )
+            "handle": self._handle(to.handle, form.rows.capacity if to.arrays else 0),
+            "zeroes_unused": to.zero_unused,
+        }
+        phases: list[Phase] = []
+        for number, step in enumerate(steps):
+            if step.sent.begin >= max(tokens.rows, 1):
+                phases.append([])  # A round for other ranks' tokens.
+                continue
+            kernel = self._builds.dispatch(step, form.payload, _in_place(path, form))
+            most = geometry.max_tokens if step.received.runs or step.relayed.runs else tokens.rows
+            jobs = 1 + most * geometry.num_ranks if max(part.end for part in step) else 1
+            blocks = self._blocks(schedule, jobs)
+            edges = opens and number == 0, closes and number == len(steps) - 1
+            phases.append(
+                [kernel.launch(blocks, step=self._step(step, ring, blocks, *edges), **params)]
+            )
+        return phases
 
     def combine(
         self,
+        schedule: Schedule,
         path: Path,
         rows: Rows,
         y: Address,
         sums: Sums,
-        routing: Address,
+        handle: Address,
         direct: DirectMemory | None,
-        is_split: bool,
-    ) -> Steps:
-        """`direct` is the result whose y this is, if any. In a call that `is_split`, the caller
-        may reuse any other y after the send.
-        """
-        geometry, tuning, per_expert = self.geometry, self._tuning, path.exact
-        direct = direct if path.name == "direct" else None
+    ) -> list[Phase]:
+        """`direct` is the result whose y this is, if any."""
+        geometry, direct = self.geometry, direct if path.name == "direct" else None
+        ring = self._ring(schedule, path, geometry.row_bytes)
         drops_weights = not sums.weighted and rows.layout != "rank"
-        signature = _signature("combine", per_expert, direct and direct.number, drops_weights)
-        common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
-        # An empty y may have no address, which the receive would take for none.
-        leaves_own_rows = rows.layout == "rank" and rows.capacity > 0 and not (direct or is_split)
-        blocks = self._blocks_for(geometry.most_arrivals)
-        source = {"y": y, "capacity": rows.capacity, **common}
+        facts = "combine", ring, path.exact, direct and direct.number, drops_weights
+        params = self._homeward(handle, rows.capacity, facts) | {
+            "sums": {
+                "out": sums.out,
+                "bias": sums.biases[0],
+                "second_bias": sums.biases[1],
+                "weights": sums.weights or handle + geometry.handle_offsets["weights"],
+                "rows": sums.rows,
+            }
+        }
+        pieces = sums.rows * ceil_div(geometry.row_bytes, 1024)
         if direct:
-            send = self._plain("combine_offer").launch(1, **common)
-        elif per_expert or rows.layout == "rank":
-            kernel = constants.combine_copy(geometry, tuning, per_expert)
-            send = kernel.launch(blocks, leaves_own_rows=leaves_own_rows, **source)
+            schedule = schedule._replace(rounds=min(schedule.rounds, 1))
+            params |= {"y_of": direct.table + 8 * geometry.num_ranks}
+            params |= {"capacity": direct.layout.capacity}
         else:
-            kernel = constants.combine_sum(geometry, tuning)
-            send = kernel.launch(blocks, is_weighted=sums.weighted, **source)
+            # The caller of a start may reuse y before the wait.
+            leaves_own_rows = rows.layout == "rank" and not schedule.is_split
+            outputs = {"y": y, "capacity": rows.capacity, "is_weighted": sums.weighted}
+            params |= {"outputs": outputs | {"leaves_own_rows": leaves_own_rows}}
+            params |= {"early_sums": sums.early}
 
-        bias, second_bias = sums.biases
-        kernel = constants.combine_receive(
-            geometry, tuning, per_expert, bool(direct), sums.weighted or not per_expert
-        )
-        receive = kernel.launch(
-            self._blocks_for(sums.rows * ceil_div(geometry.row_bytes, 2048)),
-            out=sums.out,
-            bias=bias,
-            second_bias=second_bias,
-            weights=sums.weights or routing + geometry.routing_offsets["weights"],
-            y_of=direct.table + 8 * geometry.num_ranks if direct else 0,
-            own_y=y if leaves_own_rows else 0,
-            capacity=direct.layout.capacity if direct else rows.capacity,
-            rows=sums.rows,
-            **common,
-        )
-        way = "from_relays" if path.name == "forwarded" else "to_peers"
-        return self._homeward(send, _crossing_home(way, signature, routing), receive)
+        steps, phases = self._homeward_steps(schedule, path), []
+        for number, step in enumerate(steps):
+            jobs = step.received.runs * pieces
+            if direct:
+                kernel, own = self._builds.combine_direct(step), {}
+            else:
+                sums_rows = not path.exact and rows.layout != "rank"
+                kernel = self._builds.combine(
+                    step, sums_rows=sums_rows, row_for_each_expert=path.exact
+                )
+                own = {
+                    "half": (Half.START, Half.WAIT)[number]
+                    if schedule.is_split
+                    else Half.BOTH_HALVES
+                }
+                if step.sent.runs or step.relayed.runs:
+                    jobs = max(jobs, 1 + geometry.most_arrivals)
+            blocks = self._blocks(schedule, jobs)
+            when = self._step(step, ring, blocks, number == 0, number == len(steps) - 1)
+            phases.append([kernel.launch(blocks, step=when, **params, **own)])
+        return phases
 
     def combine_weights(
-        self, rows: Rows, values: Address, count: int, out: Address, routing: Address
-    ) -> Steps:
-        signature = _signature("combine_weights")
-        common = {"self": self._endpoint, "routing": {"base": routing}, "signature": signature}
-        send, receive = self._plain("weights_send"), self._plain("weights_receive")
-        tokens_a_block = ceil_div(send.threads, self.geometry.top_k)
-        return self._homeward(
-            send.launch(
-                self._blocks_for(self.geometry.most_arrivals // tokens_a_block),
-                values=values,
-                capacity=rows.capacity,
-                by_rank=rows.layout == "rank",
-                **common,
-            ),
-            _crossing_home("to_peers", signature, routing),
-            receive.launch(
-                self._blocks_for(count // tokens_a_block), out=out, rows=count, **common
-            ),
+        self,
+        schedule: Schedule,
+        path: Path,
+        rows: Rows,
+        values: Address,
+        count: int,
+        out: Address,
+        handle: Address,
+    ) -> list[Phase]:
+        geometry, kernel = self.geometry, self._builds.combine_weights()
+        launch = partial(
+            kernel.launch,
+            blocks := self._blocks(schedule, geometry.max_tokens),
+            **self._homeward(handle, rows.capacity, ("combine_weights",)),
+            values=values,
+            capacity=rows.capacity,
+            by_rank=rows.layout == "rank",
+            out=out,
+            rows=count,
         )
+        steps = self._homeward_steps(schedule, path)
+        return [
+            [
+                launch(
+                    step=self._step(
+                        step, geometry.window, blocks, number == 0, number == len(steps) - 1
+                    )
+                )
+            ]
+            for number, step in enumerate(steps)
+        ]
 
-    def _homeward(self, send: Launch, crossing: Crossing, receive: Launch) -> Steps:
-        sends = [send, *self.network.ship_replies(crossing)]
-        receives = [*self.network.await_replies(crossing), [receive, *self.network.quiet()]]
-        return Steps([sends], receives)
+    def _homeward_steps(self, schedule: Schedule, path: Path) -> list[Step]:
+        geometry, forwards = self.geometry, path.name == "forwarded"
+        if schedule.rounds:
+            return in_rounds(geometry, schedule.rounds, forwards)
+        if not schedule.is_split:
+            return [in_one_launch(forwards)]
+        # See Half in combine.cu.
+        may_be_long = geometry.max_tokens > geometry.window and path.name != "direct"
+        start = in_one_launch(forwards) if may_be_long else Step(sent=Part(0, geometry.window))
+        return [start, Step.receiving(EVERYTHING, forwards)]
 
-    def _plain(self, name: str) -> Kernel:
-        return constants.plain_kernel(name, self.geometry, self._tuning)
+    def _homeward(self, handle: Address, capacity: int, facts: tuple[Any, ...]) -> dict[str, Any]:
+        return {
+            "self": self._endpoint,
+            "signature": {"dispatch": handle + DISPATCH_NUMBER_OFFSET, "kind": _digest(*facts)},
+            "handle": self._handle(handle, capacity),
+        }
 
-    def _blocks_for(self, jobs: int) -> int:
-        # A rank with no tokens still has to signal and to wait.
-        return max(1, min(jobs, self._sms))
+    def _handle(self, address: Address, capacity: int) -> dict[str, Address]:
+        return {"data": address, "most_arrivals": self.geometry.arrivals_in_handle(capacity)}
+
+    def _ring(self, schedule: Schedule, path: Path, slot_bytes: int) -> int:
+        """The slots that a long call uses: few enough to stay in the L2 cache."""
+        geometry = self.geometry
+        if schedule.rounds or path.name == "direct" or not geometry.is_p2p_only:
+            return geometry.window
+        token_bytes = min(geometry.top_k, geometry.num_ranks) * slot_bytes * self._sms.most_sharers
+        return min(geometry.window, max(2, self._builds.tuning.ring_bytes // token_bytes))
+
+    def _step(
+        self, step: Step, ring: int, blocks: int, opens: bool, closes: bool
+    ) -> dict[str, Any]:
+        parts = {name: part._asdict() for name, part in step._asdict().items()}
+        # A sender's job and a receiver's have to fit in the ring together.
+        batch = max(1, min(ring // (self._builds.tuning.jobs_in_ring * blocks), ring // 2))
+        return parts | {"opens": opens, "closes": closes, "ring": ring, "batch": batch}
+
+    def _blocks(self, schedule: Schedule, jobs: int) -> int:
+        # A rank with no tokens still has to send its headers and to wait.
+        return max(1, min(jobs, self._sms.in_rounds if schedule.rounds else self._sms.waiting))
+
+    def _runs(self, rows: int) -> int:
+        return min(ceil_div(rows, self._builds.most_unnumbered), self._sms.in_rounds)
 
 
-def _in_place(path: Path, form: ResultFormat) -> constants.InPlace:
+def _routing(tokens: Tokens) -> dict[str, Any]:
+    ids = {
+        "data": tokens.ids,
+        "live_count": tokens.live_count,
+        "rows": tokens.rows,
+        "are_wide": tokens.ids_are_wide,
+    }
+    return {"ids": ids, "weights": tokens.weights}
+
+
+def _in_place(path: Path, form: ResultFormat) -> InPlace:
     if path.name != "direct":
-        return constants.InPlace()
+        return InPlace()
     # Scales that are scattered or packed on arrival would cross the link in tiny writes.
-    return constants.InPlace(True, form.scale_order == "row" and form.payload.cast != "ue8m0")
-
-
-def _crossing_home(way: str, kind: int, routing: Address) -> Crossing:
-    signature = {"dispatch": routing + DISPATCH_NUMBER_OFFSET, "kind": kind}
-    return Crossing("combine", way, signature, routing)
+    return InPlace(True, form.scale_order == "row" and form.payload.cast != "ue8m0")
 
 
 def _row_layout(rows: Rows, capacity: int) -> dict[str, int]:
-    return {"kind": LAYOUTS.index(rows.layout), "alignment": rows.alignment, "capacity": capacity}
+    kind = LayoutKind[f"{rows.layout.upper()}_LAYOUT"]
+    return {"kind": kind, "alignment": rows.alignment, "capacity": capacity}

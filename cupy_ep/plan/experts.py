@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
+from .builds import element_constants
 from .checks import Shaped, check_array
-from .constants import element_constants
 from .formats import ArraySpec
 from .kernels import Kernel, Launch
 from .plans import Description, Operands, Operation, Plan
@@ -63,7 +63,7 @@ def matmul_kernel(dtype: str, inputs: int, outputs: int, gated: bool) -> Kernel:
 
 @cache
 def dequantize_kernel(dtype: str, hidden: int) -> Kernel:
-    constants = {"kThreads": 256, "kHidden": hidden, "kScaleChannels": SCALE_CHANNELS}
+    constants = {"kThreads": 256, "kHidden": hidden}
     return Kernel("expert_dequantize", constants | element_constants(dtype))
 
 

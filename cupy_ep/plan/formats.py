@@ -115,7 +115,7 @@ class Payload(NamedTuple):
     def slot(self, geometry: Geometry) -> Slot:
         # The cast's scales travel as float32 in every format.
         scale_bytes = 4 * geometry.scales_per_row if self.cast else self.scale_bytes
-        return Slot(self.row_bytes, scale_bytes, geometry.ticket_bytes)
+        return Slot(self.row_bytes, scale_bytes, geometry.metadata_bytes)
 
 
 class Rows(NamedTuple):

@@ -31,7 +31,15 @@ def read_sources() -> Mapping[str, str]:
 
 def kernel_files() -> dict[str, str]:
     """Each kernel's name, and the source that has it."""
-    return {Path(name).stem: name for name in read_sources() if name.endswith(".cu")}
+    return {Path(name).stem: name for name in read_sources() if name.startswith("entry/")}
+
+
+def with_includes(name: str) -> dict[str, str]:
+    """That source, then all of the project's that it includes."""
+    available, names = read_sources(), [name]
+    for one in names:
+        names += sorted(set(re.findall(r'#include "(.+/.+)"', available[one])) - set(names))
+    return {one: available[one] for one in names}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,18 +60,14 @@ class Kernel:
         return self.constants.get("kSharedBytes", 0)
 
     @cached_property
-    def constants_header(self) -> str:
-        lines = [f"constexpr auto {k} = {str(v).lower()};\n" for k, v in self.constants.items()]
-        return "#pragma once\n" + "".join(lines)
-
-    @cached_property
     def files(self) -> dict[str, str]:
-        """The kernel's file, then all that it includes."""
-        available = {**read_sources(), "constants.h": self.constants_header}
-        names = [kernel_files()[self.name]]
-        for name in names:
-            names += sorted(set(re.findall(r'#include "(.+)"', available[name])) - set(names))
-        return {name: available[name] for name in names}
+        """The kernel's file, all that it includes, and the constants that those ask for."""
+        return self.with_constants(with_includes(kernel_files()[self.name]))
+
+    def with_constants(self, files: dict[str, str]) -> dict[str, str]:
+        asked = set(re.findall(r"given::(\w+)", "".join(files.values()))) & set(self.constants)
+        lines = [f"constexpr auto {k} = {str(self.constants[k]).lower()};\n" for k in sorted(asked)]
+        return files | {"given.h": f"#pragma once\nnamespace given {{\n{''.join(lines)}}}\n"}
 
     def struct(self, name: str) -> Any:
         """The ctypes twin of one of the kernel's structs."""
@@ -77,6 +81,17 @@ class Kernel:
         """Every field of the kernel's Params goes by name; a nested struct as a dict."""
         slots: list[ArgumentSlot] = []
         return Launch(self, blocks, self._params.filled(params, slots), slots)
+
+
+class _NvshmemCalls(Kernel):
+    """No kernel itself: it is compiled once, and linked to each one that `links_nvshmem`."""
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return self.with_constants(with_includes(f"protocol/{self.name}.cu"))
+
+
+NVSHMEM_CALLS = _NvshmemCalls("nvshmem_calls", {}, links_nvshmem=True)
 
 
 class Launch(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from .builds import tally_constants
 from .checks import Shaped, check_array, check_integer
-from .constants import node_constants, routing_constants
 from .formats import ArraySpec
 from .kernels import Kernel
 from .nodes import Nodes
@@ -46,8 +46,8 @@ class LayoutShape(NamedTuple):
 @cache
 def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
     nodes = Nodes(shape.num_ranks, shape.ranks_per_node)
-    own = {"kThreads": _THREADS, **node_constants(nodes, forwards=False)}
-    count = Kernel("layout_count", routing_constants(*shape[:3]) | own)
+    tally = tally_constants(nodes, shape.num_experts, shape.top_k, 2 * _FEWEST_TOKENS_A_BLOCK)
+    count = Kernel("layout_count", tally | {"kThreads": _THREADS})
     return Kernel("layout_clear", {"kThreads": 256}), count
 
 

@@ -19,14 +19,20 @@ class Nodes(NamedTuple):
         return self.size < self.num_ranks
 
     @property
-    def most_far_peers(self) -> int:
+    def most_rdma_peers(self) -> int:
         return self.num_ranks - len(self.spans[-1])
 
     @property
     def most_clients(self) -> int:
-        """The far sources that one rank relays for."""
+        """The sources on other nodes that one rank relays for."""
         *others, last = self.spans
         return len(others) * -(-self.size // len(last))
+
+    @property
+    def most_relay_links(self) -> int:
+        """For each of its clients, one to each rank of its node and one to the client."""
+        others = len(self.spans) - 1
+        return max(others * -(-self.size // len(node)) * (len(node) + 1) for node in self.spans)
 
     def neighbours(self, rank: int) -> range:
         """With `rank` itself."""

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from .sizes import Geometry
-from .tuning import Tuning
 
 
 class Path(NamedTuple):
@@ -12,7 +11,7 @@ class Path(NamedTuple):
     Attributes:
         name: "staged" or "direct" on one node, "flat" or "forwarded" on several.
         reason: Why, as a phrase for people to read.
-        fetched: Whether the receivers read this rank's rows from its memory.
+        fetched: Whether the receivers read this rank's rows from its memory, as in a direct combine.
         exact: Whether a combine brings a row home for each expert, and not one for each rank.
     """
 
@@ -24,11 +23,9 @@ class Path(NamedTuple):
 
 def choose_path(
     geometry: Geometry,
-    tuning: Tuning,
     call: str,
     layout: str,
     *,
-    tokens: int = 0,
     is_direct: bool = False,
     is_split: bool = False,
 ) -> Path:
@@ -51,10 +48,7 @@ def choose_path(
     else:
         name, reason = "direct", "the result lies in symmetric memory"
 
-    if call == "dispatch":
-        fetched = name == "staged" and geometry.is_close_knit and tokens > tuning.keep_above
-    else:
-        fetched = name == "direct"
+    fetched = name == "direct" and call == "combine"
     # In the rank layout the caller has already summed a rank's experts.
     return Path(name, reason, fetched, exact=geometry.exact and layout != "rank")
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from .checks import check_integer
@@ -16,14 +18,20 @@ MAX_RANKS = 256
 MAX_EXPERTS = 4096
 MAX_TOP_K = 32  # A warp holds a token's choices, one to a lane.
 MAX_HIDDEN = 32768
-MAX_TOKENS = 65536  # A ticket holds a position in 16 bits.
+MAX_TOKENS = 1 << 18  # A flag holds a token's number in 18 bits.
 
 # By default, buffers for more tokens than this forward: they are bound by the network's bandwidth.
 FORWARD_ABOVE_TOKENS = 256
 
-# In a handle's data: see RoutingSummary.
-ROWS_NEEDED_OFFSET, NUM_TOKENS_OFFSET, DISPATCH_NUMBER_OFFSET = 0, 4, 12
-ORIGIN_OFFSET, ROWS_OF_X_OFFSET = 20, 24
+# In a handle's data: see Summary in handle.cuh.
+ROWS_NEEDED_OFFSET, NUM_TOKENS_OFFSET, ROWS_OF_X_OFFSET = 0, 4, 8
+DISPATCH_NUMBER_OFFSET, ORIGIN_OFFSET = 12, 16
+_DENSE_TOKENS = 256
+
+# By default a buffer takes up to so much for each rank, within these bounds. It stays within a
+# quarter of that if it then still has the window that a decode needs.
+_DEFAULT_BYTES_A_RANK, _LEAST_DEFAULT_BYTES, _MOST_DEFAULT_BYTES = 8 << 20, 128 << 20, 1 << 30
+_DECODE_WINDOW, _LEAST_DEFAULT_WINDOW = 256, 8
 
 SCALE_CHANNELS = 128
 VECTOR_BYTES = 16
@@ -60,23 +68,27 @@ def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
 
 @dataclass(frozen=True)
 class Slot:
-    """One token in a dispatch message: its payload, its scales, then its ticket."""
+    """One token in a dispatch message: its payload, its scales, then its metadata."""
 
     payload_bytes: int
     scale_bytes: int
-    ticket_bytes: int
+    metadata_bytes: int
 
     @property
     def scales_offset(self) -> int:
         return round_up(self.payload_bytes, VECTOR_BYTES)
 
     @property
-    def ticket_offset(self) -> int:
+    def metadata_offset(self) -> int:
         return round_up(self.scales_offset + self.scale_bytes, VECTOR_BYTES)
 
     @property
+    def filled_bytes(self) -> int:
+        return round_up(self.metadata_offset + self.metadata_bytes, VECTOR_BYTES)
+
+    @property
     def nbytes(self) -> int:
-        return round_up(self.ticket_offset + self.ticket_bytes, CACHE_LINE_BYTES)
+        return round_up(self.filled_bytes, CACHE_LINE_BYTES)
 
 
 def _offsets(parts: dict[str, int]) -> dict[str, int]:
@@ -86,14 +98,6 @@ def _offsets(parts: dict[str, int]) -> dict[str, int]:
         offsets[name] = end
         end = round_up(end + nbytes, CACHE_LINE_BYTES)
     return offsets | {"end": end}
-
-
-def control_offsets(num_ranks: int) -> dict[str, int]:
-    """The start of a buffer, which depends on no shape. See endpoint.cuh for the state."""
-    words = 2 * 8 * num_ranks
-    return _offsets(
-        {"state": 48 + 40 * num_ranks, "flags": words, "signals": words, "waits": words}
-    )
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class Geometry:
     nodes: Nodes
     forwards: bool
     masks: bool
+    window: int  # The slots of a link.
 
     @classmethod
     def of(cls, config: Config, num_ranks: int) -> Geometry:
@@ -124,9 +129,11 @@ class Geometry:
         is_wanted = by_default if config.forward is None else config.forward
         forwards = is_wanted and nodes.has_network and nodes.size > 1
         shape = config.num_experts, config.top_k, config.hidden, config.max_tokens
-        return cls(
-            num_ranks, *shape, config.dtype, config.reduction == "exact", nodes, forwards, masks
+        exact = config.reduction == "exact"
+        whole = cls(
+            num_ranks, *shape, config.dtype, exact, nodes, forwards, masks, config.max_tokens
         )
+        return _bounded(whole, config.max_buffer_bytes)
 
     def local_experts(self, rank: int) -> range:
         return experts_of(rank, self.num_ranks, self.num_experts)
@@ -137,15 +144,12 @@ class Geometry:
 
     @cached_property
     def bins(self) -> int:
-        """What tokens are counted by: experts, ranks and, if they are forwarded, nodes."""
-        return self.num_experts + self.num_ranks + self.forwards * len(self.nodes.spans)
+        """What tokens are counted by: experts and ranks."""
+        return self.num_experts + self.num_ranks
 
     @cached_property
-    def is_close_knit(self) -> bool:
-        """Whether every rank maps every other, and none goes on without another.
-
-        Only then may a rank write to a peer's result, or read rows that the peer has kept.
-        """
+    def is_p2p_only(self) -> bool:
+        """Whether every rank maps every other, and none goes on without another."""
         return not (self.nodes.has_network or self.masks)
 
     @cached_property
@@ -167,56 +171,66 @@ class Geometry:
 
     @cached_property
     def header_bytes(self) -> int:
-        """See message.cuh for this and the next."""
-        experts = self.most_local_experts
-        header = 4 * (2 + experts + (experts if self.exact else 1))
-        return round_up(4 + self.nodes.size * header if self.forwards else header, CACHE_LINE_BYTES)
+        """See message.cuh for this and the next two."""
+        header = 4 * (2 + self.most_local_experts)
+        direct = header + 4 * self.bins * self.is_p2p_only
+        return round_up(self.nodes.size * header if self.forwards else direct, CACHE_LINE_BYTES)
 
     @cached_property
-    def ticket_bytes(self) -> int:
-        return round_up(8 + (12 if self.forwards else 8) * self.top_k, 8)
+    def metadata_bytes(self) -> int:
+        return round_up(8 * self.top_k + 4 * (self.top_k if self.forwards else 1), 8)
 
     @cached_property
     def largest_slot_bytes(self) -> int:
-        plain = Slot(self.row_bytes, 0, self.ticket_bytes)
-        quantized = Slot(self.hidden, 4 * self.scales_per_row, self.ticket_bytes)
+        plain = Slot(self.row_bytes, 0, self.metadata_bytes)
+        quantized = Slot(self.hidden, 4 * self.scales_per_row, self.metadata_bytes)
         return max(plain.nbytes, quantized.nbytes)
 
     @cached_property
+    def wave_tokens(self) -> int:
+        """See link.cuh for this and all up to `buffer_bytes`."""
+        return self.window if self.max_tokens <= self.window else self.window // 2
+
+    @cached_property
+    def index_bytes(self) -> int:
+        return round_up(4 * self.wave_tokens, CACHE_LINE_BYTES)
+
+    def _bytes_with(self, slot_bytes: int) -> int:
+        """Of a mailbox or an outbox."""
+        if not self.nodes.has_network:
+            return self.header_bytes + round_up(self.window * slot_bytes, CACHE_LINE_BYTES)
+        wave_bytes = self.index_bytes + round_up(self.wave_tokens * slot_bytes, CACHE_LINE_BYTES)
+        return self.header_bytes + self.window // self.wave_tokens * wave_bytes
+
+    @cached_property
     def mailbox_bytes(self) -> int:
-        announcement = round_up(4 * self.bins, CACHE_LINE_BYTES)
-        message = self.header_bytes + self.max_tokens * self.largest_slot_bytes
-        return max(message, announcement, self._reply_bytes if self.masks else 0)
+        # See kSharesMailboxes in reply_rows.cuh, also for the next.
+        has_own_rows = self.exact and not self.is_p2p_only
+        rows = min(self.top_k, self.most_local_experts) if has_own_rows else 1
+        return self._bytes_with(max(self.largest_slot_bytes, rows * self.row_bytes))
 
     @cached_property
-    def mailboxes(self) -> int:
-        """In each half: one a source, and room for the replies of replies.cuh."""
-        return max(self.num_ranks, self.top_k) if self.exact and not self.masks else self.num_ranks
+    def links(self) -> int:
+        if self.exact and self.is_p2p_only:
+            return max(self.num_ranks, self.top_k)
+        return self.num_ranks + (self.nodes.most_relay_links if self.forwards else 0)
 
     @cached_property
-    def most_replies_to_one(self) -> int:
-        """Rows that a combine sends from one rank to another."""
-        return self.max_tokens * (min(self.top_k, self.most_local_experts) if self.exact else 1)
-
-    @cached_property
-    def _reply_bytes(self) -> int:
-        return round_up(self.most_replies_to_one * self.row_bytes, CACHE_LINE_BYTES)
-
-    @cached_property
-    def outbox_bytes(self) -> int:
-        return max(self.mailbox_bytes, self._reply_bytes)
+    def link_bytes(self) -> int:
+        return round_up(136 + 24 * self.window, CACHE_LINE_BYTES) + 2 * self.mailbox_bytes
 
     @cached_property
     def buffer_offsets(self) -> dict[str, int]:
-        """Where each part of a buffer starts (see exchange.cuh), and where all `end`."""
-        outboxes = (1 + self.relays_sum) * self.nodes.most_far_peers
+        """Where each part of a buffer starts, and where all `end`."""
+        rdma_peers = self.nodes.most_rdma_peers
+        for_rows = self.nodes.most_clients if self.relays_sum else rdma_peers
+        for_weights = rdma_peers * self._bytes_with(4 * self.top_k)
         return _offsets(
             {
-                "control": control_offsets(self.num_ranks)["end"],
-                "load": 8 * (self.num_ranks + self.most_local_experts),
-                "inbox": 2 * self.mailboxes * self.mailbox_bytes,
-                "outbox": outboxes * self.outbox_bytes,
-                "relay": 2 * self.forwards * self.nodes.most_clients * self.mailbox_bytes,
+                "state": 88 + 28 * self.num_ranks,
+                "statistics": 8 * (3 * self.num_ranks + self.most_local_experts),
+                "links": self.links * self.link_bytes,
+                "outboxes": max(for_rows * self.mailbox_bytes, for_weights),
             }
         )
 
@@ -225,20 +239,52 @@ class Geometry:
         return self.buffer_offsets["end"]
 
     @cached_property
-    def routing_offsets(self) -> dict[str, int]:
-        """Where each part of a handle's data starts (see routing.cuh), and where all `end`."""
-        choices = self.max_tokens * self.top_k
-        return _offsets(
-            {
-                "summary": 32,
-                "experts": 4 * choices,
-                "weights": 4 * choices,
-                "replies": 4 * choices,
-                "first_replies": 4 * self.exact * self.num_experts,
-                "spans": 8 * self.num_ranks,
-                "arrivals": 8 * self.most_arrivals,
-                "terms": 8 * self.most_arrivals * self.top_k,
-                "parcels": 4 * self.forwards * self.num_ranks,
-                "forwarded": 4 * self.relays_sum * self.nodes.most_clients * choices,
-            }
+    def dense_tokens(self) -> int:
+        """See handle.cuh for this and the rest."""
+        return min(self.window, _DENSE_TOKENS)
+
+    @cached_property
+    def handle_offsets(self) -> dict[str, int]:
+        """Where each part of a handle's data starts."""
+        choices = 4 * self.max_tokens * self.top_k
+        parts = {"counts": 24 + 8 * self.num_ranks + 4 * self.bins}
+        parts |= dict.fromkeys(("experts", "weights", "positions", "ordinals"), choices)
+        offsets = dict(zip((*parts, "spans"), accumulate(parts.values(), initial=0), strict=True))
+        offsets["spans"] = round_up(offsets["spans"], 8)
+        return offsets | {"arrivals": offsets["spans"] + 8 * self.max_tokens}
+
+    def arrivals_in_handle(self, capacity: int) -> int:
+        """Of a result with so many rows."""
+        return min(self.num_ranks * self.dense_tokens + capacity, self.most_arrivals)
+
+    def handle_bytes(self, capacity: int) -> int:
+        arrival_bytes = 8 + 8 * self.top_k
+        return self.handle_offsets["arrivals"] + self.arrivals_in_handle(capacity) * arrival_bytes
+
+
+@lru_cache(maxsize=256)
+def _bounded(whole: Geometry, max_bytes: int | None) -> Geometry:
+    """With the largest window that fits."""
+    # Two waves, each of a size that many batches divide.
+    sizes = [*range(2, 32, 2), *range(32, whole.max_tokens, 16)]
+    windows = [window for window in sizes if window < whole.max_tokens]
+
+    def bytes_of(window: int) -> int:
+        return replace(whole, window=window).buffer_bytes
+
+    def largest_within(nbytes: int) -> int:
+        if whole.buffer_bytes <= nbytes:
+            return whole.window
+        return [0, *windows][bisect_right(windows, nbytes, key=bytes_of)]
+
+    if max_bytes is None:
+        bound = _DEFAULT_BYTES_A_RANK * whole.num_ranks
+        bound = min(max(bound, _LEAST_DEFAULT_BYTES), _MOST_DEFAULT_BYTES)
+        window = max(largest_within(bound // 4), min(largest_within(bound), _DECODE_WINDOW))
+        return replace(whole, window=max(window, min(_LEAST_DEFAULT_WINDOW, whole.max_tokens)))
+    if not (window := largest_within(max_bytes)):
+        raise ValueError(
+            f"max_buffer_bytes must be at least {min(map(bytes_of, (*windows[:1], whole.window)))} "
+            f"for this config on {whole.num_ranks} ranks, got {max_bytes}"
         )
+    return replace(whole, window=window)

@@ -1,6 +1,7 @@
-"""Reads plain structs from the CUDA source, so that the host needs no second declaration."""
+"""Reads plain structs and enums from the CUDA source, so that the host needs no second declaration."""
 
 import ctypes
+import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Argument:
         return Argument(self.name, self.offset + offset)
 
 
-# The one argument that is no array: see Endpoint::start in endpoint.cuh.
+# The one argument that is no array: see Endpoint::start in state.cuh.
 START = Argument("start")
 
 # 0 stands for no array.
@@ -75,10 +76,20 @@ def read_struct(name: str, source: str, constants: Mapping[str, int]) -> type[_S
         kind, pointer, field, length = match.groups()
         ctype: Any = ctypes.c_void_p if pointer else _SCALARS.get(kind)
         ctype = ctype or read_struct(kind, source, constants)
-        fields.append((field, ctype * constants[length] if length else ctype))
+        if length:
+            ctype *= int(length) if length.isdigit() else constants[length]
+        fields.append((field, ctype))
     members = {
         "_fields_": fields,
         "_names": tuple(field for field, _ in fields),
         "_nested": {field: ctype for field, ctype in fields if issubclass(ctype, _Struct)},
     }
     return type(name, (_Struct,), members)
+
+
+def read_enum(name: str, source: str) -> Any:
+    """An IntEnum in which kTimedOut is TIMED_OUT. Each member must have its value written out."""
+    body = source.split(f"\nenum {name} {{", 1)[1].split("}", 1)[0]
+    members = re.findall(r"k(\w+) = (\d+)", body)
+    snake = {re.sub(r"\B(?=[A-Z])", "_", key).upper(): int(value) for key, value in members}
+    return enum.IntEnum(name, snake)

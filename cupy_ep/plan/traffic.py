@@ -9,13 +9,12 @@ import numpy as np
 
 from .formats import Payload
 from .sizes import Geometry, ceil_div
-from .tuning import Tuning
 
 _Array = np.ndarray[Any, Any]
 
 
 class Traffic(NamedTuple):
-    """What one rank sends over the network. The twin of the struct in endpoint.cuh."""
+    """What one rank sends over the network. The twin of the struct in state.cuh."""
 
     puts: int = 0
     bytes: int = 0
@@ -42,23 +41,21 @@ class Flows:
     def traffic_of(self, rank: int) -> Traffic:
         return Traffic(*(int(a[rank].sum()) for a in (self.puts, self.put_bytes, self.signals)))
 
-    def add_message(
-        self, sender: int, receiver: int, puts: int, nbytes: int, signals: int = 1
-    ) -> None:
-        self.puts[sender, receiver] += puts
+    def add_waves(self, sender: int, receiver: int, waves: int, nbytes: int) -> None:
+        self.puts[sender, receiver] += waves
         self.put_bytes[sender, receiver] += nbytes
-        self.signals[sender, receiver] += signals
+        self.signals[sender, receiver] += waves
+        # The credits, for all waves but the first two.
+        self.signals[receiver, sender] += max(0, waves - 2)
 
 
 class Forecast:
     """A dispatch in the expert or batched layout, and its combine."""
 
-    def __init__(
-        self, geometry: Geometry, tuning: Tuning, payload: Payload, topk_idx: Sequence[_Array]
-    ) -> None:
+    def __init__(self, geometry: Geometry, payload: Payload, topk_idx: Sequence[_Array]) -> None:
         """`topk_idx` has each rank's ids, which must be -1 or experts."""
         self.dispatch, self.combine = Flows(geometry.num_ranks), Flows(geometry.num_ranks)
-        self._geometry, self._wave_tokens = geometry, tuning.wave_tokens_of(geometry)
+        self._geometry = geometry
         self._slot_bytes = payload.slot(geometry).nbytes
         experts = [len(geometry.local_experts(rank)) for rank in range(geometry.num_ranks)]
         self._rank_of = np.repeat(np.arange(geometry.num_ranks), experts)
@@ -81,6 +78,8 @@ class Forecast:
         slots = goes_to.sum(axis=1)
         reply_bytes = (choices if geometry.exact else slots) * geometry.row_bytes
 
+        waves = max(1, ceil_div(len(ids), geometry.wave_tokens))
+        index_bytes = waves * geometry.index_bytes
         for node in geometry.nodes.spans:
             ranks = slice(node.start, node.stop)
             relay = source if source in node else geometry.nodes.relay_for(source, node)
@@ -95,23 +94,15 @@ class Forecast:
             self.dispatch.puts_by_expert[source, ranks] = hit[ranks]
             self.combine.puts_by_expert[ranks, source] = hit[ranks]
 
-            in_parcel = np.logical_or.reduce(goes_to[ranks])
-            for rank in [relay] if geometry.forwards else node:
-                self._add_tokens(source, rank, in_parcel if geometry.forwards else goes_to[rank])
+            in_node_message = int(np.logical_or.reduce(goes_to[ranks]).sum())
+            tokens_to = (
+                {relay: in_node_message} if geometry.forwards else {r: slots[r] for r in node}
+            )
+            for rank, tokens in tokens_to.items():
+                nbytes = geometry.header_bytes + index_bytes + tokens * self._slot_bytes
+                self.dispatch.add_waves(source, rank, waves, nbytes)
+            replies = {rank: reply_bytes[rank] for rank in node}
             if geometry.relays_sum:
-                sums = int(in_parcel.sum())
-                puts = ceil_div(sums, self._wave_tokens)
-                self.combine.add_message(relay, source, puts, sums * geometry.row_bytes)
-                continue
-            for rank in node:
-                self.combine.add_message(rank, source, int(slots[rank] > 0), reply_bytes[rank])
-
-    def _add_tokens(self, source: int, hop: int, is_sent: _Array) -> None:
-        (tokens,) = np.nonzero(is_sent)
-        # The first wave always has the header to put.
-        puts = len({0, *np.unique(tokens // self._wave_tokens)})
-        waves = max(1, ceil_div(len(is_sent), self._wave_tokens))
-        nbytes = self._geometry.header_bytes + len(tokens) * self._slot_bytes
-        self.dispatch.add_message(
-            source, hop, puts, nbytes, waves if self._geometry.forwards else 1
-        )
+                replies = {relay: in_node_message * geometry.row_bytes}
+            for rank, nbytes in replies.items():
+                self.combine.add_waves(rank, source, waves, index_bytes + nbytes)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Error
-from ..plan.kernels import Kernel
+from ..plan.kernels import NVSHMEM_CALLS, Kernel
 from . import linker
 from .deadlines import file_lock
 from .libraries import checked, nvrtc
@@ -26,18 +26,23 @@ class Build(NamedTuple):
     log: str  # With ptxas's report of registers and spills.
 
 
-def _target(kernel: Kernel, architecture: int) -> int:
-    return linker.target_for(architecture) if kernel.links_nvshmem else architecture
+def _target(kernel: Kernel, architecture: int) -> str:
+    if kernel.links_nvshmem:
+        return f"sm_{linker.target_for(architecture)}"
+    # Hopper has instructions, such as wgmma, that no later GPU has.
+    return "sm_90a" if architecture == 90 else f"sm_{architecture}"
 
 
 def _options(kernel: Kernel, architecture: int) -> list[str]:
     options = [
-        f"-arch=sm_{_target(kernel, architecture)}",
+        f"-arch={_target(kernel, architecture)}",
         "-std=c++17",
         "-lineinfo",
         "--ptxas-options=-v",
     ]
-    return options + linker.compiler_options() if kernel.links_nvshmem else options
+    if kernel is NVSHMEM_CALLS:
+        options += linker.options_for_headers()
+    return options + ["-DOVER_NVSHMEM", "-rdc=true"] * kernel.links_nvshmem
 
 
 def build(kernel: Kernel, architecture: int) -> Build:
@@ -54,17 +59,19 @@ def build(kernel: Kernel, architecture: int) -> Build:
             raise Error(f"NVRTC cannot compile {kernel.name} for sm_{architecture}:\n{report}")
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        if kernel.links_nvshmem:
-            return Build(
-                linker.link(kernel.name, bytes(cubin), _target(kernel, architecture)), report
-            )
+        if kernel.links_nvshmem and kernel is not NVSHMEM_CALLS:
+            cubins = bytes(cubin), cached_cubin(NVSHMEM_CALLS, architecture)
+            return Build(linker.link(kernel.name, cubins, linker.target_for(architecture)), report)
         return Build(bytes(cubin), report)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def cache_key(kernel: Kernel, architecture: int) -> str:
-    tools = checked(nvrtc.nvrtcVersion()), kernel.links_nvshmem and linker.release()
+    tools = (
+        checked(nvrtc.nvrtcVersion()),
+        kernel.links_nvshmem and (linker.release(), NVSHMEM_CALLS.files),
+    )
     facts = kernel.files, _options(kernel, architecture), tools
     return f"{kernel.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
 

@@ -62,6 +62,8 @@ class Gpu:
         self.timeline, self.streams = timeline_of(index), current_on(index)
         self.runtime = runtime  # Quicker to reach here than through CuPy.
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
+        # Set by whoever runs NVSHMEM, for the kernels that are linked with it.
+        self.admit: Callable[[Kernel], None] = lambda kernel: None
 
         # See ptx::await_previous_kernel. Graphs can hold such launches from CUDA 12.3 on.
         self._attributes = []
@@ -104,6 +106,8 @@ class Gpu:
         config.sharedMemBytes = launch.kernel.shared_bytes
         config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         function, bind = self.load(launch.kernel), launch.binder(names)
+        if launch.kernel.links_nvshmem:
+            self.admit(launch.kernel)
         # A kernel that takes no start gets it in a spare word.
         start_word = next((word for word, one in launch.slots if one == START), -2)
         launch_kernel, last_stream, was_early = driver.cuLaunchKernelEx, 0, True
@@ -132,6 +136,12 @@ class Gpu:
             runtime.memcpyAsync(
                 target, source, nbytes, runtime.memcpyDefault, self._copy_stream.ptr
             )
+            self._copy_stream.synchronize()
+
+    def fill_with_zeros(self, address: int, nbytes: int) -> None:
+        """At once, like `copy`."""
+        with self.current(), RelaxedCapture():
+            cupy.cuda.runtime.memsetAsync(address, 0, nbytes, self._copy_stream.ptr)
             self._copy_stream.synchronize()
 
     def read_int(self, address: int) -> int:

@@ -5,6 +5,7 @@ package's and not the one that was installed with cupy_ep.
 """
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -15,9 +16,10 @@ _REMEDY = "several nodes need it, so install cupy_ep with the [cu13] or [cu12] e
 
 
 @cache
-def compiler_options() -> list[str]:
-    """What NVRTC needs for a kernel that calls NVSHMEM."""
-    options = ["-DOVER_NVSHMEM", "-rdc=true", "-default-device", f"-I{headers()}"]
+def options_for_headers() -> list[str]:
+    """What NVRTC needs for a file that includes NVSHMEM's headers."""
+    # A function may use no more registers than its caller, which has up to 384 threads.
+    options = ["-maxrregcount=168", "-default-device", f"-I{headers()}"]
     for package in ("cudart", "cccl"):
         if (folder := pathfinder.find_nvidia_header_directory(package)) is None:
             raise Error(f"cannot find the headers of {package}: {_REMEDY}")
@@ -70,10 +72,11 @@ def target_for(architecture: int) -> int:
     return architecture // 10 * 10
 
 
-def link(name: str, cubin: bytes, architecture: int) -> bytes:
+def link(name: str, cubins: Sequence[bytes], architecture: int) -> bytes:
     handle = nvjitlink.create(1, [f"-arch=sm_{architecture}"])
     try:
-        nvjitlink.add_data(handle, nvjitlink.InputType.CUBIN, cubin, len(cubin), name)
+        for cubin in cubins:
+            nvjitlink.add_data(handle, nvjitlink.InputType.CUBIN, cubin, len(cubin), name)
         nvjitlink.add_file(handle, nvjitlink.InputType.LIBRARY, str(device_library()))
         nvjitlink.complete(handle)
         linked = bytearray(nvjitlink.get_linked_cubin_size(handle))

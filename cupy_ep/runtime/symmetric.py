@@ -17,6 +17,7 @@ from ..errors import Error, PeerTimeoutError
 from ..plan.nodes import Nodes
 from ..plan.sizes import round_up
 from . import bootstrap, deadlines
+from .admissions import Admissions
 from .collectives import Collectives
 from .devices import Gpu
 from .growth import ALIGNMENT, HeapMap
@@ -59,7 +60,7 @@ class Reserve:
     """A zeroed region that is handed out in pieces, each once. All ranks must ask alike."""
 
     def __init__(self, heap: Heap, region: Region, nbytes: int, nodes: Nodes) -> None:
-        """The kernels that cross between `nodes` have been admitted to the heap."""
+        """The heap is ready to admit, during a capture, kernels that cross between `nodes`."""
         self.heap, self.room, self._nodes = heap, nbytes, nodes
         self._region, self._used = region, 0
 
@@ -120,7 +121,8 @@ class Heap:
         self._start, self._name = start, ranks.gather("naming NVSHMEM", uuid.uuid4().hex)[0]
         self._sizes: dict[int, int] = {}  # By address.
         self._regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
-        self._modules: set[int] = set()
+        self.admissions = Admissions(gpu)
+        gpu.admit = self.admissions.admit
 
         probe = self._run(ranks, "allocating a probe", partial(nvshmem_host().nvshmem_malloc, _MIB))
         if not probe:
@@ -142,16 +144,10 @@ class Heap:
         """Whether one of NVSHMEM's collectives does not return, after a timeout or a Ctrl-C."""
         return self._collective is not None and not self._collective.ends_within(_SECONDS_TO_RETURN)
 
-    def admit(self, module: int) -> None:
-        """Hands NVSHMEM's state to a CUmodule that was linked with its device library."""
-        if module not in self._modules:
-            if code := nvshmem.cumodule_init(module):
-                raise Error(f"NVSHMEM refuses a kernel linked with it (status {code})")
-            self._modules.add(module)
-
     @_exclusively()
     def allocate(self, ranks: Collectives, nbytes: int) -> Region:
         nbytes = round_up(nbytes, ALIGNMENT)
+        self.admissions.settle()
         self._free_dropped_regions(ranks)
         if self._map:
             may_allocate = "nvshmem.core" in sys.modules

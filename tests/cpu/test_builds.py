@@ -6,11 +6,11 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cupy_ep.plan.constants import InPlace
 
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, Exchange, Experts, Layout
 from cupy_ep.plan import constants, experts, kernels
-from cupy_ep.plan.constants import InPlace
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.nodes import Nodes

@@ -5,37 +5,49 @@ would be. Each play adds a comparison with the reference, which `Cluster.run` ma
 """
 
 import ctypes
+import dataclasses
 
 import numpy as np
 
 from cupy_ep import reference
 from cupy_ep.plan import calls, exchange, status
+from cupy_ep.plan.builds import Builds
 from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
 from cupy_ep.plan.formats import Options, result_arrays
-from cupy_ep.plan.sizes import Geometry, control_offsets
-from cupy_ep.plan.state import host_structs, initial_bytes, restarted_bytes
+from cupy_ep.plan.sizes import Geometry
+from cupy_ep.plan.state import host_structs, initial_state, restarted_state
+from cupy_ep.plan.steps import WHOLE_CALL
 from cupy_ep.plan.tuning import SumTuning, Tuning
 from tests import compare, samples
 
 from .machine import Machine, SimulationError, address, bound, describe, garbage
 
 # Few threads and short chunks, so that small shapes go round every loop.
-BULK = Tuning(
-    threads=64,
+TMA = Tuning(
+    lone_team=64,
+    paired_team=64,
+    network_team=32,
     stage_bytes=256,
-    count_above=8,
-    keep_above=5,
-    fixed_rounds=2,
-    wave_tokens=3,
-    send_sum=SumTuning(64, 1, 2, 2),
-    receive_sum=SumTuning(64, 1, 3, 2),
+    number_above=8,
+    ring_bytes=6000,
+    jobs_in_ring=1,
+    send_sum=SumTuning(1, 2),
+    home_sum=SumTuning(1, 3),
 )
-VECTORS = BULK._replace(stage_bytes=0, count_above=1000)
+VECTORS = TMA._replace(stage_bytes=0, number_above=1000, paired_team=32, network_team=64)
+
+
+def with_window(config, num_ranks, window):
+    """The config with the `max_buffer_bytes` that gives its links so many slots."""
+    geometry = dataclasses.replace(Geometry.of(config, num_ranks), window=window)
+    config = dataclasses.replace(config, max_buffer_bytes=geometry.buffer_bytes)
+    assert Geometry.of(config, num_ranks).window == window
+    return config
 
 
 class Cluster:
     def __init__(
-        self, config, num_ranks, *, sms=3, tuning=BULK, edits=(), first_call=0, nvshmem=True
+        self, config, num_ranks, *, sms=3, tuning=TMA, edits=(), first_call=0, nvshmem=True
     ):
         self.config = config
         self.geometry = geometry = Geometry.of(config, num_ranks)
@@ -47,33 +59,32 @@ class Cluster:
         state_type, status_type = host_structs(geometry)
         self.statuses = [status_type() for _ in self.ranks]
         buffers = [address(heap) for heap in self.machine.heaps]
-        self._initial = [initial_bytes(geometry, rank, buffers, nvshmem) for rank in self.ranks]
+        self._initial = [initial_state(geometry, rank, buffers, nvshmem) for rank in self.ranks]
         self.states = [state_type.from_buffer(heap) for heap in self.machine.heaps]
         for rank in self.ranks:
-            self._write(rank, self._initial[rank])
+            self.machine.heaps[rank][: geometry.buffer_offsets["links"]] = 0
+            self._restart(rank, self._initial[rank])
             self.states[rank].call = first_call
+        builds, sms = Builds(geometry, tuning, nvshmem), exchange.Sms(sms, sms)
         self.planners = [
             exchange.Planner(
-                geometry,
-                rank,
-                buffers[rank],
-                ctypes.addressof(record),
-                config.timeout,
-                sms,
-                tuning,
-                nvshmem,
+                builds, rank, buffers[rank], ctypes.addressof(record), config.timeout, sms
             )
             for rank, record in enumerate(self.statuses)
         ]
 
-    def run(self, seed, **options):
-        def name_flag(offset):
-            starts = control_offsets(len(self.ranks))
-            kind = "flag" if offset < starts["signals"] else "signal"
-            half, source = divmod((offset - starts[f"{kind}s"]) // 8, len(self.ranks))
-            return f"the {kind} of rank {source} in half {half}"
+    def _name_word(self, offset):
+        """Of a buffer: see Link in link.cuh."""
+        geometry = self.geometry
+        link, byte = divmod(offset - geometry.buffer_offsets["links"], geometry.link_bytes)
+        if byte < 136:
+            name = ["header", "header", "wave's signal", "wave's credit"][min(byte // 32, 3)]
+            return f"the {name} on link {link}"
+        kind, slot = divmod((byte - 136) // 8, geometry.window)
+        return f"the {'flag' if kind < 2 else 'credit'} of slot {slot} on link {link}"
 
-        self.machine.run(seed, name_flag=name_flag, **options)
+    def run(self, seed, **options):
+        self.machine.run(seed, name_flag=self._name_word, **options)
         checks, self.checks = self.checks, []
         for number, check in enumerate(checks):
             try:
@@ -90,16 +101,24 @@ class Cluster:
     def reset(self):
         call = max(state.call for state in self.states)
         for rank, (state, record) in enumerate(zip(self.states, self.statuses, strict=True)):
-            self._write(rank, restarted_bytes(self._initial[rank], state, call))
+            self._restart(rank, restarted_state(self._initial[rank], state, call))
             status.forget_losses(record)
 
     def waits(self, rank):
         """In seconds, by phase and peer."""
-        first = control_offsets(len(self.ranks))["waits"]
+        first = self.geometry.buffer_offsets["statistics"]
         return np.ndarray((2, len(self.ranks)), np.int64, self.machine.heaps[rank], first) / 1e9
 
-    def _write(self, rank, start):
-        self.machine.heaps[rank][: len(start)] = np.frombuffer(start, np.uint8)
+    def _restart(self, rank, state):
+        """Only the words of the links are zeroed: a mailbox may start with anything."""
+        geometry, heap = self.geometry, self.machine.heaps[rank]
+        heap[: len(state)] = np.frombuffer(state, np.uint8)
+        self.links(rank)[:, : -2 * geometry.mailbox_bytes] = 0
+
+    def links(self, rank):
+        geometry = self.geometry
+        shape, first = (geometry.links, geometry.link_bytes), geometry.buffer_offsets["links"]
+        return np.ndarray(shape, np.uint8, self.machine.heaps[rank], first)
 
     def spoil(self, rank, array):
         self.machine.copy(rank, array, garbage(array.shape, array.dtype))
@@ -125,16 +144,29 @@ class Dispatch:
     """`batch` gives the shapes. With `like`, an earlier Dispatch, its handles do the routing."""
 
     def __init__(
-        self, cluster, batch, *, like=None, direct=False, scale_order="row", zero=False, **options
+        self,
+        cluster,
+        batch,
+        *,
+        like=None,
+        direct=False,
+        scale_order="row",
+        zero=False,
+        schedule=WHOLE_CALL,
+        **options,
     ):
         self.cluster, self.like, self.options, self._zero = cluster, like, options, zero
+        self._schedule = schedule
         cluster.calls.append(self)
         self.inputs = batch.map(lambda array: garbage(array.shape, array.dtype))
         self._options = Options(**options, scale_order=scale_order)
         self.forms = [self._form(rank) for rank in cluster.ranks]
         self.direct = DirectResult(cluster, self.forms[0]) if direct else None
         self.outputs = [self._outputs(rank) for rank in cluster.ranks]
-        self.routings = [garbage(*planner.handle_spec[:2]) for planner in cluster.planners]
+        self.routings = [
+            garbage(*planner.handle_spec(form.rows.capacity)[:2])
+            for planner, form in zip(cluster.planners, self.forms, strict=True)
+        ]
         self.plans = [self._plan(rank) for rank in cluster.ranks]
         self.launches = [plan.launches for plan in self.plans]
 
@@ -167,7 +199,8 @@ class Dispatch:
         arrays |= {f"out.{field}": array for field, array in results.items()}
         like = repeats, self.forms[rank], self.direct and self.direct.plan
         planner = self.cluster.planners[rank]
-        return bound(calls.plan_dispatch, arrays, planner, self._options, *like, self._zero)
+        facts = planner, self._options, *like, self._zero, False, self._schedule
+        return bound(calls.plan_dispatch, arrays, *facts)
 
     def play(self, batch, ranks=None):
         """If only some `ranks` play, nothing is compared."""
@@ -194,7 +227,9 @@ class Dispatch:
 class Combine:
     """Of whatever `dispatch` played last. If that is direct, its own y is used."""
 
-    def __init__(self, dispatch, *, biases=0, new_weights=False, weighted=True, is_split=False):
+    def __init__(
+        self, dispatch, *, biases=0, new_weights=False, weighted=True, schedule=WHOLE_CALL
+    ):
         self.dispatch, self.cluster, self._weighted = dispatch, dispatch.cluster, weighted
         self.cluster.calls.append(self)
         config, direct = self.cluster.config, dispatch.direct and dispatch.direct.plan
@@ -212,7 +247,7 @@ class Combine:
                 "out": out,
             }
             arrays |= zip(("bias", "bias[1]"), bias, strict=False)
-            facts = planner, form, count, direct, weighted, is_split
+            facts = planner, form, count, direct, weighted, schedule
             self.launches.append(bound(calls.plan_combine, arrays, *facts).launches)
 
     def play(self, rng, ranks=None):
@@ -260,7 +295,7 @@ class Combine:
 class CombineWeights:
     """Of whatever `dispatch` played last."""
 
-    def __init__(self, dispatch):
+    def __init__(self, dispatch, schedule=WHOLE_CALL):
         self.dispatch, self.cluster = dispatch, dispatch.cluster
         self.cluster.calls.append(self)
         self.arrays, self.launches = [], []
@@ -269,7 +304,7 @@ class CombineWeights:
             out = garbage(dispatch.inputs.topk_idx[rank].shape, "float32")
             self.arrays.append((values, out))
             arrays = {"values": values, "handle": dispatch.routings[rank], "out": out}
-            facts = planner, dispatch.forms[rank], len(out)
+            facts = planner, dispatch.forms[rank], len(out), schedule
             self.launches.append(bound(calls.plan_combine_weights, arrays, *facts).launches)
 
     def play(self, rng):

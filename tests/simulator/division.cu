@@ -1,7 +1,7 @@
 // Compares the cast's Divider with a true division, for 16-bit largest magnitudes `stride` apart
 // and every value up to each.
 
-#include "dispatch/quantize.cuh"
+#include "format/fp8.cuh"
 
 struct Params {
   int end;  // The bits of infinity.

@@ -54,7 +54,10 @@ def bound(make_plan, arrays, *facts):
     """The plan for these NumPy `arrays`, with their addresses in its launches."""
     arrays = {name: array for name, array in arrays.items() if array is not None}
     plan = make_plan({name: describe(array) for name, array in arrays.items()}, *facts)
+    scratch = {name: garbage(*one.new[:2]) for name, one in plan.operands.items() if one.new}
+    arrays |= scratch
     for launch in plan.launches:
+        launch.params.scratch = scratch  # Which has to live as long as the launch.
         words = launch.binder([*arrays])([*map(address, arrays.values())])
         ctypes.memmove(ctypes.byref(launch.params), words.tobytes(), ctypes.sizeof(launch.params))
     return plan

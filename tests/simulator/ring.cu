@@ -1,7 +1,9 @@
 // Exercises the NVSHMEM stand-in: each rank passes kRounds messages to the next through one outbox.
 
-#include "common/ptx.cuh"
+#include "arch/ordering.cuh"
 #include "nvshmem.h"
+
+constexpr int kRanks = given::kRanks, kRounds = given::kRounds, kWords = given::kWords;
 
 struct Params {
   int* outbox;  // [kWords], symmetric
@@ -20,7 +22,7 @@ extern "C" __global__ void ring(const Params p) {
     if (lane_id() == 0) {
       nvshmem_fence();
       nvshmemx_signal_op(p.flag, 1, NVSHMEM_SIGNAL_ADD, next);
-      while (nvshmem_signal_fetch(p.flag) <= u64(round)) ptx::nanoseconds();
+      while (nvshmem_signal_fetch(p.flag) <= u64(round)) ptx::sleep(0);
       for (int i = round * kWords; i < (round + 1) * kWords; ++i) p.seen[i] = p.inbox[i];
       nvshmem_quiet();
     }

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from cupy_ep.plan.constants import element_constants
+from cupy_ep.plan.builds import element_constants
 
 from .machine import Machine, address
 from .toolchain import Edit, KernelOfTests, needs_compiler
@@ -17,8 +17,8 @@ STRIDE = 1 if settings().max_examples > 100 else 37
 
 
 def count_wrong(dtype, *edits):
-    constants = {"kThreads": 32, "kHidden": 128, "kScaleChannels": 128, "kPowerOfTwoScales": False}
-    constants |= {"kTopK": 1, "kCacheLineBytes": 128}
+    constants = {"kThreads": 32, "kHidden": 128, "kPowerOfTwoScales": False}
+    constants |= dict.fromkeys(("kTopK", "kExperts", "kRanks", "kRanksPerNode"), 1)
     kernel = KernelOfTests("division", constants | element_constants(dtype))
     end = int(np.array(ml_dtypes.finfo(dtype).max, dtype).view(np.uint16)) + 1
     wrong, machine = np.zeros(1, "int64"), Machine(1, 0, edits)

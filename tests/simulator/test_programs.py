@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cupy_ep import Config
+from cupy_ep.plan.steps import SPLIT_CALL, WHOLE_CALL, Schedule
 from cupy_ep.plan.tuning import Tuning
 from tests import samples
 
-from .cluster import BULK, VECTORS, Cluster, Combine, CombineWeights, Dispatch
+from .cluster import TMA, VECTORS, Cluster, Combine, CombineWeights, Dispatch, with_window
 from .toolchain import needs_compiler
 
 pytestmark = needs_compiler
@@ -22,20 +23,20 @@ POWER_OF_TWO, UE8M0 = (
 
 # Ranks, config, payloads as (options, given), and tuning. Each payload is a build.
 SHAPES = {
-    "small": (2, Config(8, 2, 384, 12), [PLAIN, ({}, "fp8")], BULK),
-    "few tokens": (2, Config(6, 3, 1152, 2), [FP8], BULK),
-    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [FP8, ({}, (1, 1))], BULK),
-    "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))], BULK),
-    "exact": (3, Config(7, 5, 24, 10, reduction="exact"), [PLAIN], BULK),
+    "small": (2, Config(8, 2, 384, 12), [PLAIN, ({}, "fp8")], TMA),
+    "few tokens": (2, Config(6, 3, 1152, 2), [FP8], TMA),
+    "one rank": (1, Config(40, 3, 8, 9, dtype="float32"), [FP8, ({}, (1, 1))], TMA),
+    "uneven": (3, Config(11, 4, 136, 7, dtype="float16"), [FP8, ({}, (68, 5))], TMA),
+    "exact": (3, Config(7, 5, 24, 10, reduction="exact"), [PLAIN], TMA),
     "long rows": (2, Config(4, 1, 2320, 4), [PLAIN, UE8M0], VECTORS),
-    "many windows": (2, Config(6, 2, 8, 300), [PLAIN], BULK._replace(count_above=200)),
-    "flat": (3, Config(11, 4, 136, 7, ranks_per_node=2), [FP8], BULK),
+    "many windows": (2, Config(6, 2, 8, 300), [PLAIN], TMA._replace(number_above=200)),
+    "flat": (3, Config(11, 4, 136, 7, ranks_per_node=2), [FP8], TMA),
     "flat, exact": (3, Config(7, 5, 24, 10, reduction="exact", ranks_per_node=1), [PLAIN], VECTORS),
     "forwarded": (
         7,
         Config(23, 5, 136, 10, ranks_per_node=3, forward=True),
         [FP8, ({}, (68, 5))],
-        BULK,
+        TMA,
     ),
     "forwarded, exact": (
         4,
@@ -43,11 +44,36 @@ SHAPES = {
         [PLAIN],
         VECTORS,
     ),
-    "masking": (3, Config(7, 5, 24, 10, reduction="exact", on_timeout="mask"), [PLAIN], BULK),
+    "masking": (3, Config(7, 5, 24, 10, reduction="exact", on_timeout="mask"), [PLAIN], TMA),
     "top 32": (5, Config(2100, 32, 16, 35), [POWER_OF_TWO], VECTORS),
 }
+# The same with windows of a few slots, so that long calls wrap around many times.
+for name, window in {
+    "small": 4,
+    "one rank": 2,
+    "uneven": 2,
+    "exact": 4,
+    "many windows": 48,
+    "flat": 2,
+    "flat, exact": 4,
+    "forwarded": 4,
+    "forwarded, exact": 2,
+    "masking": 4,
+}.items():
+    ranks, config, payloads, tuning = SHAPES[name]
+    SHAPES[f"{name}, window {window}"] = (
+        ranks,
+        with_window(config, ranks, window),
+        payloads[:1],
+        tuning,
+    )
 ACTIONS = ["combine", "replay", "dispatch", "combine weights", "combine"]
 seeds = st.integers(0, 2**32)
+
+
+def draw_schedule(draw, cluster, *others):
+    rounds = -(-cluster.config.max_tokens // cluster.geometry.window)
+    return draw(st.sampled_from([WHOLE_CALL, WHOLE_CALL, *others, Schedule(rounds=rounds)]))
 
 
 def plan_dispatch(draw, cluster, payloads, earlier):
@@ -83,7 +109,7 @@ def plan_dispatch(draw, cluster, payloads, earlier):
 
     shapes = make_batch(np.random.default_rng(0))
     how = {"like": like, "direct": draw(st.booleans()), "scale_order": order}
-    how["zero"] = draw(st.booleans())
+    how |= {"zero": draw(st.booleans()), "schedule": draw_schedule(draw, cluster, SPLIT_CALL)}
     return Dispatch(cluster, shapes, **how, **options, **rows), make_batch
 
 
@@ -96,7 +122,7 @@ def rewrites_y_too_early(latest, call):
 def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
     seed = draw(seeds)
     rng = np.random.default_rng(seed)
-    first_call = draw(st.sampled_from([0, 1, 2**32 - 3]))
+    first_call = draw(st.sampled_from([0, 1, 2**32 - 3, 2**39 - 3]))
     sms = draw(st.integers(1, 4))
     nvshmem = not config.ranks_per_node or draw(st.sampled_from([True, True, False]))
     cluster = Cluster(
@@ -113,10 +139,13 @@ def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
             dispatch = draw(st.sampled_from(dispatches))
             weighted = draw(st.sampled_from([True, True, False]))
             new_weights = dispatch.plans[0].path.exact and weighted and draw(st.booleans())
-            how = {"biases": draw(st.integers(0, 2)), "is_split": draw(st.booleans())}
+            how = {
+                "biases": draw(st.integers(0, 2)),
+                "schedule": draw_schedule(draw, cluster, SPLIT_CALL),
+            }
             call = Combine(dispatch, new_weights=new_weights, weighted=weighted, **how)
         elif action == "combine weights":
-            call = CombineWeights(draw(st.sampled_from(dispatches)))
+            call = CombineWeights(draw(st.sampled_from(dispatches)), draw_schedule(draw, cluster))
         else:
             call = draw(st.sampled_from([*calls]))
         if not rewrites_y_too_early(latest, call):
@@ -147,8 +176,10 @@ def test_any_shape(data):
         ranks_per_node=draw(st.none() | st.integers(1, num_ranks)),
         forward=draw(st.booleans()),
     )
+    if (window := 2 * draw(st.integers(1, 8))) < config.max_tokens - 2:
+        config = with_window(config, num_ranks, window)
     payload = draw(st.sampled_from([PLAIN, FP8]))
-    run_program(draw, num_ranks, config, [payload], draw(st.sampled_from([BULK, VECTORS])))
+    run_program(draw, num_ranks, config, [payload], draw(st.sampled_from([TMA, VECTORS])))
 
 
 @pytest.mark.parametrize("seed, layout", list(enumerate(samples.LAYOUTS)))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pytest
 
-from cupy_ep.plan.kernels import Kernel, read_sources
+from cupy_ep.plan.kernels import NVSHMEM_CALLS, Kernel, read_sources
 from cupy_ep.runtime.deadlines import file_lock
 
 HOST = Path(__file__).parent / "host"
@@ -54,7 +54,7 @@ class KernelOfTests(Kernel):
     def files(self):
         own = {f"{self.name}.cu": (HOST.parent / f"{self.name}.cu").read_text()}
         headers = {name: text for name, text in read_sources().items() if name.endswith(".cuh")}
-        return own | headers | {"constants.h": self.constants_header}
+        return self.with_constants(own | headers)
 
 
 def workshop():
@@ -107,13 +107,17 @@ def _load(kernel, edits):
 
 
 def load_files(kernel_name, files, edits=(), links_nvshmem=False):
-    """A kernel as a library. The product's own files go in, all but ptx.cuh."""
-    files = files | {"common/ptx.cuh": (HOST / "ptx.cuh").read_text()}
+    """A kernel as a library. The product's own files go in, all but those with PTX."""
+    mains = [next(iter(files))]
+    if links_nvshmem:
+        files, mains = NVSHMEM_CALLS.files | files, [*mains, next(iter(NVSHMEM_CALLS.files))]
+    with_ptx = [name for name in files if name.startswith("arch/") and name != "arch/types.cuh"]
+    files = files | dict.fromkeys(with_ptx, '#include "arch.h"\n')
     for edit, name in product(edits, files):
         if Path(name).name == edit.file:
             assert files[name].count(edit.old) == 1, f"{edit} no longer fits the source"
             files[name] = files[name].replace(edit.old, edit.new)
-    files["main.cpp"] = f'#include "cuda.h"\n#include "{next(iter(files))}"\n#include "entry.h"\n'
+    files["main.cpp"] = "".join(f'#include "{name}"\n' for name in ("cuda.h", *mains, "entry.h"))
 
     flags = [*_KERNEL, f"-DKERNEL={kernel_name}"]
     flags += ["-DOVER_NVSHMEM"] if links_nvshmem else []

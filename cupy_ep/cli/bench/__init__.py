@@ -16,11 +16,12 @@ from ...runtime.communicators import Communicator
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from .. import world
-from . import cluster, crossings, exchange, experts, host, layout, plot, processes
-from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout, Processes
+from . import cluster, crossings, exchange, experts, host, layout, mirrored, plot, processes
+from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout, Mirrored, Processes
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,
+    Mirrored: mirrored,
     Experts: experts,
     Layout: layout,
     Crossings: crossings,

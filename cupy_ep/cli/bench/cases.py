@@ -35,6 +35,10 @@ class Exchange:
         nodes: dict[str, Any] = {"ranks_per_node": self.ranks_per_node, "forward": self.forward}
         return Config(*shape, num_sms=self.num_sms, **nodes)
 
+    def origin(self, rank: int) -> int:
+        """The rank whose tokens and weights this one has."""
+        return rank
+
     def routing(self, rank: int) -> Any:
         scores = np.random.default_rng(rank).random((self.tokens, self.experts))
         if self.skew == "hot experts":
@@ -43,6 +47,14 @@ class Exchange:
         elif self.skew == "one rank":
             scores[:, self.experts // self.ranks :] = np.inf
         return np.ascontiguousarray(np.argsort(scores, axis=1)[:, : self.top_k])
+
+
+@dataclass(frozen=True)
+class Mirrored:
+    """One rank of `exchange` with the whole GPU. What it sends to a peer comes back from that peer."""
+
+    exchange: Exchange
+    flushes_l2: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class Processes:
     exchange: Exchange
 
 
-Case = Exchange | Experts | Layout | Crossings | Host | Processes
+Case = Exchange | Mirrored | Experts | Layout | Crossings | Host | Processes
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
@@ -122,6 +134,12 @@ CASES: dict[str, Case] = {
     "prefill-4sm": replace(_PREFILL, direct=True, num_sms=4),
     "prefill-skewed": replace(_PREFILL, schedule="lockstep", skew="hot experts"),
     "prefill-one-rank": replace(_PREFILL, schedule="lockstep", skew="one rank"),
+    "mirrored-1": Mirrored(replace(_DECODE, tokens=1)),
+    "mirrored-32": Mirrored(replace(_DECODE, tokens=32)),
+    "mirrored": Mirrored(_DECODE),
+    "mirrored-flushed": Mirrored(_DECODE, flushes_l2=True),
+    "mirrored-prefill": Mirrored(_PREFILL),
+    "mirrored-prefill-16sm": Mirrored(replace(_PREFILL, num_sms=16)),
     "length-4096": _LONG,
     "length-16384": replace(_LONG, tokens=16384, max_tokens=16384),
     "length-40960": replace(_LONG, tokens=40960, max_tokens=40960),

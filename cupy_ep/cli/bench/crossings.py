@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ...cluster import LocalCluster
 from ...plan.traffic import Flows, Forecast, Traffic
-from ...plan.tuning import Tuning
 from .cases import Crossings
 from .exchange import capture_steps
 from .tools import require
@@ -50,7 +49,7 @@ def measure(crossings: Crossings) -> list[Counts]:
         Baseline(work, y).check_all(got, out)
 
     ids = [case.routing(rank) for rank in range(case.ranks)]
-    forecast = Forecast(work.geometry, Tuning(), got[0].handle.facts.form.payload, ids)
+    forecast = Forecast(work.geometry, got[0].handle.facts.form.payload, ids)
     combined = list(map(Traffic.since, totals[1], totals[0]))
     return [
         _counts("dispatch", totals[0], forecast.dispatch),

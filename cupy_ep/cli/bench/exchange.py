@@ -7,7 +7,7 @@ import numpy as np
 
 from ...cluster import LocalCluster
 from ...graph import Graph, capture
-from ...plan.constants import JUNCTION
+from ...plan.builds import JUNCTION
 from ...results import Dispatched
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
@@ -77,10 +77,12 @@ def _count_bytes(work: Workload) -> tuple[list[int], list[int]]:
     read = geometry.row_bytes if case.payload == "cast" else sent
     all_tokens, pairs = case.ranks * case.tokens, case.ranks * (case.ranks - 1)
     memory = [all_tokens * read + rows * sent, (rows + all_tokens) * geometry.row_bytes]
-    ticket, header, flag = 8 * case.top_k + 4, 4 * (2 + geometry.most_local_experts), 8
+    metadata, header = 8 * case.top_k + 4, 4 * (2 + geometry.most_local_experts)
+    credits = case.tokens if case.tokens > geometry.window else 0  # At most.
+    words = 8 * (1 + case.tokens + credits)
     link = [
-        crossings * (sent + ticket) + pairs * (header + flag),
-        crossings * geometry.row_bytes + pairs * flag,
+        crossings * (sent + metadata) + pairs * (header + words),
+        crossings * geometry.row_bytes + pairs * (8 if case.direct else words),
     ]
     return memory, link
 

@@ -26,7 +26,8 @@ class Workload:
         ranks = range(case.ranks)
         ids = [case.routing(rank) for rank in ranks]
         weights = [
-            np.random.default_rng(rank).random(ids[rank].shape, np.float32) for rank in ranks
+            np.random.default_rng(case.origin(rank)).random(ids[rank].shape, np.float32)
+            for rank in ranks
         ]
         self.topk_idx = [cupy.asarray(own) for own in ids]
         self.topk_weights = [cupy.asarray(own) for own in weights]
@@ -84,7 +85,8 @@ class Workload:
         source = self.expected[rank].source.ravel()
         (rows,) = np.nonzero(source >= 0)
         home, token = np.divmod(source[rows], self.case.max_tokens)
-        return rows, home * self.case.tokens + token
+        origins = np.array([*map(self.case.origin, range(self.case.ranks))])
+        return rows, origins[home] * self.case.tokens + token
 
 
 class Baseline:
@@ -93,7 +95,7 @@ class Baseline:
     def __init__(self, work: Workload, y: list[Any]) -> None:
         self._work, self._y = work, [own.reshape(-1, work.case.hidden) for own in y]
         self._indices, self._weights = [], []
-        for rank, expected in enumerate(work.expected):
+        for rank, expected in enumerate(work.expected[: len(y)]):
             rows, tokens = work.rows_of(rank)
             weights = (
                 np.ones(len(rows))

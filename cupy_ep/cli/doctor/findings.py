@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...errors import Error
 from ...group import Group
-from ...plan.constants import QUIET
+from ...plan.builds import QUIET
 from ...plan.nodes import largest_node_size
 from ...runtime import compiler, linker
 from ...runtime.devices import OLDEST_ARCHITECTURE, count_gpus, gpu_at, why_no_gpu

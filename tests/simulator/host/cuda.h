@@ -43,8 +43,23 @@ inline T atomicAdd(T* address, T value) {
   return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
 }
 
+template <class T>
+inline T atomicExch(T* address, T value) {
+  sim::step();
+  return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
+}
+template <class T>
+inline T atomicCAS(T* address, T expected, T value) {
+  sim::step();
+  const T old = *address;
+  if (old != expected) return old;
+  *address = value;
+  sim::note_swap();
+  return old;
+}
+
 inline void __threadfence_system() { sim::step(); }
-inline void __syncthreads() { sim::meet_block(); }
+inline void __syncthreads() { sim::meet_at_barrier(0, sim::place.threads.x); }
 inline void __syncwarp() { sim::meet_warp(sim::Collective::kSync, 0); }
 
 namespace sim {
@@ -96,4 +111,10 @@ inline int __reduce_add_sync(unsigned mask, unsigned value) {
   unsigned sum = 0;
   for (int lane = 0; lane < 32; ++lane) sum += all[lane];
   return sum;
+}
+
+inline int __reduce_max_sync(unsigned mask, int value) {
+  const auto* all = sim::meet(mask, sim::Collective::kReduce, value);
+  for (int lane = 0; lane < 32; ++lane) value = max(value, int(all[lane]));
+  return value;
 }

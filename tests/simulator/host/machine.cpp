@@ -8,6 +8,7 @@
 #include <csignal>
 #include <memory>
 #include <numeric>
+#include <utility>
 
 #include "network.h"
 #include "threads.h"
@@ -16,6 +17,8 @@ namespace {
 
 // Fibers are slow to make, so finished ones serve later runs.
 std::vector<std::unique_ptr<Thread>> spare_threads;
+
+constexpr size_t kMostWatched = 8;
 
 class Machine {
  public:
@@ -52,8 +55,7 @@ class Machine {
   // Every thread that waits for a flag looks at the clock again.
   void set_clock(u64 now) {
     now_ = now;
-    for (const auto& [flag, thread] : sleepers_) wake(thread);
-    sleepers_.clear();
+    wake_all_sleepers();
   }
 
   const std::vector<Rank>& ranks() const { return ranks_; }
@@ -80,15 +82,19 @@ class Machine {
     return warp.shared;
   }
 
-  void meet_block() {
-    ++thread_->warp->block->met;
+  void meet_at_barrier(int barrier, int threads) {
+    Block& block = *thread_->warp->block;
+    thread_->barrier = barrier;
+    if (++block.met[barrier] == threads) full_barrier_ = barrier;
     leave(Waiting::kForBlock);
   }
 
-  u64 poll(const u64* flag) {
+  u64 peek(const u64* word) {
     step();
-    thread_->flag = flag;
-    return thread_->flag_value = *flag;
+    auto& watched = thread_->watched;
+    std::erase_if(watched, [&](const auto& one) { return one.first == word; });
+    if (watched.size() == kMostWatched) watched.pop_front();
+    return watched.emplace_back(word, *word).second;
   }
 
   void signal(u64* flag, u64 value) {
@@ -98,13 +104,21 @@ class Machine {
     step();
   }
 
-  u64 clock_after_poll() {
-    const u64 now = now_;
-    if (*thread_->flag == thread_->flag_value) {
-      sleepers_.emplace(thread_->flag, thread_);
+  u64 clock() const { return now_; }
+
+  void note_swap() {
+    ++swaps_;
+    wake_all_sleepers();
+  }
+
+  void sleep() {
+    if (std::exchange(thread_->swaps_seen, swaps_) == swaps_ && !has_news(*thread_)) {
+      for (const auto& [word, value] : thread_->watched) {
+        sleepers_.emplace(word, Sleeper{thread_, thread_->naps});
+      }
       leave(Waiting::kForFlag);
     }
-    return now;
+    thread_->watched.clear();
   }
 
   void put(void* to, const void* from, size_t bytes, int peer) {
@@ -203,7 +217,7 @@ class Machine {
       std::swap(warp.ready[random_() % warp.ready.size()], warp.ready.back());
       thread_ = warp.ready.back();
       warp.ready.pop_back();
-      sim::place = {{thread_->index}, {block.index}, {unsigned(block.kernel->blocks)}};
+      sim::place = {{thread_->index}, {block.index}, {unsigned(block.kernel->blocks)}, {unsigned(block.kernel->threads)}};
       scheduler_.switch_to(thread_->fiber);
 
       if (warp.met > 0 && warp.met == warp.live) {
@@ -213,9 +227,13 @@ class Machine {
         release(warp, Waiting::kForWarp);
         preempted_ |= random_() % calm_ == 0;
       }
-      if (block.met > 0 && block.met == block.live) {
-        block.met = 0;
-        for (Warp& each : block.warps) release(each, Waiting::kForBlock);
+      if (full_barrier_ >= 0) {
+        for (Warp& each : block.warps) {
+          for (Thread* thread : each.threads) {
+            if (thread->waiting == Waiting::kForBlock && thread->barrier == full_barrier_) wake(thread);
+          }
+        }
+        block.met[std::exchange(full_barrier_, -1)] = 0;
         preempted_ = true;
       }
     }
@@ -237,19 +255,56 @@ class Machine {
     }
   }
 
-  void wake_sleepers_on(const u64* flag) {
-    const auto [first, last] = sleepers_.equal_range(flag);
-    for (auto sleeper = first; sleeper != last; ++sleeper) wake(sleeper->second);
+  // A thread has an entry for each word that it watches, and the first to wake it ends them all.
+  struct Sleeper {
+    Thread* thread;
+    u64 nap;
+
+    bool is_asleep() const { return thread->naps == nap; }
+    void wake_up() const {
+      if (!is_asleep()) return;
+      ++thread->naps;
+      wake(thread);
+    }
+  };
+
+  static bool has_news(const Thread& thread) {
+    return std::ranges::any_of(thread.watched, [](const auto& one) { return *one.first != one.second; });
+  }
+
+  void wake_sleepers_on(const u64* word) {
+    const auto [first, last] = sleepers_.equal_range(word);
+    for (auto entry = first; entry != last; ++entry) entry->second.wake_up();
     sleepers_.erase(first, last);
   }
 
-  // When nothing can run: a flag was changed by a plain store, or else time passes.
-  bool wake_anyone() {
-    for (const auto& [flag, thread] : sleepers_) {
-      if (*flag == thread->flag_value) continue;
-      wake_sleepers_on(flag);
-      return true;
+  // In an order that no address decides, so that a seed repeats.
+  template <class Predicate>
+  bool wake_sleepers_if(Predicate is_chosen) {
+    std::erase_if(sleepers_, [](const auto& entry) { return !entry.second.is_asleep(); });
+    bool has_woken = false;
+    for (Rank& rank : ranks_) {
+      for (Block& block : rank.blocks) {
+        for (Warp& warp : block.warps) {
+          for (Thread* thread : warp.threads) {
+            if (thread->waiting != Waiting::kForFlag || !is_chosen(*thread)) continue;
+            Sleeper{thread, thread->naps}.wake_up();
+            has_woken = true;
+          }
+        }
+      }
     }
+    return has_woken;
+  }
+
+  void wake_all_sleepers() {
+    wake_sleepers_if([](const Thread&) { return true; });
+    sleepers_.clear();
+  }
+
+  // When nothing can run: a word was changed by a plain store, or else time passes.
+  bool wake_anyone() {
+    if (wake_sleepers_if(has_news)) return true;
     if (sleepers_.empty() && stall_.rank >= 0) {
       stall_.rank = -1;
       return true;
@@ -308,6 +363,8 @@ class Machine {
       warp.threads.push_back(thread);
       thread->warp = &warp;
       thread->index = i;
+      thread->watched.clear();
+      thread->swaps_seen = swaps_;
       wake(thread);
     }
   }
@@ -337,7 +394,9 @@ class Machine {
   Thread* thread_ = nullptr;
   bool preempted_ = false;
   std::map<Thread*, std::unique_ptr<Thread>> threads_;
-  std::multimap<const u64*, Thread*> sleepers_;
+  std::multimap<const u64*, Sleeper> sleepers_;
+  u64 swaps_ = 0;
+  int full_barrier_ = -1;
   std::vector<Thread*> quieting_;
   std::string failure_;
 };
@@ -353,11 +412,14 @@ Place place;
 const u64* meet_warp(Collective kind, u64 value) {
   return Machine::current->meet_warp(kind, value);
 }
-void meet_block() { Machine::current->meet_block(); }
+void meet_at_barrier(int barrier, int threads) { Machine::current->meet_at_barrier(barrier, threads); }
 void step() { Machine::current->step(); }
-u64 poll(const u64* flag) { return Machine::current->poll(flag); }
+u64 peek(const u64* word) { return Machine::current->peek(word); }
+u64 poll(const u64* flag) { return peek(Machine::current->thread().flag = flag); }
 void signal(u64* flag, u64 value) { Machine::current->signal(flag, value); }
-u64 clock_after_poll() { return Machine::current->clock_after_poll(); }
+u64 clock() { return Machine::current->clock(); }
+void sleep() { Machine::current->sleep(); }
+void note_swap() { Machine::current->note_swap(); }
 void fence(int peer) { Machine::current->fence(peer); }
 void quiet() { Machine::current->quiet(); }
 

@@ -9,7 +9,7 @@ struct Index {
 
 // The running thread's built-in variables.
 struct Place {
-  Index thread, block, grid;
+  Index thread, block, grid, threads;
 };
 extern Place place;
 
@@ -17,18 +17,24 @@ enum class Collective { kSync, kShuffle, kBallot, kMatch, kReduce, kBulkLoad };
 
 // Waits for the warp, and returns what each of its 32 lanes brought.
 const unsigned long long* meet_warp(Collective kind, unsigned long long value);
-void meet_block();
+// Waits for so many threads of the block.
+void meet_at_barrier(int barrier, int threads);
 
 // The scheduler may run other warps here.
 void step();
 
+// `poll` is for a flag that is waited for, and `peek` for any other word that can end the wait.
 unsigned long long poll(const unsigned long long* flag);
+unsigned long long peek(const unsigned long long* word);
 void signal(unsigned long long* flag, unsigned long long value);
 
-// A kernel reads the clock only when a poll has failed. The thread sleeps until that flag changes.
-unsigned long long clock_after_poll();
+unsigned long long clock();
 
-// As in ptx.cuh. The whole warp must await a load together.
+// Until a word changes that the thread has just read, a compare-and-swap succeeds, or time passes.
+void sleep();
+void note_swap();
+
+// As in tma.cuh. The whole warp must await a load together.
 char* dynamic_shared();
 void init_bulk_barrier(unsigned long long* barrier);
 void start_bulk_load(char* to, const char* from, unsigned bytes, unsigned long long* barrier);

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "copy_engine.h"
+#include "tma.h"
 #include "fiber.h"
 #include "machine.h"
 
@@ -48,8 +48,10 @@ struct Thread {
   Warp* warp;
   unsigned index;
   Waiting waiting;
-  const u64* flag;
-  u64 flag_value;
+  int barrier;      // That it waits at.
+  const u64* flag;  // That it has last tried to acquire.
+  std::deque<std::pair<const u64*, u64>> watched;  // The words that it has last read, as it did.
+  u64 naps = 0, swaps_seen = 0;
   long quiet_point;
   BulkStores stores;
 };
@@ -71,7 +73,8 @@ struct Block {
   std::vector<Warp> warps;
   std::vector<char> shared, dynamic_shared;
   std::map<const void*, BulkLoad> loads;  // By barrier.
-  int live, met = 0;
+  int live;
+  int met[16] = {};  // By barrier.
 };
 
 struct Rank {
@@ -101,7 +104,7 @@ inline std::string describe_waits(const std::vector<Rank>& ranks) {
                      std::to_string(u64(thread->flag)) + "\n";
           } else if (thread->waiting != Waiting::kDone && barrier.empty()) {
             const bool for_warp = thread->waiting == Waiting::kForWarp;
-            barrier = where(*thread) + " waits for its " + (for_warp ? "warp\n" : "block\n");
+            barrier = where(*thread) + " waits for its " + (for_warp ? "warp\n" : "team\n");
           }
         }
       }

@@ -1,0 +1,104 @@
+"""Checks and times one rank whose peers are its own mirror image.
+
+It does one real rank's work, really waits, and has the L2 cache to itself. Only the link is missing.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...buffer import Buffer
+from ...calls.endpoint import Endpoint
+from ...graph import Graph, capture
+from ...plan.sizes import VECTOR_BYTES, Geometry
+from ...runtime.devices import current_gpu
+from ...runtime.libraries import cupy
+from ..timing import median_microseconds
+from .cases import Exchange, Mirrored
+from .tools import ROUNDS, fill_randomly
+from .workload import Baseline, Workload
+
+_IN_A_ROW = 40
+_FLUSH_BYTES = 256 << 20
+_FLUSH_THREADS = 1024
+
+
+class Latency(NamedTuple):
+    """One line of the report."""
+
+    step: str
+    time_us: float
+
+    @staticmethod
+    def heading() -> tuple[str, tuple[str, ...]]:
+        legend = (
+            f"Median microseconds for one rank's call, among {_IN_A_ROW} in a graph.\n"
+            "It has this GPU alone, and gets from each peer what it sends to that peer."
+        )
+        return legend, ("time",)
+
+    def cells(self) -> list[str]:
+        return [f"{self.time_us:.2f}"]
+
+
+class _MirrorImages(Exchange):
+    """The ranks that rank 0 cannot tell from its mirror image."""
+
+    def routing(self, rank: int) -> Any:
+        return (super().routing(0) - rank * self.experts // self.ranks) % self.experts
+
+    def origin(self, rank: int) -> int:
+        return 0
+
+
+def _mirrored_buffer(case: Exchange) -> Buffer:
+    """Each peer's buffer lies so that its end of the link to rank 0 is rank 0's own end."""
+    geometry = Geometry.of(case.config, case.ranks)
+    memory = cupy.empty(geometry.buffer_bytes, "uint8")
+    peers = [memory.data.ptr + peer * geometry.link_bytes for peer in range(case.ranks)]
+    current_gpu().synchronize("the benchmark")
+    return Buffer._around(Endpoint(case.config, current_gpu(), 0, peers, memory, 1, nvshmem=True))
+
+
+@cache
+def _read_through() -> Any:
+    code = """extern "C" __global__ void read_through(uint4* data) {
+        if (data[(long long)blockIdx.x * blockDim.x + threadIdx.x].x) data->y = 1;
+    }"""
+    return cupy.RawKernel(code, "read_through")
+
+
+def _in_a_row(step: Callable[[], object], flushed: Any) -> Graph:
+    """If there is an array to be `flushed` through the L2 cache, that goes before each step."""
+    with capture() as graph:
+        for _ in range(_IN_A_ROW):
+            if flushed is not None:
+                blocks = flushed.nbytes // VECTOR_BYTES // _FLUSH_THREADS
+                _read_through()((blocks,), (_FLUSH_THREADS,), (flushed,))
+            step()
+    return graph
+
+
+def measure(mirrored: Mirrored) -> list[Latency]:
+    case = _MirrorImages(**dataclasses.asdict(mirrored.exchange))
+    work = Workload(case)
+    with _mirrored_buffer(case) as buffer:
+        got = work.dispatch_on(buffer, 0)
+        y = fill_randomly(cupy.empty((*got.source.shape, case.hidden), "bfloat16"), 3)
+        out = buffer.combine(y, got.handle)
+        steps: list[Callable[[], object]] = [
+            lambda: work.dispatch_on(buffer, 0, got),
+            lambda: buffer.combine(y, got.handle, out=out),
+        ]
+        flushed = None
+        if mirrored.flushes_l2:
+            flushed = cupy.zeros(_FLUSH_BYTES, "uint8")
+            _read_through().compile()
+            steps.append(lambda: None)
+        graphs = [_in_a_row(step, flushed) for step in steps]
+        dispatch, combine, *flush = median_microseconds([one.launch for one in graphs], ROUNDS // 5)
+        buffer.check()
+    Baseline(work, [y]).check(0, got, out)
+    times = {"dispatch": dispatch, "combine": combine}
+    return [Latency(step, (time - sum(flush)) / _IN_A_ROW) for step, time in times.items()]

@@ -1,0 +1,208 @@
+"""Each exchange kernel with the constants that it is compiled for. No token count is among them."""
+
+from functools import cache
+from typing import NamedTuple
+
+from .formats import Payload
+from .kernels import Kernel
+from .nodes import Nodes
+from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, Geometry, Slot, ceil_div, round_up
+from .steps import Step
+from .tuning import Tuning
+
+JUNCTION = Kernel("junction", {"kThreads": 32})
+COPY_BYTES = Kernel("copy_bytes", {"kThreads": 1024})
+QUIET = Kernel("quiet", {"kThreads": 32}, links_nvshmem=True)
+
+_CELL_BYTES = 16
+
+
+class InPlace(NamedTuple):
+    """What a dispatch's send writes straight into the result, and not into a slot."""
+
+    rows: bool = False
+    scales: bool = False
+
+
+class Teams(NamedTuple):
+    """The threads of each team of a block."""
+
+    senders: int
+    relays: int
+    receivers: int
+
+
+def element_constants(dtype: str) -> dict[str, int]:
+    return {"kElementBytes": ITEM_BYTES[dtype], "kIsBfloat16": dtype == "bfloat16"}
+
+
+def tally_constants(nodes: Nodes, num_experts: int, top_k: int, most_tokens: int) -> dict[str, int]:
+    """For a kernel whose shared memory is one Tally."""
+    bins = num_experts + nodes.num_ranks
+    tokens = min(256 if bins <= 512 else 128 if bins <= 2048 else 32, round_up(most_tokens, 32))
+    return {
+        "kRanks": nodes.num_ranks,
+        "kRanksPerNode": nodes.size,
+        "kExperts": num_experts,
+        "kTopK": top_k,
+        "kTallyTokens": tokens,
+        "kSharedBytes": 4 * bins * (1 + tokens // 32) + 2 * tokens * top_k,
+    }
+
+
+class Builds(NamedTuple):
+    """The kernels of a buffer. Without `nvshmem` a put is a copy."""
+
+    geometry: Geometry
+    tuning: Tuning
+    nvshmem: bool
+
+    @property
+    def most_unnumbered(self) -> int:
+        """The most tokens that a send numbers by itself."""
+        return min(_tally(self)["kTallyTokens"], self.tuning.number_above, self.geometry.window)
+
+    def numbering(self, name: str) -> Kernel:
+        return _numbering(self, name)
+
+    def dispatch(self, step: Step, payload: Payload, in_place: InPlace) -> Kernel:
+        return _dispatch(self, self._teams(step, self.geometry.forwards), payload, in_place)
+
+    def combine(self, step: Step, *, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
+        teams = self._teams(step, self.geometry.relays_sum)
+        return _combine(self, teams, sums_rows or not teams.senders, row_for_each_expert)
+
+    def combine_direct(self, step: Step) -> Kernel:
+        teams = Teams(32 * step.sent.runs, 0, self.tuning.lone_team * step.received.runs)
+        return _plain_exchange(self, "combine_direct", teams)
+
+    def combine_weights(self) -> Kernel:
+        threads = self.tuning.network_team
+        return _plain_exchange(self, "combine_weights", Teams(threads, 0, threads))
+
+    def _teams(self, step: Step, forwards: bool) -> Teams:
+        # A link with NVSHMEM takes seconds, so there one kernel serves every step.
+        if self.geometry.nodes.has_network:
+            threads = self.tuning.network_team
+            return Teams(threads, threads * forwards, threads)
+        is_paired = step.sent.runs and step.received.runs
+        threads = self.tuning.paired_team if is_paired else self.tuning.lone_team
+        return Teams(threads * step.sent.runs, 0, threads * step.received.runs)
+
+
+def _tally(builds: Builds) -> dict[str, int]:
+    geometry = builds.geometry
+    return tally_constants(
+        geometry.nodes, geometry.num_experts, geometry.top_k, geometry.max_tokens
+    )
+
+
+def _buffer_constants(builds: Builds) -> dict[str, int]:
+    geometry, tuning = builds.geometry, builds.tuning
+    return {
+        **_tally(builds),
+        **element_constants(geometry.dtype),
+        "kHidden": geometry.hidden,
+        "kMaxTokens": geometry.max_tokens,
+        "kWindow": geometry.window,
+        "kMasks": geometry.masks,
+        "kHasRelays": geometry.forwards,
+        "kMostClients": geometry.forwards * geometry.nodes.most_clients,
+        "kLinks": geometry.links,
+        "kHeaderBytes": geometry.header_bytes,
+        "kMailboxBytes": geometry.mailbox_bytes,
+        "kStatisticsOffset": geometry.buffer_offsets["statistics"],
+        "kLinksOffset": geometry.buffer_offsets["links"],
+        "kOutboxesOffset": geometry.buffer_offsets["outboxes"],
+        "kBufferBytes": geometry.buffer_bytes,
+        "kDenseTokens": geometry.dense_tokens,
+        "kHandleHeadBytes": geometry.handle_offsets["arrivals"],
+        "kStageBytes": tuning.stage_bytes,
+        "kSendSumUnits": tuning.send_sum.units,
+        "kSendSumRows": tuning.send_sum.rows,
+        "kHomeSumUnits": tuning.home_sum.units,
+        "kHomeSumRows": tuning.home_sum.rows,
+    }
+
+
+@cache
+def _numbering(builds: Builds, name: str) -> Kernel:
+    return Kernel(name, _buffer_constants(builds) | {"kThreads": builds.tuning.lone_team})
+
+
+def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: int) -> Kernel:
+    """`more_bytes` is the shared memory that its stages need beside their cells."""
+    geometry = builds.geometry
+    # An upper bound, which the kernel checks. A relay has cells on both sides.
+    cells = sum(max(threads, geometry.links) for threads in (*teams, teams.relays) if threads)
+    small_parts = 32 * geometry.links + 8 * CACHE_LINE_BYTES
+    constants = {
+        "kThreads": sum(teams),
+        "kSenders": teams.senders,
+        "kRelays": teams.relays,
+        "kReceivers": teams.receivers,
+        "kForwards": teams.relays > 0,
+        "kBlocksPerSm": builds.tuning.blocks_per_sm,
+        "kSharedBytes": _CELL_BYTES * cells + small_parts + more_bytes,
+    }
+    links_nvshmem = builds.nvshmem and geometry.nodes.has_network
+    return Kernel(name, _buffer_constants(builds) | constants | own, links_nvshmem)
+
+
+def _stage_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
+    """What a team's RowCopy takes."""
+    if not (threads and tuning.stage_bytes):
+        return 0
+    chunk = ceil_div(row_bytes, ceil_div(row_bytes, tuning.stage_bytes))
+    warps = threads // 32
+    return warps * round_up(chunk, CACHE_LINE_BYTES) + round_up(8 * warps, CACHE_LINE_BYTES)
+
+
+@cache
+def _plain_exchange(builds: Builds, name: str, teams: Teams) -> Kernel:
+    return _exchange(builds, name, teams, 0)
+
+
+@cache
+def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace) -> Kernel:
+    geometry, tuning, ranks = builds.geometry, builds.tuning, builds.geometry.num_ranks
+    whole = payload.slot(geometry)
+    slot = Slot(
+        0 if in_place.rows else whole.payload_bytes,
+        0 if in_place.scales else whole.scale_bytes,
+        whole.metadata_bytes,
+    )
+    nbytes = _stage_bytes(tuning, 0 if payload.cast else teams.senders, payload.row_bytes)
+    nbytes += _stage_bytes(tuning, teams.relays, slot.filled_bytes)
+    nbytes += _stage_bytes(tuning, teams.receivers, payload.row_bytes)
+    if teams.senders:
+        nbytes += _tally(builds)["kSharedBytes"] + in_place.rows * (4 * geometry.bins + 8 * ranks)
+    if teams.receivers:
+        nbytes += 4 * (ranks + 1) * (geometry.most_local_experts + 2)
+    return _exchange(
+        builds,
+        "dispatch",
+        teams,
+        nbytes,
+        kDirect=in_place.rows,
+        kScalesInSlot=not in_place.scales,
+        kInputBytes=geometry.row_bytes if payload.cast else payload.row_bytes,
+        kPayloadBytes=whole.payload_bytes,
+        kScaleBytes=whole.scale_bytes,
+        kSlotBytes=slot.nbytes,
+        kCasts=payload.cast is not None,
+        kCastPieces=2 if 0 < teams.senders < 512 else 1,
+        kPowerOfTwoScales=payload.cast in ("power_of_two", "ue8m0"),
+        kResultScaleBytes=payload.scale_bytes,
+        kPackScales=payload.cast == "ue8m0",
+    )
+
+
+@cache
+def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
+    nbytes = _stage_bytes(
+        builds.tuning, 0 if sums_rows else teams.senders, builds.geometry.row_bytes
+    )
+    return _exchange(
+        builds, "combine", teams, nbytes, kSumsRows=sums_rows, kRowForEachExpert=row_for_each_expert
+    )

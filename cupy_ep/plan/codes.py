@@ -1,0 +1,12 @@
+"""The codes that kernels and host share, read from their declarations in CUDA."""
+
+from .kernels import read_sources
+from .structs import read_enum
+
+_STATE = read_sources()["protocol/state.cuh"]
+
+Phase = read_enum("Phase", _STATE)
+Loss = read_enum("Loss", _STATE)
+BadInput = read_enum("BadInput", _STATE)
+LayoutKind = read_enum("LayoutKind", read_sources()["stages/row_layout.cuh"])
+Half = read_enum("Half", read_sources()["entry/combine.cu"])

@@ -1,0 +1,34 @@
+// Conversions. All round to nearest, ties to even; `low` lands in the low bits.
+#pragma once
+
+#include "arch/types.cuh"
+
+namespace ptx {
+
+__device__ inline u32 to_bfloat16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline u32 to_float16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+constexpr bool kConvertsToE4m3 = __CUDA_ARCH__ >= 890;
+
+__device__ inline u16 to_e4m3_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace ptx

@@ -1,0 +1,48 @@
+// Tensor cores, and the background copies that feed them.
+#pragma once
+
+#include "arch/memory.cuh"
+
+namespace ptx {
+
+// Copies one vector to shared memory in the background, or zeros if `from` is not `valid`.
+__device__ inline void start_copy(Vector* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillRunning>
+__device__ inline void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
+
+// Loads four 8x8 matrices. Lane i names row i % 8 of matrix i / 8.
+__device__ inline Vector load_matrices(const Vector* row) {
+  Vector v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return v;
+}
+
+// sum (16x8) += a (16x16) times b (16x8).
+template <bool kBfloat>
+__device__ inline void multiply_add(float (&sum)[4], const Vector& a, u32 b0, u32 b1) {
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+  if constexpr (kBfloat) {
+    MMA("bf16");
+  } else {
+    MMA("f16");
+  }
+#undef MMA
+}
+
+}  // namespace ptx

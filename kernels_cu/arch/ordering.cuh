@@ -1,0 +1,67 @@
+// Memory ordering, barriers, launches and time. docs/protocol.md says what pairs with what.
+#pragma once
+
+#include "arch/types.cuh"
+
+namespace ptx {
+
+__device__ inline u64 load_acquire_system(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ inline void store_release_system(u64* address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// For a word that guards no data.
+__device__ inline u64 load_relaxed_system(const u64* address) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+// Among the blocks of one GPU. Returns the old count.
+__device__ inline u32 add_acquire_release(u32* counter, u32 amount) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return old;
+}
+
+template <int kBarrier, int kCount>
+__device__ inline void sync_named_barrier() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
+}
+
+// From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.
+// It must not read or write global memory before this returns.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// A wait looks this often, some 50 microseconds, before it asks whether it is in vain.
+constexpr int kQuickLooks = 200;
+
+__device__ inline u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ inline void sleep(u32 duration_ns) {
+  asm volatile("nanosleep.u32 %0;" ::"r"(duration_ns));
+}
+
+}  // namespace ptx

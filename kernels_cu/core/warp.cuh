@@ -1,0 +1,115 @@
+// Helpers for a warp that works as one.
+#pragma once
+
+#include "arch/types.cuh"
+
+constexpr int kLanes = 32;
+constexpr u32 kWholeWarp = 0xffffffffu;
+
+__device__ constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+__device__ constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+__device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+__device__ inline int clamp(int value, int low, int high) { return min(max(value, low), high); }
+__device__ inline bool in_range(int index, int size) { return u32(index) < u32(size); }
+
+__device__ inline int lane_id() { return threadIdx.x % kLanes; }
+
+__device__ inline u32 lanes_where(bool condition) { return __ballot_sync(kWholeWarp, condition); }
+__device__ inline u32 lanes_sharing(int value) { return __match_any_sync(kWholeWarp, value); }
+__device__ inline int first_lane(u32 lanes) { return __ffs(lanes) - 1; }
+__device__ inline u32 without_first(u32 lanes) { return lanes & (lanes - 1); }
+__device__ inline int count_below(u32 lanes, int lane) { return __popc(lanes & ((1u << lane) - 1)); }
+
+// The lane of the set bit number `index`.
+__device__ inline int nth_lane(u32 lanes, int index) {
+  return first_lane(lanes & lanes_where(count_below(lanes, lane_id()) == index));
+}
+
+template <class T>
+__device__ inline T from_lane(T value, int lane) {
+  return __shfl_sync(kWholeWarp, value, lane);
+}
+
+template <class T>
+__device__ inline T* from_lane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(from_lane(reinterpret_cast<u64>(pointer), lane));
+}
+
+// The whole warp calls visit(address) for each lane's address that is not null, in lane order.
+// Only the first kCount lanes may have one. Eight shuffles at a time, so that none waits behind a
+// store.
+template <int kCount, class T, class Visit>
+__device__ inline void for_each_address(T* address, Visit visit) {
+  constexpr int kBatch = kCount < 8 ? kCount : 8;
+#pragma unroll 1
+  for (int base = 0; base < kCount; base += kBatch) {
+    T* batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = from_lane(address, base + i);
+#pragma unroll
+    for (T* each : batch) {
+      if (each) visit(each);
+    }
+  }
+}
+
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Select {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Select<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+
+// An exclusive prefix sum that a warp feeds 32 values at a time.
+struct RunningSum {
+  int total = 0;
+
+  // Returns the sum of everything before this lane's value.
+  __device__ int add(int value) {
+    int through = value;
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      const int below = __shfl_up_sync(kWholeWarp, through, step);
+      if (lane_id() >= step) through += below;
+    }
+    const int before = total + through - value;
+    total += from_lane(through, kLanes - 1);
+    return before;
+  }
+};
+
+// The last index whose start is at most `position`. `starts` must not decrease.
+template <int kSize>
+__device__ inline int segment_of(const int* starts, int position) {
+  int index = 0;
+#pragma unroll
+  for (int size = kSize; size > 1; size -= size / 2) {
+    if (starts[index + size / 2] <= position) index += size / 2;
+  }
+  return index;
+}
+
+// The numbers [begin, end), of tokens or of links.
+struct Run {
+  int begin;
+  int end;
+
+  __device__ int size() const { return end - begin; }
+  __device__ bool has(int number) const { return in_range(number - begin, size()); }
+
+  // The parts follow one another, so the last one ends where this run does.
+  __device__ Run part(int index, int length) const {
+    return {min(begin + index * length, end), min(begin + (index + 1) * length, end)};
+  }
+
+  __device__ Run part_of_block() const { return part(blockIdx.x, ceil_div(size(), gridDim.x)); }
+};
+
+// The whole warp calls this, with numbers that are not negative.
+__device__ inline int largest_of(const int* numbers, int count) {
+  int largest = 0;
+  for (int index = lane_id(); index < count; index += kLanes) largest = max(largest, numbers[index]);
+  return __reduce_max_sync(kWholeWarp, largest);
+}

@@ -1,0 +1,130 @@
+// A combine, or the part of one that its Step names.
+
+#include "stages/relay_replies.cuh"
+
+// The caller of start_combine may reuse `y` at once. If a rank has more tokens than the window, the
+// send can only end if that rank receives, so then that too happens in the start. Only the handle
+// tells.
+enum Half { kBothHalves = 0, kStart = 1, kWait = 2 };
+
+struct Params {
+  Endpoint self;
+  Step step;
+  Signature signature;
+  ExpertOutputs outputs;
+  Sums sums;
+  float* early_sums;  // [rows, hidden], if the biases are to be added in the wait; else null.
+  Handle handle;
+  int half;
+};
+
+using Rows = Select<given::kSumsRows, SumRows<Senders>, CopyRows<Senders>>::Type;
+
+struct SenderShared {
+  Rows::Shared rows;
+  ReplySenderShared<Senders> replies;
+};
+
+struct Shared {
+  SharedIfAny<Senders, SenderShared> send;
+  SharedIfAny<Relays, RelayReplies<Relays>::Shared> relay;
+  SharedIfAny<Receivers, ReplyReceiverShared<Receivers>> receive;
+  Peers peers;
+  TokenCounts counts;
+};
+
+__device__ int idle_link(const Params& p, int own_link) {
+  return p.outputs.leaves_own_rows ? own_link : kNone;
+}
+
+__device__ float* early_sum_of(const Params& p, int token) {
+  return p.early_sums + i64(token) * (kRowBytes / kElementBytes);
+}
+
+// With a row for each expert. Lane k holds the token's choice number k.
+template <class Team>
+__device__ Reply reply_of_expert(const Params& p, const Batch<Team>& batch, int token) {
+  const int k = lane_id();
+  const int named = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
+  const float weight = k < kTopK && p.outputs.is_weighted ? p.sums.weights[token * kTopK + k] : 1.0f;
+  const int expert = in_range(named, kExperts) ? named : kNone;
+  const int rank = expert == kNone ? kNone : rank_of(expert);
+  // An expert that a token names twice has one row, which a plain sum takes once.
+  const int first_mention = first_lane(lanes_sharing(expert));
+  const u32 rows_of_rank = lanes_where(first_mention == k) & lanes_sharing(rank);
+  char* slot = batch.at(token, rank).slot;
+  if (!slot || (first_mention != k && !p.outputs.is_weighted)) return {};
+  return {row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention)), weight};
+}
+
+template <class Team>
+__device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<Team>& shared, int tokens) {
+  HomeEnds ends{call, tokens};
+  ends.idle_link = idle_link(p, ends.link_to(p.self.rank));
+  const auto take_own_row = [&](Cell& cell, int token, int link) {
+    const int index = link == ends.idle_link && token < tokens ? p.handle.find(p.self.rank, token) : kNone;
+    if (index == kNone) return;
+    const Arrival& arrival = p.handle.arrivals()[index];
+    cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
+  };
+  const auto sum_replies = [&](const Batch<Team>& batch, const Job& job) {
+    reduce<Team, false>(
+        batch.tokens, job.share_of(HomeSum::kPerRow),
+        [&](int token) {
+          if constexpr (kRowForEachExpert) return reply_of_expert(p, batch, token);
+          const Cell cell = batch.by_tag(token);
+          return Reply{cell.slot, 1.0f, cell.rows > 0};
+        },
+        [&](HomeSum& sum, int token) {
+          if (p.half == kStart && p.early_sums) return sum.save(early_sum_of(p, token));
+          p.sums.finish(sum, token);
+        });
+  };
+  receive_replies<Team, ReplySlots>(call, shared, ends, p.sums.rows, HomeSum::kPerRow, take_own_row, sum_replies);
+}
+
+template <class Team>
+__device__ void finish_early_sums(const Params& p) {
+#pragma unroll 1
+  for (i64 piece = Team::spare_warp(); piece < i64(p.sums.rows) * HomeSum::kPerRow; piece += Team::grid_warps()) {
+    HomeSum sum(piece % HomeSum::kPerRow);
+    sum.restore(early_sum_of(p, piece / HomeSum::kPerRow));
+    p.sums.finish(sum, piece / HomeSum::kPerRow);
+  }
+}
+
+// For a stage that has to run in the start if so many tokens take turns.
+__device__ bool runs_now(const Params& p, int tokens) {
+  return p.half == kBothHalves || Call::is_long(tokens) == (p.half == kStart);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+    combine(const __grid_constant__ Params p) {
+  Shared& shared = shared_memory<Shared>();
+  Call::prefetch(p.self);
+  TokenCounts::prefetch(p.handle);
+  ptx::await_previous_kernel();
+  if (!p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
+
+  const Call call(p.self, p.step, shared.peers, kCombine, p.signature);
+  shared.counts.load(p.self, p.handle, p.sums.rows);
+  call.begin();
+
+  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
+    Rows rows(own.rows);
+    send_replies<Senders, ReplySlots, Rows::kUsesTma, kRowForEachExpert>(
+        call, own.replies, p.handle, shared.counts, idle_link(p, p.self.rank),
+        [&](const auto& batch) { rows.fill(batch, p.handle, p.outputs, p.self.rank); });
+  });
+  as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) {
+    if (runs_now(p, largest_of(shared.counts.of_rank, kRanks))) RelayReplies<Relays>::run(call, own, shared.counts);
+  });
+  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
+    finish_earlier_puts<Receivers>(call);
+    if (runs_now(p, shared.counts.own)) {
+      receive(p, call, own, shared.counts.own);
+    } else if (p.half == kWait && p.early_sums) {
+      finish_early_sums<Receivers>(p);
+    }
+  });
+}

@@ -1,0 +1,105 @@
+// A direct combine: no row is sent. A rank's header says that its `y` is ready, and at which row the
+// peer's tokens start. Each home then sums its tokens' rows where they lie.
+
+#include "stages/reduce.cuh"
+#include "stages/replies.cuh"
+
+struct Params {
+  Endpoint self;
+  Step step;
+  Signature signature;
+  const u64* y_of;  // [kRanks] addresses of [capacity, kRowBytes].
+  int capacity;
+  Sums sums;
+  Handle handle;
+};
+
+using NoSlots = Slots<0>;
+
+struct ReceiverShared {
+  const char* y_of[kRanks];  // Null if its header has not come.
+  int first_rows[kRanks];
+  u32 claimed;
+  bool has_come[kRanks];
+};
+
+struct Shared {
+  SharedIfAny<Senders, ReplySenderShared<Senders>> send;
+  SharedIfAny<Receivers, ReceiverShared> receive;
+  Peers peers;
+  TokenCounts counts;
+};
+
+template <class Team>
+__device__ void offer(const Params& p, const Call& call, ReplySenderShared<Team>& shared) {
+  const Producer<Team, NoSlots, HomeEnds, false> producer{call, {call, 0}};
+  const Work work{p.step.sent, 0, false, 1, {1, 1}, true};
+  const auto announce = [&] {
+    producer.announce(shared.cells.all, [&](int home, char* header) {
+      if (lane_id() == 0) *reinterpret_cast<int*>(header) = p.handle->first_arrival[home];
+    });
+  };
+  for_each_job<Team>(call, work, dealing_of_senders(call, work, false), &call.work().sending, shared.claimed, announce, [](const Job&) {});
+}
+
+// Lane k holds the token's choice number k.
+__device__ Reply reply_to(const Params& p, const ReceiverShared& shared, int token, bool is_sent) {
+  const int entry = token * kTopK + lane_id();
+  const int expert = is_sent && lane_id() < kTopK ? p.handle->experts[entry] : kNone;
+  const u32 ordinal = is_sent && lane_id() < kTopK ? p.handle->ordinals[entry] : 0;
+  const int rank = in_range(expert, kExperts) ? rank_of(expert) : kNone;
+  if (first_lane(lanes_sharing(rank)) != lane_id() || rank == kNone || !shared.y_of[rank]) return {};
+  const u32 row = shared.first_rows[rank] + ordinal;
+  return {in_range(row, p.capacity) ? shared.y_of[rank] + i64(row) * kRowBytes : nullptr};
+}
+
+// Peers leave their `y` alone until they have this rank's next header, but one that has given up
+// waiting goes on. It has raised its abort flag before, so if this team read anything newer, it
+// sees that flag now.
+template <class Team>
+__device__ void confirm_reads(const Call& call) {
+  Team::sync();
+#pragma unroll 1
+  for (int peer = Team::thread(); peer < kRanks; peer += Team::kThreads) {
+    __threadfence_system();
+    if (const int abort = notice_from(call, peer, &Notices::abort)) lose(call, peer, abort);
+  }
+}
+
+template <class Team>
+__device__ void gather(const Params& p, const Call& call, ReceiverShared& shared, int tokens) {
+  const Consumer<Team, NoSlots, HomeEnds, false> consumer{call, {call, 0}, shared.has_come};
+  consumer.await_headers(true);
+  ptx::admit_next_kernel();
+  for (int rank = Team::thread(); rank < kRanks; rank += Team::kThreads) {
+    const auto* header = reinterpret_cast<const int*>(consumer.header_on(rank));
+    shared.y_of[rank] = header ? reinterpret_cast<const char*>(p.y_of[rank]) : nullptr;
+    shared.first_rows[rank] = header ? *header : 0;
+  }
+  Team::sync();
+  // Nothing here needs a barrier, so a warp is a team of its own, with a piece at a time.
+#pragma unroll 1
+  for (i64 piece = Team::warp() + i64(blockIdx.x) * Team::kWarps; piece < i64(p.sums.rows) * HomeSum::kPerRow; piece += Team::grid_warps()) {
+    const int token = u64(piece) / HomeSum::kPerRow;
+    HomeSum sum(u64(piece) % HomeSum::kPerRow);
+    sum.add<true>(reply_to(p, shared, token, token < tokens).row, 1.0f);
+    p.sums.finish(sum, token);
+  }
+  confirm_reads<Team>(call);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+    combine_direct(const __grid_constant__ Params p) {
+  Shared& shared = shared_memory<Shared>();
+  Call::prefetch(p.self);
+  Block::prefetch(p.handle.data, 0, sizeof(Summary) + 2 * sizeof(TokenCounts::of_rank));
+  ptx::await_previous_kernel();
+  if (!p.step.received.runs()) ptx::admit_next_kernel();
+
+  const Call call(p.self, p.step, shared.peers, kCombine, p.signature);
+  shared.counts.load(p.self, p.handle, p.sums.rows);
+  call.begin();
+
+  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { offer(p, call, own); });
+  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) { gather<Receivers>(p, call, own, shared.counts.own); });
+}

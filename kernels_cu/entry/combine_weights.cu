@@ -1,0 +1,69 @@
+// combine_weights: a reply is a number for each of a token's choices.
+
+#include "stages/replies.cuh"
+
+struct Params {
+  Endpoint self;
+  Step step;
+  Signature signature;
+  const float* values;  // [capacity, kTopK] in the rank layout, else [capacity].
+  int capacity;
+  int by_rank;
+  float* out;  // [rows, kTopK]
+  int rows;
+  Handle handle;
+};
+
+using NumberSlots = Slots<kTopK * sizeof(float)>;
+
+struct Shared {
+  SharedIfAny<Senders, ReplySenderShared<Senders>> send;
+  SharedIfAny<Receivers, ReplyReceiverShared<Receivers>> receive;
+  Peers peers;
+  TokenCounts counts;
+};
+
+template <class Team>
+__device__ void send_numbers(const Params& p, const Batch<Team>& batch) {
+  batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
+    const int k = lane_id();
+    if (k >= kTopK) return;
+    // In the rank layout a token's only row is its first term.
+    const int row = p.handle.arrivals()[cell.note].terms[p.by_rank ? 0 : k].row;
+    const i64 entry = p.by_rank ? i64(row) * kTopK + k : row;
+    reinterpret_cast<float*>(cell.slot)[k] = in_range(row, p.capacity) ? p.values[entry] : 0.0f;
+  });
+}
+
+template <class Team>
+__device__ void take_numbers(const Params& p, const Batch<Team>& batch) {
+  const int k = lane_id();
+  for (int token = batch.tokens.begin + Team::warp(); token < batch.tokens.end; token += Team::kWarps) {
+    const int expert = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
+    // Weights that name one expert were summed, so they share a gradient: the first mention's.
+    const int first_mention = first_lane(lanes_sharing(expert));
+    const char* slot = in_range(expert, kExperts) ? batch.at(token, rank_of(expert)).slot : nullptr;
+    if (k < kTopK) p.out[token * kTopK + k] = slot ? reinterpret_cast<const float*>(slot)[first_mention] : 0.0f;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+    combine_weights(const __grid_constant__ Params p) {
+  Shared& shared = shared_memory<Shared>();
+  ptx::await_previous_kernel();
+
+  const Call call(p.self, p.step, shared.peers, kCombine, p.signature);
+  shared.counts.load(p.self, p.handle, p.rows);
+  call.begin();
+
+  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
+    send_replies<Senders, NumberSlots, false, false>(call, own, p.handle, shared.counts, kNone,
+                                                     [&](const auto& batch) { send_numbers(p, batch); });
+  });
+  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
+    finish_earlier_puts<Receivers>(call);
+    receive_replies<Receivers, NumberSlots>(
+        call, own, {call, shared.counts.own}, p.rows, 1, [](Cell&, int, int) {},
+        [&](const auto& batch, const Job&) { take_numbers(p, batch); });
+  });
+}

@@ -1,0 +1,122 @@
+// The FP8 cast of dispatch: a row copy that reads the config's dtype and writes e4m3 and scales.
+#pragma once
+
+#include "core/piece.cuh"
+#include "core/placement.cuh"
+#include "format/elements.cuh"
+
+constexpr int kHidden = given::kHidden;
+constexpr bool kPowerOfTwoScales = given::kPowerOfTwoScales;
+
+__device__ inline float scale_for(float largest_magnitude) {
+  const float scale = fmaxf(largest_magnitude, 1e-4f) / kLargestE4m3;
+  if constexpr (!kPowerOfTwoScales) return scale;
+  constexpr u32 kMantissa = 0x7fffff;
+  return __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
+}
+
+// Divides many values by one scale. The reciprocal alone would round some of them the other way;
+// with one correction the result is a true division's for all 16-bit values, as a test shows.
+struct Divider {
+  float scale, reciprocal;
+
+  __device__ explicit Divider(float scale) : scale(scale), reciprocal(1.0f / scale) {}
+
+  __device__ float operator()(float value) const {
+    if constexpr (kElementBytes == 4) return value / scale;
+    constexpr float kLargestFloat = 0x1.fffffep127f;  // An infinite scale must give 0, not NaN.
+    const float estimate = value * reciprocal;
+    const float excess = fmaf(estimate, fminf(scale, kLargestFloat), -value);
+    return fmaf(-excess, reciprocal, estimate);
+  }
+};
+
+// A warp casts piece number `index` of a row, and writes it to each of the first kTopK lanes'
+// addresses that is not null.
+struct Fp8Piece {
+  static constexpr int kLaneChannels = kHidden % 16 == 0 ? 16 : 8;
+  static constexpr int kPerRow = ceil_div(kHidden, kLaneChannels* kLanes);
+
+  __device__ void start(const char* row, int index) {
+    const int first = first_channel(index);
+    const auto* from = reinterpret_cast<const Vector*>(row + first * kElementBytes);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      loaded_[i] = first < kHidden ? ptx::load<true>(from + i) : Vector{};
+  }
+
+  __device__ void finish(char* row, char* scales, int index) const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) largest = fmaxf(largest, fabsf(channel(i)));
+#pragma unroll
+    for (int step = 1; step < kLanesPerScale; step *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, step));
+    }
+    const Divider divide(scale_for(largest));
+
+    union {
+      u32 words[kLaneChannels / 4];
+      UnitOfRow<kLaneChannels> unit;
+    } fp8;
+    const auto pair = [&](int i) {
+      return to_e4m3_pair(divide(channel(i)), divide(channel(i + 1)));
+    };
+#pragma unroll
+    for (int i = 0; i < kLaneChannels / 4; ++i) fp8.words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
+    const int first = first_channel(index);
+    for_each_address<kTopK>(row, [&](char* to) {
+      if (first < kHidden)
+        store_unit<false>(reinterpret_cast<decltype(fp8.unit)*>(to + first), fp8.unit);
+    });
+
+    // Each lane that shares a scale takes it to another place, so that a place gets one write.
+#pragma unroll
+    for (int base = 0; base < kTopK; base += kLanesPerScale) {
+      auto* to = reinterpret_cast<float*>(from_lane(scales, base + lane_id() % kLanesPerScale));
+      const int scale = index * kPieceScales + lane_id() / kLanesPerScale;
+      if (to && scale * kScaleChannels < kHidden) to[scale] = divide.scale;
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kLaneChannels / kVectorChannels;
+  static constexpr int kLanesPerScale = kScaleChannels / kLaneChannels;
+  static constexpr int kPieceScales = kLanes / kLanesPerScale;
+
+  __device__ static int first_channel(int index) {
+    return (index * kLanes + lane_id()) * kLaneChannels;
+  }
+
+  __device__ float channel(int i) const {
+    return channel_of(loaded_[i / kVectorChannels], i % kVectorChannels);
+  }
+
+  Vector loaded_[kVectors];
+};
+
+// The codec of a send that casts: see Verbatim for what one has. A warp has kPieces in flight.
+template <int kPieces>
+struct CastToFp8 {
+  static constexpr int kChunks = ceil_div(Fp8Piece::kPerRow, kPieces);
+  static constexpr bool kUsesTma = false;
+  static constexpr bool kMakesScales = true;
+  struct Shared {};
+
+  __device__ CastToFp8(Shared&) {}
+
+  __device__ void start(const char* row, int chunk) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces_[i].start(row, chunk * kPieces + i);
+  }
+
+  __device__ void finish(char* row, char* scales, int chunk) const {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces_[i].finish(row, scales, chunk * kPieces + i);
+  }
+
+  __device__ void precede_release() {}
+
+ private:
+  Fp8Piece pieces_[kPieces];
+};

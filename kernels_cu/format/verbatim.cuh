@@ -1,0 +1,14 @@
+// The codec of a send that changes no bit. A codec is a row copy that may also write scales.
+#pragma once
+
+#include "core/row_copy.cuh"
+
+template <class Copy>
+struct Verbatim : Copy {
+  static constexpr bool kMakesScales = false;
+
+  __device__ Verbatim(typename Copy::Shared& shared) : Copy(shared) {}
+
+  __device__ void start(const char* row, int chunk) { Copy::start(row, chunk, true); }
+  __device__ void finish(char* row, char*, int chunk) { Copy::finish(row, chunk, false); }
+};

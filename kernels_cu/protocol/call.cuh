@@ -1,0 +1,156 @@
+// One call, as one of its launches sees it.
+#pragma once
+
+#include "core/shared_memory.cuh"
+#include "core/team.cuh"
+#include "protocol/link.cuh"
+
+// A launch has up to three teams. One of no threads is left out.
+using Senders = Team<0, given::kSenders, 1>;
+using Relays = Team<Senders::kEnd, given::kRelays, 2>;
+using Receivers = Team<Relays::kEnd, given::kReceivers, 3>;
+static_assert(Receivers::kEnd == kThreads);
+
+// Whether this call's tokens cross the network once for each node, by way of a relay there.
+constexpr bool kForwards = given::kForwards;
+
+// The tokens that a team handles in a launch: [begin, end), whichever of those there are.
+struct Part {
+  int begin;
+  int end;  // Negative if the team has nothing to do, and above kMaxTokens if it goes on to the end.
+
+  __device__ bool runs() const { return end >= 0; }
+  // A team that does not go on to the end finds its slots free, or filled, by earlier launches.
+  __device__ bool is_endless() const { return end > kMaxTokens; }
+};
+
+// What a launch does. Most calls are one launch that does everything.
+struct Step {
+  Part sent;
+  Part relayed;
+  Part received;
+  int opens;   // It is the call's first launch.
+  int closes;  // It is the last.
+  int ring;    // The slots that tokens take turns in, if they are more than kWindow.
+  int batch;   // The tokens of a job, then.
+};
+
+// What a call's launches sign with: what kind of call it is. All ranks must agree.
+struct Signature {
+  const u32* dispatch;  // In a handle, what names the dispatch that this call follows; else null.
+  u32 kind;
+
+  __device__ u32 value() const { return kind + (dispatch ? *dispatch : 0); }
+};
+
+// A block's copy of what it needs of the State. Lives in shared memory.
+struct Peers {
+  char* buffer_of[kRanks];
+  int is_lost[kRanks];  // As far as this block knows.
+};
+
+struct Call {
+  const Endpoint& self;
+  const Step& step;
+  Peers& peers;
+  int phase;
+  u32 signature;
+  // The call's number comes from device memory and never from the host: that is why a graph can be
+  // replayed at any point in any sequence of calls.
+  u64 number;
+
+  // The whole block makes it. `begin` must follow.
+  __device__ Call(const Endpoint& self, const Step& step, Peers& peers, int phase,
+                  const Signature& signature)
+      : self(self),
+        step(step),
+        peers(peers),
+        phase(phase),
+        signature(signature.value()),
+        number(self.state->call + step.opens) {
+    for (int peer = kThreads - 1 - threadIdx.x; peer < kRanks; peer += kThreads) {
+      peers.buffer_of[peer] = self.state->buffer_of[peer];
+      peers.is_lost[peer] = static_cast<volatile int*>(self.state->lost)[peer];
+    }
+  }
+
+  // A barrier of the whole block. Then a thread with time to spare does the bookkeeping.
+  __device__ void begin() const {
+    Block::sync();
+    if (threadIdx.x != kThreads - 1) return;
+    if (step.opens) {
+      count_block();
+    } else if (step.closes && self.start != 0 && blockIdx.x == 0) {
+      // The host does not see the replays of other frameworks' graphs, so only the GPU can tell
+      // that a call came between a start and its wait.
+      if (state().started != self.start) report_bad_input(self, kOtherStart, 0);
+      state().started = 0;
+    }
+  }
+
+  // The experts' weights have pushed these out of the L2 cache since the last call.
+  __device__ static void prefetch(const Endpoint& self) {
+    Block::prefetch(self.state, 0, kStatisticsOffset);
+    char* buffer = reinterpret_cast<char*>(self.state);
+    if (blockIdx.x == 0 && threadIdx.x < kRanks) ptx::prefetch(link_in(buffer, threadIdx.x));
+  }
+
+  __device__ int half() const { return number & 1; }
+  __device__ State& state() const { return *self.state; }
+  __device__ volatile Status& status() const { return *self.status; }
+  __device__ WorkCounters& work() const { return state().work[half()]; }
+  __device__ char* own_buffer() const { return reinterpret_cast<char*>(self.state); }
+  __device__ Statistics& statistics() const {
+    return *reinterpret_cast<Statistics*>(own_buffer() + kStatisticsOffset);
+  }
+  __device__ Link* link_here(int index) const { return link_in(own_buffer(), index); }
+  __device__ Link* link_at(int peer, int index) const {
+    return link_in(peers.buffer_of[peer], index);
+  }
+
+  // Flags and credits are never cleared. 39 bits of its number tell this call's from those of
+  // earlier ones, and one bit from a word that was never written.
+  __device__ u64 stamp(u32 value) const { return number << 25 | 1 << 24 | value; }
+  __device__ u64 header_word() const { return number << 32 | signature << 1 | 1; }
+
+  // These are for token `token` of a rank that has `tokens` in this call.
+  __device__ int slot_of(int token, int tokens) const {
+    return is_long(tokens) ? u32(token) % u32(step.ring) : token;
+  }
+  __device__ bool needs_credit(int token, int tokens) const {
+    return is_long(tokens) && token >= step.ring;
+  }
+  __device__ bool earns_credit(int token, int tokens) const {
+    return is_long(tokens) && token + step.ring < tokens;
+  }
+  __device__ static bool is_long(int tokens) { return kMaxTokens > kWindow && tokens > kWindow; }
+
+ private:
+  // The number may change only when every block has read it. Nothing waits for that.
+  __device__ void count_block() const {
+    if (ptx::add_acquire_release(&state().started_blocks, 1) != gridDim.x - 1) return;
+    state().started_blocks = 0;
+    state().started = self.start;
+    state().work[half() ^ 1] = {};
+    static_cast<volatile u64&>(state().call) = number;
+  }
+};
+
+// A team that is left out takes no shared memory. Each team's starts on a cache line.
+template <class Team, class Shared, bool kIsThere = (Team::kThreads > 0)>
+struct SharedIfAny {};
+template <class Team, class Shared>
+struct SharedIfAny<Team, Shared, true> {
+  union {
+    Shared own;
+    char lines[round_up(sizeof(Shared), kCacheLineBytes)];
+  };
+};
+
+// Calls work(its shared memory) in the threads of the team, if that has a part in this launch.
+template <class Team, class Shared, class Work>
+__device__ inline void as_team(Shared& shared, const Part& part, Work work) {
+  if constexpr (Team::kThreads > 0) {
+    if (Team::has_this_thread() && part.runs()) work(shared.own);
+  }
+}

@@ -1,0 +1,110 @@
+// The reading end of links: headers, flags, signals and credits.
+//
+// A job is `open`, then loads from the cells' slots, then `release`. The whole team calls each.
+#pragma once
+
+#include "arch/tma.cuh"
+#include "protocol/batch.cuh"
+#include "protocol/jobs.cuh"
+#include "protocol/waits.cuh"
+
+template <class Team, class Slots, class Ends, bool kUsesTma>
+struct Consumer {
+  const Call& call;
+  Ends ends;
+  bool* has_come;  // For each link, whether its header has. In shared memory.
+
+  // Comes first. Only one team of a launch `keeps_time`, for the statistics.
+  __device__ void await_headers(bool keeps_time) const {
+#pragma unroll 1
+    for (int link = Team::thread(); link < ends.size(); link += Team::kThreads) {
+      const End end = ends[link];
+      Wait wait{call, end};
+      has_come[link] = end.here && wait.until_header();
+      if (keeps_time && wait.waited_ns > 0 && blockIdx.x == 0) {
+        atomicAdd(&call.statistics().wait_ns[call.phase][end.client], wait.waited_ns);
+      }
+    }
+    // Passes what those threads acquired on to the team.
+    Team::sync();
+  }
+
+  // Null if it has not come.
+  __device__ const char* header_on(int link) const {
+    return has_come[link] ? mailbox_of(ends[link].here, call.half()) : nullptr;
+  }
+
+  // amend(cell, token, link) may change a cell before the team sees it.
+  template <class Amend>
+  __device__ void open(const Batch<Team>& batch, Amend amend) const {
+    batch.for_each_cell([&](Cell& cell, int token, int link) {
+      const int tokens = ends.tokens_on(link);
+      Cell own{nullptr, kNoToken};
+      if (token < tokens && has_come[link]) own = await_token(ends[link], token, tokens);
+      if (kUsesTma && own.slot) ptx::fence_bulk_copies();
+      amend(own, token, link);
+      cell = own;
+    });
+    Team::sync();
+  }
+
+  __device__ void open(const Batch<Team>& batch) const {
+    open(batch, [](Cell&, int, int) {});
+  }
+
+  // Gives a credit for each slot that will hold another token in this call.
+  __device__ void release(const Batch<Team>& batch, bool is_long) const {
+    if (!is_long) return;
+    // Orders all warps' loads before the credits.
+    Team::sync();
+    batch.for_each_cell([&](const Cell& cell, int token, int link) {
+      const int tokens = ends.tokens_on(link);
+      if (cell.tag < 0 || !call.is_long(tokens)) return;
+      const End end = ends[link];
+      if (end.is_rdma()) {
+        if (token == batch.tokens.begin) count_toward_credit(end, batch.tokens, tokens);
+      } else if (call.earns_credit(token, tokens)) {
+        ptx::store_release_system(&end.there->credits[call.slot_of(token, tokens)], call.stamp(token));
+      }
+    });
+  }
+
+ private:
+  // Tags and rows come from a peer, so they are clamped to what a mailbox can hold.
+  __device__ Cell await_token(const End& end, int token, int tokens) const {
+    Wait wait{call, end};
+    char* mailbox = mailbox_of(end.here, call.half());
+    const int wave = token / kWaveTokens;
+    const int slot = call.slot_of(token, tokens);
+    if (!end.is_rdma()) {
+      if (!wait.until(&end.here->flags[call.half()][slot], call.stamp(token << kTagBits), kTagMask)) {
+        return {nullptr, kMissed};
+      }
+      return filled(mailbox + Slots::offset_of(slot), wait.seen);
+    }
+    if (wave > 0 && !wait.until(&end.here->wave_signals[call.half()][wave % 2], call.stamp(wave))) {
+      return {nullptr, kMissed};
+    }
+    char* packed = mailbox + Slots::offset_of_wave(wave);
+    const u32 entry = reinterpret_cast<const u32*>(packed)[token % kWaveTokens];
+    const u32 row = min(entry >> kTagBits, u32(kWaveTokens - 1) * Slots::kMostUnits);
+    return filled(packed + Slots::kIndexBytes + i64(row) * Slots::kUnitBytes, entry);
+  }
+
+  __device__ static Cell filled(char* slot, u32 word) {
+    const short tag = min(int(word & kTagMask), kTopK);
+    return {tag > 0 ? slot : nullptr, tag};
+  }
+
+  // Whichever team reads the last of a wave gives its credit.
+  __device__ void count_toward_credit(const End& end, Run read, int tokens) const {
+    const int wave = read.begin / kWaveTokens;
+    if ((wave + 2) * kWaveTokens >= tokens) return;
+    u32* count = &end.here->tokens_read[wave % 2];
+    if (ptx::add_acquire_release(count, read.size()) + read.size() != kWaveTokens) return;
+    *count = 0;
+    __threadfence_system();
+    rdma::signal(&end.there->wave_credits[wave % 2], call.stamp(wave), end.peer);
+    atomicAdd(&call.state().traffic.signals, 1ull);
+  }
+};

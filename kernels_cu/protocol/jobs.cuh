@@ -1,0 +1,98 @@
+// How a stage's tokens are shared out among its teams, one in each block.
+#pragma once
+
+#include "protocol/call.cuh"
+
+// With RDMA peers the tokens of a wave are counted, so that the last one can be followed by the put.
+// With masks those of the first wave are, so that a header says that all of a short call is there.
+constexpr bool kCountsWaves = kHasNetwork || kMasks;
+
+// A few tokens. When there are fewer tokens than blocks, several jobs each take a share of one.
+struct Job {
+  Run tokens;
+  int share;
+  int shares;
+  bool is_last;  // Known to be the last of its team.
+
+  __device__ Run share_of(int count) const {
+    return Run{0, count}.part(share, ceil_div(count, shares));
+  }
+};
+
+// What a stage has to do.
+struct Work {
+  Part part;
+  int tokens;
+  bool is_long;     // Some rank's tokens take turns in the ring.
+  int most_tokens;  // In one job.
+  Run shares;       // The fewest and the most, which is `end`.
+  bool has_headers;
+};
+
+// No block may wait for one that has not started, which the GPU may have no room for.
+enum class Dealing {
+  kFixed,    // Job n is block n's. Nothing waits for these jobs inside this launch.
+  kCovered,  // The same, but blocks that are done also do the jobs of any that start late.
+  kInOrder,  // Teams take the next job from a work counter, so the earliest is always under way.
+};
+
+// Calls headers() as job 0 if the work has any, and do_job(job) for all others. Both must hold a
+// barrier of the team. `claimed` is in shared memory.
+template <class Team, class Headers, class DoJob>
+__device__ inline void for_each_job(const Call& call, const Work& work, Dealing dealing, u32* counter,
+                                    u32& claimed, Headers headers, DoJob do_job) {
+  const Run tokens{work.part.begin, max(work.part.begin, min(work.part.end, work.tokens))};
+  const u32 first = work.has_headers && tokens.begin == 0;
+  const u32 blocks = gridDim.x;
+  int batch = (u32(tokens.size()) * work.shares.begin + blocks - 1) / blocks;
+  if (work.is_long && work.part.is_endless()) batch = call.step.batch;
+  batch = clamp(batch, 1, work.most_tokens);
+  // No job lies in two waves.
+  while (kCountsWaves && kMaxTokens > kWindow && kWaveTokens % batch != 0) --batch;
+  const u32 batches = (u32(tokens.size()) + batch - 1) / u32(batch);
+  const u32 shares = clamp((blocks - first) / max(batches, 1u), work.shares.begin, work.shares.end);
+  const u32 count = first + batches * shares;
+
+  const auto have_all_started = [&] {
+    for (int looks = 0; looks <= ptx::kQuickLooks; ++looks) {
+      if (ptx::load_relaxed_system(&call.state().call) == call.number) return true;
+    }
+    return false;
+  };
+  bool is_claiming = dealing == Dealing::kInOrder;
+#pragma unroll 1
+  for (u32 number = blockIdx.x;; number += blocks) {
+    is_claiming |= dealing == Dealing::kCovered && number >= count;
+    if (is_claiming) {
+      if (Team::thread() == Team::kThreads - 1) {
+        const bool is_needed = dealing == Dealing::kInOrder || !have_all_started();
+        claimed = is_needed ? atomicAdd(counter, 1u) : count;
+      }
+      Team::sync();
+      number = claimed;
+    } else if (number != blockIdx.x && number < count) {
+      Team::sync();
+    }
+    if (number >= count) return;
+    if (number < first) {
+      headers();
+    } else {
+      const bool is_last = !is_claiming && number + blocks >= count;
+      const u32 index = number - first;
+      do_job(Job{tokens.part(index / shares, batch), int(index % shares), int(shares), is_last});
+    }
+  }
+}
+
+// For a team that others wait for. A job that is done twice writes the same bytes twice, which is
+// harmless unless it `is_counted` or waits.
+__device__ inline Dealing dealing_of_senders(const Call& call, const Work& work, bool is_counted) {
+  if (!work.part.is_endless()) return Dealing::kFixed;
+  // Only a call's first launch counts the blocks that have started.
+  return work.is_long || is_counted || !call.step.opens ? Dealing::kInOrder : Dealing::kCovered;
+}
+
+// Only credits make others wait for a receiver.
+__device__ inline Dealing dealing_of_receivers(const Work& work) {
+  return work.is_long && work.part.is_endless() ? Dealing::kInOrder : Dealing::kFixed;
+}

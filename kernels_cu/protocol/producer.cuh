@@ -1,0 +1,171 @@
+// The writing end of links: headers, room in the ring, flags and puts.
+//
+// A job is `open`, then stores to the cells' slots, then `publish`. The whole team calls each.
+#pragma once
+
+#include "arch/tma.cuh"
+#include "protocol/batch.cuh"
+#include "protocol/jobs.cuh"
+#include "protocol/waits.cuh"
+
+template <class Team, class Slots, class Ends, bool kUsesTma>
+struct Producer {
+  static_assert(Ends::kOutboxes * Slots::kOutboxBytes <= kOutboxesBytes);
+
+  const Call& call;
+  Ends ends;
+
+  // A warp calls write(link, header) for each link. `scratch` has a cell for each.
+  template <class Write>
+  __device__ void announce(Cell* scratch, Write write) const {
+#pragma unroll 1
+    for (int link = Team::warp(); link < ends.size(); link += Team::kWarps) {
+      const End end = ends[link];
+      if (lanes_where(lane_id() == 0 && is_open(end))) write(link, mailbox_for(end));
+    }
+    Team::sync();
+    const Batch<Team> links{{0, 1}, {0, ends.size()}, scratch};
+    links.for_each_cell([&](Cell&, int, int link) {
+      const End end = ends[link];
+      if (!is_counted(end, 0) && is_open(end)) raise_header(end);
+    });
+    if constexpr (kCountsWaves) count_toward_wave(links, 0, [](int) { return 1; });
+  }
+
+  // describe(token, link) gives a cell its tag. This gives it its slot, once that is free.
+  template <class Describe>
+  __device__ void open(const Batch<Team>& batch, Describe describe) const {
+    batch.for_each_cell([&](Cell& cell, int token, int link) {
+      const int tokens = ends.tokens_on(link);
+      Cell own{nullptr, kNoToken};
+      if (token < tokens) {
+        const End end = ends[link];
+        own = describe(token, link);
+        if (!await_room(end, token, tokens)) {
+          own.tag = kMissed;
+        } else if (end.is_rdma()) {
+          own.slot = pack(end, token, own);
+        } else if (own.tag > 0) {
+          own.slot = mailbox_for(end) + Slots::offset_of(call.slot_of(token, tokens));
+        }
+      }
+      cell = own;
+    });
+    Team::sync();
+  }
+
+  // Every token raises its flag on every link, so a consumer never has to know what to expect.
+  __device__ void publish(const Batch<Team>& batch) const {
+    // Passes all warps' stores on to the threads that release them.
+    Team::sync();
+    batch.for_each_cell([&](const Cell& cell, int token, int link) {
+      if (cell.tag < 0) return;
+      const End end = ends[link];
+      if (end.is_rdma()) return;
+      u64* flag = &end.there->flags[call.half()][call.slot_of(token, ends.tokens_on(link))];
+      ptx::store_release_system(flag, call.stamp(token << kTagBits | cell.tag));
+    });
+    if constexpr (kCountsWaves) {
+      Team::sync();
+      const Run tokens = batch.tokens;
+      const auto packed = [&](int link) { return min(tokens.end, ends.tokens_on(link)) - tokens.begin; };
+      count_toward_wave({{0, 1}, batch.links, batch.cells}, tokens.begin / kWaveTokens, packed);
+    }
+  }
+
+ private:
+  __device__ bool is_open(const End& end) const { return end.here && Wait{call, end}.is_open(); }
+
+  __device__ char* mailbox_for(const End& end) const {
+    if (!end.is_rdma()) return mailbox_of(end.there, call.half());
+    return call.own_buffer() + kOutboxesOffset + end.outbox * Slots::kOutboxBytes;
+  }
+
+  __device__ void raise_header(const End& end) const {
+    ptx::store_release_system(&end.there->p2p.header[call.half()], call.header_word());
+  }
+
+  // The first turn in each slot needs no credit: docs/protocol.md says why.
+  __device__ bool await_room(const End& end, int token, int tokens) const {
+    Wait wait{call, end};
+    if (!call.needs_credit(token, tokens)) return wait.is_open();
+    const int wave = token / kWaveTokens;
+    u64* credit = end.is_rdma() ? &end.here->wave_credits[wave % 2]
+                                : &end.here->credits[call.slot_of(token, tokens)];
+    if (!wait.until(credit, call.stamp(end.is_rdma() ? wave - 2 : token - call.step.ring))) return false;
+    if constexpr (kUsesTma) ptx::fence_bulk_copies();
+    return true;
+  }
+
+  // Takes the next rows of the token's wave, and enters them in the wave's index.
+  __device__ char* pack(const End& end, int token, const Cell& cell) const {
+    const int wave = token / kWaveTokens;
+    char* packed = mailbox_for(end) + Slots::offset_of_wave(wave);
+    const u32 row = cell.tag > 0 ? atomicAdd(&end.here->rows_packed[wave % 2], u32(cell.rows)) : 0;
+    reinterpret_cast<u32*>(packed)[token % kWaveTokens] = row << kTagBits | cell.tag;
+    return cell.tag > 0 ? packed + Slots::kIndexBytes + i64(row) * Slots::kUnitBytes : nullptr;
+  }
+
+  __device__ static bool is_counted(const End& end, int wave) {
+    return end.is_rdma() || (kMasks && wave == 0);
+  }
+
+  // Whichever team completes a link's wave sends it off. The header counts as a token of wave 0.
+  template <class Packed>
+  __device__ void count_toward_wave(const Batch<Team>& links, int wave, Packed packed) const {
+    links.for_each_cell([&](Cell& cell, int, int link) {
+      const End end = ends[link];
+      const int tokens = packed(link);
+      cell.slot = nullptr;
+      if (tokens <= 0 || !is_counted(end, wave) || !is_open(end)) return;
+      const int all = Run{0, ends.tokens_on(link)}.part(wave, kWaveTokens).size() + (wave == 0);
+      u32* count = &end.here->tokens_packed[wave % 2];
+      // Releases this team's stores to the last one, and there acquires those of all others.
+      if (ptx::add_acquire_release(count, tokens) + tokens != all) return;
+      *count = 0;
+      if (!end.is_rdma()) return raise_header(end);
+      cell.note = atomicExch(&end.here->rows_packed[wave % 2], 0u);
+      // A relay that has missed a share of a sum has lost the sum's home by now.
+      if (!has_lost(call, end.peer)) cell.slot = mailbox_for(end);
+    });
+    if constexpr (kHasNetwork) {
+      Team::sync();
+      bool has_put = false;
+      links.template for_each_slot<1>([&](const Cell& cell, int, int link, int) {
+        put_wave(ends[link], wave, cell.note, (wave + 2) * kWaveTokens < ends.tokens_on(link));
+        has_put = true;
+      });
+      // The next call packs into the same outboxes. A later launch of this one would do this too.
+      if (has_put && call.step.received.runs()) rdma::quiet();
+      Team::sync();
+    }
+  }
+
+  // The whole warp calls this.
+  __device__ void put_wave(const End& end, int wave, int rows, bool is_outbox_reused) const {
+    const i64 first = wave == 0 && call.phase == kDispatch ? 0 : Slots::offset_of_wave(wave);
+    const i64 bytes = Slots::offset_of_wave(wave) + Slots::kIndexBytes + i64(rows) * Slots::kUnitBytes - first;
+    __threadfence_system();
+    rdma::put(mailbox_of(end.there, call.half()) + first, mailbox_for(end) + first, bytes, end.peer);
+    // Before the signal, so that the wave's credit also says that its outbox is free.
+    if (is_outbox_reused) rdma::quiet();
+    // Orders all lanes' share of the put before the one lane's fence.
+    __syncwarp();
+    if (lane_id() == 0) {
+      u64* signal = wave == 0 ? &end.there->rdma.header[call.half()]
+                              : &end.there->wave_signals[call.half()][wave % 2];
+      rdma::signal(signal, wave == 0 ? call.header_word() : call.stamp(wave), end.peer);
+      Traffic& traffic = call.state().traffic;
+      atomicAdd(&traffic.puts, 1ull);
+      atomicAdd(&traffic.bytes, u64(bytes));
+      atomicAdd(&traffic.signals, 1ull);
+    }
+    __syncwarp();
+  }
+};
+
+// One warp of a launch that follows a send of its own call ends that one's puts.
+template <class Team>
+__device__ inline void finish_earlier_puts(const Call& call) {
+  if (kHasNetwork && !call.step.opens && Team::spare_warp() == 0) rdma::quiet();
+}

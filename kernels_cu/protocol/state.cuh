@@ -1,0 +1,75 @@
+// What a rank keeps between calls. The host reads these declarations: see plan/structs.py.
+#pragma once
+
+#include "core/nodes.cuh"
+
+enum Phase { kDispatch = 0, kCombine = 1 };
+
+// Why a peer is lost. Only the host names one.
+enum Loss { kTimedOut = 1, kOtherCall = 2, kGaveUp = 3, kCutOff = 4, kNamed = 5 };
+
+enum BadInput {
+  kBadExpert = 1,
+  kBadTokenCount = 2,
+  kStaleHandle = 3,
+  kTooFewRows = 4,
+  kOtherStart = 5
+};
+
+// All that the rank has sent over the network.
+struct Traffic {
+  u64 puts;
+  u64 bytes;
+  u64 signals;
+};
+
+// What the blocks of one call share out among themselves. The call before has zeroed them.
+struct WorkCounters {
+  u32 sending;  // Jobs, as are the next two.
+  u32 relaying;
+  u32 receiving;
+  u32 arrivals;  // Entries of the handle.
+};
+
+// The start of a rank's buffer. Only that rank writes to it.
+struct State {
+  u64 call;  // The number of the latest call, once all blocks of its first launch have started.
+  u32 resets;
+  u32 started;  // The `start` of the latest call, until its last launch.
+  u32 started_blocks;
+  u32 finished_blocks;
+  u64 held_up_in;  // The latest call in which a wait took half the timeout.
+  WorkCounters work[2];
+  Traffic traffic;
+  char* buffer_of[kRanks];  // Each peer's buffer as mapped here.
+  u64 verdicts[kRanks];     // With masks: the stamp of a call, and whether the header came in it.
+  u64 missed_in[kRanks];    // The latest dispatch in which the header came, but a token did not.
+  int lost[kRanks];         // 0 or a Loss.
+};
+
+// In host memory, so that the host can read it while kernels run.
+struct Status {
+  i64 bad_value;     // The id or token count that `bad_input` is about.
+  int bad_input;     // 0 or a BadInput.
+  int rows_needed;   // The most that a dispatch needed and its capacity did not hold, or 0.
+  int cancelled;     // Set by the host to end every wait.
+  int any_lost;      // Set after an entry of `lost`.
+  int lost[kRanks];  // 0 or a Loss.
+  u64 lost_in_call[kRanks];
+  int lost_in_phase[kRanks];
+};
+
+// The first field of every exchange kernel's parameters.
+struct Endpoint {
+  State* state;
+  Status* status;
+  u64 timeout_ns;
+  u64 start;  // Names a call whose halves are enqueued apart; 0 in any other.
+  int rank;
+};
+
+// Records input that a kernel had to skip, for the next check().
+__device__ inline void report_bad_input(const Endpoint& self, int kind, i64 value) {
+  self.status->bad_value = value;
+  self.status->bad_input = kind;
+}

@@ -1,0 +1,68 @@
+// A dispatch's messages: a header for each rank, then a slot for each token.
+#pragma once
+
+#include "core/tally.cuh"
+#include "protocol/link.cuh"
+
+constexpr int kPayloadBytes = given::kPayloadBytes;  // A token's row, as it travels.
+constexpr int kScaleBytes = given::kScaleBytes;      // Its scales.
+// In a direct dispatch the sender writes the row to its place in the result, and perhaps the scales.
+constexpr bool kDirect = given::kDirect;
+constexpr bool kScalesInSlot = given::kScalesInSlot;
+
+// A relay gets one for each rank of its node.
+struct Header {
+  int num_tokens;  // All that the source has, for whichever rank.
+  int num_slots;   // Those for this rank.
+  int tokens_per_expert[kMostLocalExperts];
+};
+
+// In a direct dispatch every rank lays out every result.
+struct DirectHeader : Header {
+  int totals[kBins];
+};
+
+// Experts are numbered from the first that a link can lead to: a rank's, or with relays a node's.
+__device__ inline int first_expert_behind(int rank) {
+  return first_expert_of(given::kForwards ? ranks_beside(rank).begin : rank);
+}
+
+// One of a token's top-k choices.
+struct alignas(8) Choice {
+  static constexpr int kPositionBits = 18;
+  static_assert(kMaxTokens <= 1 << kPositionBits && kExperts < 1 << (32 - kPositionBits));
+
+  u32 packed = 0;
+  float weight = 0.0f;
+
+  __device__ static Choice of(int expert, int position, float weight) {
+    return {u32(expert + 1) << kPositionBits | position, weight};
+  }
+  // kNone if it takes another link, or repeats an earlier choice.
+  __device__ int expert() const { return int(packed >> kPositionBits) - 1; }
+  // Among the sender's tokens for that expert.
+  __device__ int position() const { return packed & ((1 << kPositionBits) - 1); }
+};
+
+// It is the same for all ranks of a node, so a relay passes a slot on as it is.
+struct TokenMetadata {
+  Choice choices[kTopK];
+  // The token's number among the sender's tokens for a rank: for each choice's, if a relay is on
+  // the way.
+  int ordinals[given::kForwards ? kTopK : 1];
+
+  __device__ int ordinal(int tag) const { return ordinals[given::kForwards ? tag - 1 : 0]; }
+};
+
+// A slot holds the payload, the scales and the metadata, less what a direct dispatch puts in place.
+constexpr int kScalesOffset = kDirect ? 0 : round_up(kPayloadBytes, sizeof(Vector));
+constexpr int kMetadataOffset = round_up(kScalesOffset + (kScalesInSlot ? kScaleBytes : 0), sizeof(Vector));
+constexpr int kFilledSlotBytes = round_up(kMetadataOffset + sizeof(TokenMetadata), sizeof(Vector));
+using TokenSlots = Slots<round_up(kFilledSlotBytes, kCacheLineBytes)>;
+
+static_assert(TokenSlots::kSlotBytes == given::kSlotBytes);
+static_assert((kDirect ? sizeof(DirectHeader) : sizeof(Header) * (given::kForwards ? kRanksPerNode : 1)) <= kHeaderBytes);
+
+__device__ inline TokenMetadata& metadata_in(char* slot) {
+  return *reinterpret_cast<TokenMetadata*>(slot + kMetadataOffset);
+}

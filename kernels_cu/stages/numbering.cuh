@@ -1,0 +1,71 @@
+// Each token's place among this rank's tokens for an expert, and for a rank.
+//
+// Places are prefix sums in token order and never an atomic's return value, so the order of rows is
+// fixed. In a short dispatch every block works them out for itself. Before a longer one two kernels
+// write them into the handle, which keeps the work linear in the number of tokens.
+#pragma once
+
+#include "stages/handle.cuh"
+
+// A dispatch's tokens, less their rows.
+struct Routing {
+  Ids ids;
+  const float* weights;  // [rows, kTopK], or null for ones.
+
+  __device__ float weight(int entry) const { return weights ? weights[entry] : 1.0f; }
+};
+
+// One of a token's top-k choices, at its sender.
+struct Numbered {
+  int expert = kNone;
+  int position = 0;
+  int ordinal = 0;
+  float weight = 0.0f;
+
+  // `marked` counts from the tally's first token.
+  __device__ static Numbered from(const Tally& tally, int marked, int k, float weight) {
+    const int expert = tally.experts[marked * kTopK + k];
+    if (expert == kNone) return {kNone, 0, 0, weight};
+    return {expert, tally.position(expert, marked), tally.position(bin_of_rank(rank_of(expert)), marked), weight};
+  }
+
+  __device__ static Numbered from(const Handle& handle, int entry) {
+    return {handle->experts[entry], handle->positions[entry], handle->ordinals[entry], handle->weights[entry]};
+  }
+
+  __device__ void record(const Handle& handle, int entry) const {
+    handle->experts[entry] = expert;
+    handle->positions[entry] = position;
+    handle->ordinals[entry] = ordinal;
+    handle->weights[entry] = weight;
+  }
+};
+
+// One thread calls this.
+__device__ inline void record_count(const Endpoint& self, const Ids& ids, const Handle& handle) {
+  if (ids.asked_count() != ids.count()) report_bad_input(self, kBadTokenCount, ids.asked_count());
+  handle->summary.num_tokens = ids.count();
+  handle->summary.rows_of_x = ids.rows;
+}
+
+// What a send knows of its tokens, from either source.
+struct Numbering {
+  const Routing& routing;
+  const Handle& handle;
+  Tally& tally;
+  bool is_in_handle;
+
+  __device__ int num_tokens() const {
+    return is_in_handle ? clamp(handle->summary.num_tokens, 0, routing.ids.rows) : routing.ids.count();
+  }
+
+  __device__ int total(int bin) const { return is_in_handle ? handle->totals[bin] : tally.total(bin); }
+
+  __device__ int expert(int token, int k) const {
+    return is_in_handle ? handle->experts[token * kTopK + k] : tally.experts[token * kTopK + k];
+  }
+
+  __device__ Numbered choice(int token, int k, float weight) const {
+    return is_in_handle ? Numbered::from(handle, token * kTopK + k) : Numbered::from(tally, token, k, weight);
+  }
+};

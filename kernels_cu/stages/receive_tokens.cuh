@@ -1,0 +1,169 @@
+// Dispatch's receive: lays the result out from the sources' headers, then copies each token to its
+// rows: from its slot, or in a direct dispatch from the one row that the sender filled. A warp takes
+// one chunk of one token at a time.
+#pragma once
+
+#include "core/row_copy.cuh"
+#include "protocol/consumer.cuh"
+#include "protocol/ends.cuh"
+#include "stages/labels.cuh"
+
+template <class Team>
+struct ReceiveTokens {
+  using Copy = RowCopy<Team, kPayloadBytes>;
+
+  struct Shared {
+    typename Copy::Shared copy;
+    Cells<Team, kRanks> cells;
+    RowMap map;
+    u32 claimed;
+    u32 voids;  // Whether this team has to look for sources that were lost midway.
+    bool has_come[kRanks];
+  };
+
+  __device__ ReceiveTokens(const Call& call, Shared& shared, const Result& out, const Handle& handle)
+      : call_(call),
+        shared_(shared),
+        out_(out),
+        consumer_{call, {call, shared.map.tokens_from}, shared.has_come},
+        labels_{call, shared.map, out, handle},
+        copy_(shared.copy) {}
+
+  // Given no tokens to receive, it only works out the rows needed.
+  __device__ void run(bool zeroes_unused) {
+    const Part part = call_.step.received;
+    const int local_experts = experts_on(call_.self.rank);
+    RowMap& map = shared_.map;
+    if (Team::thread() == 0) shared_.voids = 0;
+    consumer_.await_headers(true);
+    map.template build<Team>(out_.layout, local_experts, [&](int source) { return consumer_.header_on(source); });
+    if (part.end == 0) {
+      if (Team::thread() == 0) labels_.handle->summary.rows_needed = map.rows_needed(out_.layout);
+      return;
+    }
+
+    const int longest = largest_of(map.tokens_from, kRanks);
+    const int most_shares = longest <= kDenseTokens ? kRanks : 1;
+    const Work work{part, longest, Call::is_long(longest), shared_.cells.kMostTokens, {1, most_shares}, false};
+    for_each_job<Team>(
+        call_, work, dealing_of_receivers(work), &call_.work().receiving, shared_.claimed, [] {},
+        [&](const Job& job) { receive(job, work.is_long); });
+    ptx::admit_next_kernel();
+
+    if (part.begin == 0) {
+      if (Team::spare_warp() == 0) summarize(local_experts);
+      label_unused_rows<Team>(out_, map);
+      if (zeroes_unused) {
+        zero_unused_rows<Team>(out_, map);
+      } else {
+        zero_padding<Team>(out_, map, local_experts);
+      }
+    }
+    void_missed_sources();
+    copy_.precede_exit();
+  }
+
+ private:
+  __device__ void receive(const Job& job, bool is_long) {
+    const Batch<Team> batch{job.tokens, job.share_of(kRanks), shared_.cells.all};
+    consumer_.open(batch, [&](const Cell& cell, int, int source) {
+      if (cell.tag != kMissed) return;
+      atomicExch(&call_.state().missed_in[source], call_.number);
+      atomicOr(&shared_.voids, 1u);
+    });
+    // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
+    if (job.is_last) ptx::admit_next_kernel();
+    // From the far end of the team, where warps have the fewest rows to move.
+    for (int token = job.tokens.end - Team::kWarps + Team::warp(); token >= job.tokens.begin; token -= Team::kWarps) {
+      labels_.label(batch, token);
+    }
+    if (!kDirect || kScalesInSlot || !out_.layout.is_by_rank()) {
+      batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int source, int chunk) {
+        place(cell, source, chunk);
+        // A few rows are not worth the time.
+        if (!kDirect && job.shares == 1) discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
+      });
+    }
+    consumer_.release(batch, is_long);
+  }
+
+  __device__ char* payload_of(int row) const {
+    return row == kNone ? nullptr : out_.x + i64(row) * kPayloadBytes;
+  }
+
+  // Lane k fills the row of the token's choice number k.
+  __device__ void place(const Cell& cell, int source, int chunk) {
+    if constexpr (!kDirect) copy_.start(cell.slot, chunk, true);
+    ScaleCopy scales;
+    if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
+    const int k = lane_id();
+    const Delivery delivery = labels_.delivery(cell, source);
+    int row = k < kTopK ? max(delivery.row(k, delivery.metadata.choices[k]), kNone) : kNone;
+    if constexpr (!kDirect) copy_.finish(payload_of(row), chunk, true);
+    if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
+
+    if constexpr (kDirect) {
+      const u32 rows = lanes_where(row != kNone);
+      if (!without_first(rows)) return;
+      const int filled = from_lane(row, first_lane(rows));
+      if (k == first_lane(rows)) row = kNone;
+      copy_.start(payload_of(filled), chunk, false);
+      if (!kScalesInSlot && chunk == 0) {
+        scales.start(out_.scales + i64(filled) * kScaleBytes);
+        scales.finish(out_, row);
+      }
+      copy_.finish(payload_of(row), chunk, true);
+    }
+  }
+
+  // One warp records the totals, and adds them to the statistics.
+  __device__ void summarize(int local_experts) const {
+    const RowMap& map = shared_.map;
+    const Handle& handle = labels_.handle;
+    const int needed = map.rows_needed(out_.layout);
+    if (lane_id() == 0 && needed > out_.layout.capacity) {
+      call_.status().rows_needed = max(+call_.status().rows_needed, needed);
+    }
+    for (int source = lane_id(); source < kRanks; source += kLanes) {
+      const int count = map.first_arrival[source + 1] - map.first_arrival[source];
+      atomicAdd(&call_.statistics().tokens_from[source], u64(count));
+      if (out_.source_counts) out_.source_counts[source] = count;
+      handle->tokens_from[source] = map.tokens_from[source];
+      handle->first_arrival[source] = map.first_arrival[source];
+    }
+    write_counts(out_, map, local_experts);
+    for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
+      atomicAdd(&call_.statistics().tokens_for[expert], u64(map.end_of(expert) - map.begin_of(expert)));
+    }
+  }
+
+  // With masks the result has to be right, so the last team does this, when no other writes a row.
+  // Without, an error is raised, and it is enough that no row keeps a wild label.
+  __device__ void void_missed_sources() {
+    if constexpr (kMasks) {
+      copy_.precede_release();
+      Team::sync();
+      if (Team::thread() == 0) {
+        u32& finished = call_.state().finished_blocks;
+        shared_.voids = ptx::add_acquire_release(&finished, 1) == gridDim.x - 1;
+        if (shared_.voids) finished = 0;
+      }
+      Team::sync();
+    }
+#pragma unroll 1
+    for (int base = 0; shared_.voids && base < kRanks; base += kLanes) {
+      const int source = base + lane_id();
+      const bool is_missed = source < kRanks && ptx::load_relaxed_system(&call_.state().missed_in[source]) == call_.number;
+      for (u32 missed = lanes_where(is_missed); missed; missed = without_first(missed)) {
+        void_rows<Team>(out_, shared_.map, base + first_lane(missed));
+      }
+    }
+  }
+
+  const Call& call_;
+  Shared& shared_;
+  const Result& out_;
+  const Consumer<Team, TokenSlots, ExpertEnds, Copy::kUsesTma> consumer_;
+  const Labels labels_;
+  Copy copy_;
+};

@@ -1,0 +1,53 @@
+// Combine's receive: sums each token's replies in top-k order. A warp takes one piece of one token
+// at a time.
+#pragma once
+
+#include "format/weighted_sum.cuh"
+#include "protocol/jobs.cuh"
+
+using HomeSum = WeightedSum<given::kHomeSumUnits, given::kHomeSumRows>;
+
+// The home side of a combine.
+struct Sums {
+  char* out;  // [rows, kRowBytes], as are the biases, which may be null.
+  const char* bias;
+  const char* second_bias;
+  const float* weights;  // [rows, kTopK]; read only with a row for each expert.
+  int rows;
+
+  __device__ void finish(HomeSum& sum, int token) const {
+    const i64 offset = i64(token) * kRowBytes;
+    if (bias) sum.add_row(bias + offset);
+    if (second_bias) sum.add_row(second_bias + offset);
+    sum.store<true>(out + offset);
+  }
+};
+
+// What comes back for one of a token's choices.
+struct Reply {
+  const char* row = nullptr;
+  float weight = 1.0f;
+  bool is_in_mailbox = true;
+};
+
+// Lane k of replies_to(token) is the reply to choice k. done(sum, token) takes each piece's sum.
+template <class Team, bool kEvictFirst, class RepliesTo, class Done>
+__device__ inline void reduce(Run tokens, Run pieces, RepliesTo replies_to, Done done) {
+  int item = Team::warp();
+#pragma unroll 1
+  for (int token = tokens.begin; token < tokens.end; ++token, item -= pieces.size()) {
+    if (item >= pieces.size()) continue;
+    const Reply reply = replies_to(token);
+#pragma unroll 1
+    for (; item < pieces.size(); item += Team::kWarps) {
+      HomeSum sum(pieces.begin + item);
+      sum.add<kEvictFirst>(reply.row, reply.weight);
+      done(sum, token);
+      if constexpr (!kEvictFirst && kRowBytes % kCacheLineBytes == 0) {
+        // A few rows are not worth the time.
+        if (pieces.size() < HomeSum::kPerRow) continue;
+        discard_chunk<kRowBytes, HomeSum::kPieceBytes, kTopK>(reply.is_in_mailbox ? reply.row : nullptr, sum.index);
+      }
+    }
+  }
+}

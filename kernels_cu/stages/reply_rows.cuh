@@ -1,0 +1,90 @@
+// The rows that a combine sends home, and the two ways in which it makes them from `y`.
+#pragma once
+
+#include "core/row_copy.cuh"
+#include "format/weighted_sum.cuh"
+#include "stages/replies.cuh"
+
+// In an exact reduction a reply is a row for each expert, and not a rank's sum.
+constexpr bool kRowForEachExpert = given::kRowForEachExpert;
+// Those rows are no more than kTopK for each token, from all ranks together. So where no rank can
+// write late or by a put, the row for choice k goes to the mailbox of link k, whoever sends it.
+constexpr bool kSharesMailboxes = kRowForEachExpert && !kCountsWaves;
+constexpr int kMostReplyRows = kTopK < kMostLocalExperts ? kTopK : kMostLocalExperts;
+static_assert(!kSharesMailboxes || kLinks >= kTopK);
+
+using ReplySlots = Slots<kRowBytes, kRowForEachExpert && !kSharesMailboxes ? kMostReplyRows : 1>;
+
+// The row for choice k, which is row number `index` in the reply that `rank` has put in `slot`.
+__device__ inline char* row_for_choice(char* slot, int rank, int k, int index) {
+  return slot + (kSharesMailboxes ? (k - rank) * kLinkBytes : i64(index) * kRowBytes);
+}
+
+struct ExpertOutputs {
+  const char* y;  // [capacity, kRowBytes]
+  int capacity;
+  int is_weighted;
+  int leaves_own_rows;  // For the receive to read where they are.
+
+  __device__ const char* row(int number) const {
+    return in_range(number, capacity) ? y + i64(number) * kRowBytes : nullptr;
+  }
+};
+
+// Lane k gets the term for choice k.
+__device__ inline Term term_of(const Handle& handle, const Cell& cell) {
+  return lane_id() < kTopK ? handle.arrivals()[cell.note].terms[lane_id()] : Term{kNone, 0.0f};
+}
+
+// Rows go home as they are: the rank layout's one for each token, or one for each expert.
+template <class Team>
+struct CopyRows {
+  using Copy = RowCopy<Team, kRowBytes>;
+  using Shared = typename Copy::Shared;
+  static constexpr bool kUsesTma = Copy::kUsesTma;
+
+  Copy copy;
+
+  __device__ CopyRows(Shared& shared) : copy(shared) {}
+
+  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs, int self) {
+    batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
+      const int row = term_of(handle, cell).row;
+      u32 terms = lanes_where(row != kNone);
+#pragma unroll 1
+      for (int index = 0; terms && (kSharesMailboxes || index < cell.rows); ++index, terms = without_first(terms)) {
+        char* to = row_for_choice(cell.slot, self, first_lane(terms), index);
+        if (const char* from = outputs.row(from_lane(row, first_lane(terms)))) {
+          copy.start(from, chunk, true);
+          copy.finish(lane_id() == 0 ? to : nullptr, chunk, false);
+        } else if (chunk == 0) {
+          store_zeros<kRowBytes>(to);  // For a row that dispatch dropped.
+        }
+      }
+    });
+    copy.precede_release();
+  }
+};
+
+// A token's rows are summed with their weights, and one row goes home.
+template <class Team>
+struct SumRows {
+  using Sum = WeightedSum<given::kSendSumUnits, given::kSendSumRows>;
+  struct Shared {};
+  static constexpr bool kUsesTma = false;
+
+  __device__ SumRows(Shared&) {}
+
+  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs, int) {
+    // Registers hold only a piece of a few rows, so all the rest is asked for at once.
+    batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
+      if (const char* row = outputs.row(term_of(handle, cell).row)) ptx::prefetch_bulk(row, kRowBytes, true);
+    });
+    batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {
+      const Term term = term_of(handle, cell);
+      Sum sum(piece);
+      sum.template add<true>(outputs.row(term.row), outputs.is_weighted ? term.weight : 1.0f);
+      sum.template store<false>(cell.slot);
+    });
+  }
+};

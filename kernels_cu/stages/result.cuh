@@ -1,0 +1,182 @@
+// The arrays of a Dispatched, and the parts of them that no token fills.
+#pragma once
+
+#include "core/piece.cuh"
+#include "stages/row_map.cuh"
+
+constexpr int kResultScaleBytes = given::kResultScaleBytes;
+constexpr bool kPackScales = given::kPackScales;  // They travel as float32, and end as UE8M0.
+
+struct Result {
+  char* x;  // [capacity, kPayloadBytes]
+  char* scales;
+  int* counts;
+  int* offsets;  // Not in the rank layout.
+  int* num_rows;
+  int* source;
+  int* source_counts;   // May be null.
+  int* topk_idx;        // Only in the rank layout.
+  float* topk_weights;  // [capacity, kTopK] in the rank layout, else [capacity].
+  RowLayout layout;
+  int scale_column_stride;  // 0 if the scales are row-major.
+};
+
+// Scales are stored word by word, since a column-major result scatters them.
+using ScaleWord = Select<kResultScaleBytes % 4 == 0, u32, u8>::Type;
+constexpr int kScaleWords = kResultScaleBytes / sizeof(ScaleWord);
+
+// A row's scales in the result.
+struct ScaleRow {
+  ScaleWord* first;
+  i64 stride;
+
+  __device__ ScaleRow(const Result& out, int row)
+      : first(reinterpret_cast<ScaleWord*>(out.scales)), stride(out.scale_column_stride) {
+    if (stride == 0) {
+      first += i64(row) * kScaleWords;
+      stride = 1;
+    } else {
+      // In the batched layout each expert has a matrix of its own.
+      const int batch = out.layout.kind == kBatchedLayout ? row / kBatchRows : 0;
+      first += batch * stride * kScaleWords + (row - batch * kBatchRows);
+    }
+  }
+
+  __device__ ScaleWord& operator[](int word) const { return first[word * stride]; }
+};
+
+__device__ inline ScaleWord load_scale_word(const char* scales, int word) {
+  if constexpr (!kPackScales) return reinterpret_cast<const ScaleWord*>(scales)[word];
+  // UE8M0 is the exponent field of a power of two.
+  u32 packed = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int scale = 4 * word + i;
+    if (4 * scale < kScaleBytes)
+      packed |= reinterpret_cast<const u32*>(scales)[scale] >> 23 << 8 * i;
+  }
+  return packed;
+}
+
+// A warp copies a token's scales, as a RowCopy does its row. `finish` writes them to each lane's
+// row that is not kNone.
+struct ScaleCopy {
+  __device__ void start(const char* scales) { load(scales_ = scales, 0); }
+
+  __device__ void finish(const Result& out, int row) {
+#pragma unroll 1
+    for (int base = 0; base < kScaleWords; base += kInFlight * kLanes) {
+      if (base > 0) load(scales_, base);
+      for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
+        const ScaleRow to(out, from_lane(row, first_lane(lanes)));
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const int word = base + i * kLanes + lane_id();
+          if (word < kScaleWords) to[word] = words_[i];
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kInFlight = kScaleWords > kLanes ? 2 : 1;
+
+  __device__ void load(const char* scales, int base) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int word = base + i * kLanes + lane_id();
+      if (word < kScaleWords) words_[i] = load_scale_word(scales, word);
+    }
+  }
+
+  const char* scales_ = nullptr;
+  ScaleWord words_[kInFlight] = {};
+};
+
+// One warp writes the counts. They describe the rows that fitted, so that a reader stays in bounds.
+__device__ inline void write_counts(const Result& out, const RowMap& map, int local_experts) {
+  const int capacity = out.layout.capacity;
+  const bool by_rank = out.layout.is_by_rank();
+  int rows = 0;
+#pragma unroll 1
+  for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
+    const int begin = by_rank ? map.begin_of(expert) : min(map.begin_of(expert), capacity);
+    const int end = by_rank ? map.end_of(expert) : min(map.end_of(expert), capacity);
+    out.counts[expert] = end - begin;
+    if (!by_rank) out.offsets[expert] = begin;
+    rows += end - begin;
+  }
+  rows = __reduce_add_sync(kWholeWarp, rows);
+  if (lane_id() != 0) return;
+  *out.num_rows = by_rank ? min(map.num_arrivals(), capacity) : rows;
+  if (!by_rank) out.offsets[local_experts] = min(map.end_row, capacity);
+}
+
+// All blocks' teams label the rows that hold no token.
+template <class Team>
+__device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
+  const bool by_rank = out.layout.is_by_rank();
+  const int first = by_rank ? map.num_arrivals() : 0;
+#pragma unroll 1
+  for (int row = first + Team::spare_thread(); row < out.layout.capacity; row += Team::grid_threads()) {
+    if (!by_rank && map.holds_token(out.layout, row)) continue;
+    out.source[row] = kNone;
+    if (!by_rank) out.topk_weights[row] = 0;
+  }
+  if (!by_rank) return;
+  const i64 entries = i64(out.layout.capacity) * kTopK;
+#pragma unroll 1
+  for (i64 entry = i64(first) * kTopK + Team::spare_thread(); entry < entries; entry += Team::grid_threads()) {
+    out.topk_idx[entry] = kNone;
+    out.topk_weights[entry] = 0;
+  }
+}
+
+// The whole warp calls this.
+__device__ inline void zero_row(const Result& out, int row) {
+  store_zeros<kPayloadBytes>(out.x + i64(row) * kPayloadBytes);
+  for (int word = lane_id(); word < kScaleWords; word += kLanes) ScaleRow(out, row)[word] = 0;
+}
+
+// All blocks' teams zero every row that holds no token.
+template <class Team>
+__device__ inline void zero_unused_rows(const Result& out, const RowMap& map) {
+  const bool by_rank = out.layout.is_by_rank();
+  const int first = by_rank ? map.num_arrivals() : 0;
+#pragma unroll 1
+  for (int row = first + Team::spare_warp(); row < out.layout.capacity; row += Team::grid_warps()) {
+    if (by_rank || !map.holds_token(out.layout, row)) zero_row(out, row);
+  }
+}
+
+// All blocks' teams zero the rows that alignment leaves between experts.
+template <class Team>
+__device__ inline void zero_padding(const Result& out, const RowMap& map, int local_experts) {
+  const int most = out.layout.alignment - 1;
+#pragma unroll 1
+  for (int gap = Team::spare_warp(); gap < local_experts * most; gap += Team::grid_warps()) {
+    const int end = map.end_of(gap / most);
+    const int row = end + gap % most;
+    if (row < min(round_up(end, out.layout.alignment), out.layout.capacity)) zero_row(out, row);
+  }
+}
+
+// One team empties the rows that a source was to fill, since it was lost before all had come.
+template <class Team>
+__device__ inline void void_rows(const Result& out, const RowMap& map, int source) {
+  const bool by_rank = out.layout.is_by_rank();
+#pragma unroll 1
+  for (int expert = 0; expert < (by_rank ? 1 : kMostLocalExperts); ++expert) {
+    const int begin = by_rank ? map.first_arrival[source] : map.first_row[source][expert];
+    const int end = by_rank ? map.first_arrival[source + 1] : map.first_row[source + 1][expert];
+#pragma unroll 1
+    for (int row = begin + Team::warp(); row < min(end, out.layout.capacity); row += Team::kWarps) {
+      zero_row(out, row);
+      if (lane_id() >= (by_rank ? kTopK : 1)) continue;
+      const i64 entry = by_rank ? i64(row) * kTopK + lane_id() : row;
+      out.source[row] = kNone;
+      out.topk_weights[entry] = 0;
+      if (by_rank) out.topk_idx[entry] = kNone;
+    }
+  }
+}

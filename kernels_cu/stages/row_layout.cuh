@@ -1,0 +1,23 @@
+// How the rows of a dispatch's result are laid out.
+#pragma once
+
+#include "core/placement.cuh"
+#include "protocol/link.cuh"
+
+enum LayoutKind { kExpertLayout = 0, kBatchedLayout = 1, kRankLayout = 2 };
+
+constexpr int kBatchRows = kRanks * kMaxTokens;
+
+struct RowLayout {
+  int kind;  // A LayoutKind.
+  int alignment;
+  int capacity;
+
+  __device__ bool is_by_rank() const { return kind == kRankLayout; }
+
+  // The rows from the start of an expert with so many tokens to the start of the next.
+  __device__ int span_of(int tokens) const {
+    if (kind == kBatchedLayout) return kBatchRows;
+    return alignment == 1 ? tokens : round_up(tokens, alignment);
+  }
+};

@@ -1,0 +1,94 @@
+// Where each arriving token belongs in the result, worked out from the sources' headers.
+#pragma once
+
+#include "stages/handle.cuh"
+#include "stages/message.cuh"
+#include "stages/row_layout.cuh"
+
+// Lives in shared memory; the whole team calls build.
+struct RowMap {
+  // Source s fills rows [first_row[s][e], first_row[s + 1][e]) of local expert e.
+  int first_row[kRanks + 1][kMostLocalExperts];
+  // Arrivals are numbered by source, then by token. In the rank layout that number is the row.
+  int first_arrival[kRanks + 1];
+  int tokens_from[kRanks];
+  int end_row;  // After the last expert and its padding.
+
+  // header_of(source) is null for a source that sent nothing.
+  template <class Team, class HeaderOf>
+  __device__ void build(const RowLayout& layout, int local_experts, HeaderOf header_of) {
+    constexpr int kFields = sizeof(Header) / sizeof(int);
+#pragma unroll 2
+    for (int number = Team::thread(); number < kRanks * kFields; number += Team::kThreads) {
+      const int source = number / kFields;
+      const int field = number % kFields;
+      const int expert = field - (kFields - kMostLocalExperts);
+      const auto* header = reinterpret_cast<const int*>(header_of(source));
+      int& entry = expert >= 0 ? first_row[source][expert] : field == 0 ? tokens_from[source] : first_arrival[source];
+      // Counts come from a peer, so they are clamped.
+      entry = header && expert < local_experts ? clamp(header[field], 0, kMaxTokens) : 0;
+    }
+    Team::sync();
+    if (Team::warp() == 0) place_experts(layout, local_experts);
+    if (Team::warp() == Team::kWarps - 1) number_arrivals();
+    Team::sync();
+  }
+
+  __device__ int num_arrivals() const { return first_arrival[kRanks]; }
+  __device__ int rows_needed(const RowLayout& layout) const {
+    return layout.is_by_rank() ? num_arrivals() : end_row;
+  }
+
+  __device__ int begin_of(int expert) const { return first_row[0][expert]; }
+  __device__ int end_of(int expert) const { return first_row[kRanks][expert]; }
+
+  __device__ bool holds_token(const RowLayout& layout, int row) const {
+    if (layout.kind == kBatchedLayout) return row < end_of(u32(row) / kBatchRows);
+    return row < end_of(segment_of<kMostLocalExperts>(first_row[0], row));
+  }
+
+  // These two are kNone for what the source's header did not announce.
+  __device__ int row_of(int source, int local_expert, int position) const {
+    if (!in_range(local_expert, kMostLocalExperts)) return kNone;
+    const int row = first_row[source][local_expert] + position;
+    return row < first_row[source + 1][local_expert] ? row : kNone;
+  }
+
+  __device__ int arrival_of(int source, int ordinal) const {
+    const int first = first_arrival[source];
+    return in_range(ordinal, first_arrival[source + 1] - first) ? first + ordinal : kNone;
+  }
+
+ private:
+  // These two replace the counts by their prefix sums.
+  __device__ void place_experts(const RowLayout& layout, int local_experts) {
+    RunningSum rows;
+#pragma unroll 1
+    for (int base = 0; base < kMostLocalExperts; base += kLanes) {
+      const int expert = base + lane_id();
+      int tokens = 0;
+      if (expert < kMostLocalExperts) {
+        for (int source = 0; source < kRanks; ++source) tokens += first_row[source][expert];
+      }
+      int row = rows.add(expert < local_experts ? layout.span_of(tokens) : 0);
+      if (expert >= kMostLocalExperts) continue;
+      for (int source = 0; source < kRanks; ++source) {
+        const int count = first_row[source][expert];
+        first_row[source][expert] = row;
+        row += count;
+      }
+      first_row[kRanks][expert] = row;
+    }
+    if (lane_id() == 0) end_row = rows.total;
+  }
+
+  __device__ void number_arrivals() {
+    RunningSum arrivals;
+    for (int base = 0; base < kRanks; base += kLanes) {
+      const int source = base + lane_id();
+      const int first = arrivals.add(source < kRanks ? first_arrival[source] : 0);
+      if (source < kRanks) first_arrival[source] = first;
+    }
+    if (lane_id() == 0) first_arrival[kRanks] = arrivals.total;
+  }
+};
