@@ -37,6 +37,7 @@ def _options(kernel: Kernel, architecture: int) -> list[str]:
     options = [
         f"-arch={_target(kernel, architecture)}",
         "-std=c++17",
+        "-default-device",
         "-lineinfo",
         "--ptxas-options=-v",
     ]

@@ -22,7 +22,9 @@ __device__ inline void prefetch_bulk(const void* address, u32 bytes, bool evict_
 }
 
 // Orders this thread's bulk copies with the ordinary accesses that it has made or acquired.
-__device__ inline void fence_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+__device__ inline void fence_bulk_copies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 __device__ inline void init_bulk_barrier(u64* barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");

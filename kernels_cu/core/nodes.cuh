@@ -14,7 +14,9 @@ __device__ inline int first_rank_of(int node) { return node * kRanksPerNode; }
 __device__ inline int ranks_in(int node) {
   return min(kRanksPerNode, kRanks - first_rank_of(node));
 }
-__device__ inline Run ranks_beside(int rank) { return Run{0, kRanks}.part(node_of(rank), kRanksPerNode); }
+__device__ inline Run ranks_beside(int rank) {
+  return Run{0, kRanks}.part(node_of(rank), kRanksPerNode);
+}
 __device__ inline bool on_same_node(int rank, int peer) { return node_of(rank) == node_of(peer); }
 
 // These number the other nodes, and the RDMA peers, as `rank` sees them.
@@ -42,6 +44,7 @@ __device__ inline int client_index(int relay, int source) {
 // The inverse of client_index. It is kRanks for an index that no source has.
 __device__ inline int client_at(int relay, int index) {
   const int node = other_node(relay, index / clients_a_node(relay));
-  const int local = relay % kRanksPerNode + index % clients_a_node(relay) * ranks_in(node_of(relay));
+  const int local =
+      relay % kRanksPerNode + index % clients_a_node(relay) * ranks_in(node_of(relay));
   return local < ranks_in(node) ? first_rank_of(node) + local : kRanks;
 }

@@ -18,7 +18,9 @@ __device__ inline u32 lanes_where(bool condition) { return __ballot_sync(kWholeW
 __device__ inline u32 lanes_sharing(int value) { return __match_any_sync(kWholeWarp, value); }
 __device__ inline int first_lane(u32 lanes) { return __ffs(lanes) - 1; }
 __device__ inline u32 without_first(u32 lanes) { return lanes & (lanes - 1); }
-__device__ inline int count_below(u32 lanes, int lane) { return __popc(lanes & ((1u << lane) - 1)); }
+__device__ inline int count_below(u32 lanes, int lane) {
+  return __popc(lanes & ((1u << lane) - 1));
+}
 
 // The lane of the set bit number `index`.
 __device__ inline int nth_lane(u32 lanes, int index) {
@@ -110,6 +112,7 @@ struct Run {
 // The whole warp calls this, with numbers that are not negative.
 __device__ inline int largest_of(const int* numbers, int count) {
   int largest = 0;
-  for (int index = lane_id(); index < count; index += kLanes) largest = max(largest, numbers[index]);
+  for (int index = lane_id(); index < count; index += kLanes)
+    largest = max(largest, numbers[index]);
   return __reduce_max_sync(kWholeWarp, largest);
 }

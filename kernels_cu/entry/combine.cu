@@ -46,7 +46,8 @@ template <class Team>
 __device__ Reply reply_of_expert(const Params& p, const Batch<Team>& batch, int token) {
   const int k = lane_id();
   const int named = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
-  const float weight = k < kTopK && p.outputs.is_weighted ? p.sums.weights[token * kTopK + k] : 1.0f;
+  const float weight =
+      k < kTopK && p.outputs.is_weighted ? p.sums.weights[token * kTopK + k] : 1.0f;
   const int expert = in_range(named, kExperts) ? named : kNone;
   const int rank = expert == kNone ? kNone : rank_of(expert);
   // An expert that a token names twice has one row, which a plain sum takes once.
@@ -54,15 +55,18 @@ __device__ Reply reply_of_expert(const Params& p, const Batch<Team>& batch, int 
   const u32 rows_of_rank = lanes_where(first_mention == k) & lanes_sharing(rank);
   char* slot = batch.at(token, rank).slot;
   if (!slot || (first_mention != k && !p.outputs.is_weighted)) return {};
-  return {row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention)), weight};
+  return {row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention)),
+          weight};
 }
 
 template <class Team>
-__device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<Team>& shared, int tokens) {
+__device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<Team>& shared,
+                        int tokens) {
   HomeEnds ends{call, tokens};
   ends.idle_link = idle_link(p, ends.link_to(p.self.rank));
   const auto take_own_row = [&](Cell& cell, int token, int link) {
-    const int index = link == ends.idle_link && token < tokens ? p.handle.find(p.self.rank, token) : kNone;
+    const int index =
+        link == ends.idle_link && token < tokens ? p.handle.find(p.self.rank, token) : kNone;
     if (index == kNone) return;
     const Arrival& arrival = p.handle.arrivals()[index];
     cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
@@ -80,13 +84,15 @@ __device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<T
           p.sums.finish(sum, token);
         });
   };
-  receive_replies<Team, ReplySlots>(call, shared, ends, p.sums.rows, HomeSum::kPerRow, take_own_row, sum_replies);
+  receive_replies<Team, ReplySlots>(call, shared, ends, p.sums.rows, HomeSum::kPerRow, take_own_row,
+                                    sum_replies);
 }
 
 template <class Team>
 __device__ void finish_early_sums(const Params& p) {
 #pragma unroll 1
-  for (i64 piece = Team::spare_warp(); piece < i64(p.sums.rows) * HomeSum::kPerRow; piece += Team::grid_warps()) {
+  for (i64 piece = Team::spare_warp(); piece < i64(p.sums.rows) * HomeSum::kPerRow;
+       piece += Team::grid_warps()) {
     HomeSum sum(piece % HomeSum::kPerRow);
     sum.restore(early_sum_of(p, piece / HomeSum::kPerRow));
     p.sums.finish(sum, piece / HomeSum::kPerRow);
@@ -117,7 +123,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
         [&](const auto& batch) { rows.fill(batch, p.handle, p.outputs, p.self.rank); });
   });
   as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) {
-    if (runs_now(p, largest_of(shared.counts.of_rank, kRanks))) RelayReplies<Relays>::run(call, own, shared.counts);
+    if (runs_now(p, largest_of(shared.counts.of_rank, kRanks)))
+      RelayReplies<Relays>::run(call, own, shared.counts);
   });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);

@@ -1,5 +1,5 @@
-// A direct combine: no row is sent. A rank's header says that its `y` is ready, and at which row the
-// peer's tokens start. Each home then sums its tokens' rows where they lie.
+// A direct combine: no row is sent. A rank's header says that its `y` is ready, and at which row
+// the peer's tokens start. Each home then sums its tokens' rows where they lie.
 
 #include "stages/reduce.cuh"
 #include "stages/replies.cuh"
@@ -39,7 +39,8 @@ __device__ void offer(const Params& p, const Call& call, ReplySenderShared<Team>
       if (lane_id() == 0) *reinterpret_cast<int*>(header) = p.handle->first_arrival[home];
     });
   };
-  for_each_job<Team>(call, work, dealing_of_senders(call, work, false), &call.work().sending, shared.claimed, announce, [](const Job&) {});
+  for_each_job<Team>(call, work, dealing_of_senders(call, work, false), &call.work().sending,
+                     shared.claimed, announce, [](const Job&) {});
 }
 
 // Lane k holds the token's choice number k.
@@ -48,7 +49,8 @@ __device__ Reply reply_to(const Params& p, const ReceiverShared& shared, int tok
   const int expert = is_sent && lane_id() < kTopK ? p.handle->experts[entry] : kNone;
   const u32 ordinal = is_sent && lane_id() < kTopK ? p.handle->ordinals[entry] : 0;
   const int rank = in_range(expert, kExperts) ? rank_of(expert) : kNone;
-  if (first_lane(lanes_sharing(rank)) != lane_id() || rank == kNone || !shared.y_of[rank]) return {};
+  if (first_lane(lanes_sharing(rank)) != lane_id() || rank == kNone || !shared.y_of[rank])
+    return {};
   const u32 row = shared.first_rows[rank] + ordinal;
   return {in_range(row, p.capacity) ? shared.y_of[rank] + i64(row) * kRowBytes : nullptr};
 }
@@ -79,7 +81,8 @@ __device__ void gather(const Params& p, const Call& call, ReceiverShared& shared
   Team::sync();
   // Nothing here needs a barrier, so a warp is a team of its own, with a piece at a time.
 #pragma unroll 1
-  for (i64 piece = Team::warp() + i64(blockIdx.x) * Team::kWarps; piece < i64(p.sums.rows) * HomeSum::kPerRow; piece += Team::grid_warps()) {
+  for (i64 piece = Team::warp() + i64(blockIdx.x) * Team::kWarps;
+       piece < i64(p.sums.rows) * HomeSum::kPerRow; piece += Team::grid_warps()) {
     const int token = u64(piece) / HomeSum::kPerRow;
     HomeSum sum(u64(piece) % HomeSum::kPerRow);
     sum.add<true>(reply_to(p, shared, token, token < tokens).row, 1.0f);
@@ -101,5 +104,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   call.begin();
 
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { offer(p, call, own); });
-  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) { gather<Receivers>(p, call, own, shared.counts.own); });
+  as_team<Receivers>(shared.receive, p.step.received,
+                     [&](auto& own) { gather<Receivers>(p, call, own, shared.counts.own); });
 }

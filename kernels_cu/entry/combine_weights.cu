@@ -38,12 +38,14 @@ __device__ void send_numbers(const Params& p, const Batch<Team>& batch) {
 template <class Team>
 __device__ void take_numbers(const Params& p, const Batch<Team>& batch) {
   const int k = lane_id();
-  for (int token = batch.tokens.begin + Team::warp(); token < batch.tokens.end; token += Team::kWarps) {
+  for (int token = batch.tokens.begin + Team::warp(); token < batch.tokens.end;
+       token += Team::kWarps) {
     const int expert = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
     // Weights that name one expert were summed, so they share a gradient: the first mention's.
     const int first_mention = first_lane(lanes_sharing(expert));
     const char* slot = in_range(expert, kExperts) ? batch.at(token, rank_of(expert)).slot : nullptr;
-    if (k < kTopK) p.out[token * kTopK + k] = slot ? reinterpret_cast<const float*>(slot)[first_mention] : 0.0f;
+    if (k < kTopK)
+      p.out[token * kTopK + k] = slot ? reinterpret_cast<const float*>(slot)[first_mention] : 0.0f;
   }
 }
 
@@ -57,8 +59,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   call.begin();
 
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
-    send_replies<Senders, NumberSlots, false, false>(call, own, p.handle, shared.counts, kNone,
-                                                     [&](const auto& batch) { send_numbers(p, batch); });
+    send_replies<Senders, NumberSlots, false, false>(
+        call, own, p.handle, shared.counts, kNone,
+        [&](const auto& batch) { send_numbers(p, batch); });
   });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);

@@ -17,7 +17,8 @@ struct Params {
   int zeroes_unused;
 };
 
-using Codec = Select<given::kCasts, CastToFp8<given::kCastPieces>, Verbatim<RowCopy<Senders, kPayloadBytes>>>::Type;
+using Codec = Select<given::kCasts, CastToFp8<given::kCastPieces>,
+                     Verbatim<RowCopy<Senders, kPayloadBytes>>>::Type;
 using Send = SendTokens<Senders, Codec>;
 using Relay = RelayTokens<Relays>;
 using Receive = ReceiveTokens<Receivers>;

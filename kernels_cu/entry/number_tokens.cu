@@ -1,5 +1,5 @@
-// The second of two kernels before a longer dispatch: each block goes on from the counts of the runs
-// before its own, and writes its tokens' choices and places into the handle.
+// The second of two kernels before a longer dispatch: each block goes on from the counts of the
+// runs before its own, and writes its tokens' choices and places into the handle.
 
 #include "stages/numbering.cuh"
 
@@ -30,9 +30,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto record = [&](Run tokens) {
     for (u32 index = threadIdx.x; index < tokens.size() * kTopK; index += kThreads) {
       const int entry = tokens.begin * kTopK + index;
-      Numbered::from(tally, index / kTopK, index % kTopK, p.routing.weight(entry)).record(p.handle, entry);
+      Numbered::from(tally, index / kTopK, index % kTopK, p.routing.weight(entry))
+          .record(p.handle, entry);
     }
   };
-  tally.sweep<Block>(ids, ids.all().part_of_block(), record, [&](int, i64 id) { report_bad_input(p.self, kBadExpert, id); });
+  tally.sweep<Block>(ids, ids.all().part_of_block(), record,
+                     [&](int, i64 id) { report_bad_input(p.self, kBadExpert, id); });
   if (is_last && threadIdx.x == 0) record_count(p.self, ids, p.handle);
 }

@@ -1,8 +1,8 @@
-// Ends the puts of a call that a reset drops. One warp. Every group with a network loads this kernel,
-// so it is also where other kernels find NVSHMEM's state.
+// Ends the puts of a call that a reset drops. One warp. Every group with a network loads this
+// kernel, so it is also where other kernels find NVSHMEM's state.
 
-#include "protocol/rdma.cuh"
 #include "core/team.cuh"
+#include "protocol/rdma.cuh"
 
 struct Params {
   int unused;

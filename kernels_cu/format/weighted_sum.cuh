@@ -26,7 +26,8 @@ struct WeightedSum {
       u32 loading = lanes;
 #pragma unroll
       for (int i = 0; i < kSumRows; ++i, loading = without_first(loading)) {
-        if (loading) pieces[i].template load<kEvictFirst>(from_lane(row, first_lane(loading)), index);
+        if (loading)
+          pieces[i].template load<kEvictFirst>(from_lane(row, first_lane(loading)), index);
       }
 #pragma unroll
       for (int i = 0; i < kSumRows; ++i, lanes = without_first(lanes)) {

@@ -17,7 +17,8 @@ constexpr bool kForwards = given::kForwards;
 // The tokens that a team handles in a launch: [begin, end), whichever of those there are.
 struct Part {
   int begin;
-  int end;  // Negative if the team has nothing to do, and above kMaxTokens if it goes on to the end.
+  int end;  // Negative if the team has nothing to do, and above kMaxTokens if it goes on to the
+            // end.
 
   __device__ bool runs() const { return end >= 0; }
   // A team that does not go on to the end finds its slots free, or filled, by earlier launches.

@@ -64,7 +64,8 @@ struct Consumer {
       if (end.is_rdma()) {
         if (token == batch.tokens.begin) count_toward_credit(end, batch.tokens, tokens);
       } else if (call.earns_credit(token, tokens)) {
-        ptx::store_release_system(&end.there->credits[call.slot_of(token, tokens)], call.stamp(token));
+        ptx::store_release_system(&end.there->credits[call.slot_of(token, tokens)],
+                                  call.stamp(token));
       }
     });
   }
@@ -77,7 +78,8 @@ struct Consumer {
     const int wave = token / kWaveTokens;
     const int slot = call.slot_of(token, tokens);
     if (!end.is_rdma()) {
-      if (!wait.until(&end.here->flags[call.half()][slot], call.stamp(token << kTagBits), kTagMask)) {
+      if (!wait.until(&end.here->flags[call.half()][slot], call.stamp(token << kTagBits),
+                      kTagMask)) {
         return {nullptr, kMissed};
       }
       return filled(mailbox + Slots::offset_of(slot), wait.seen);

@@ -48,7 +48,8 @@ struct HomeEnds {
     const int self = call.self.rank;
     const int outbox = link - node().size();
     const int relay = relay_for(self, other_node(self, outbox));
-    return {call.link_here(relay), call.link_at(relay, client_link(relay, self)), relay, relay, outbox};
+    return {call.link_here(relay), call.link_at(relay, client_link(relay, self)), relay, relay,
+            outbox};
   }
 
  private:
@@ -65,7 +66,9 @@ struct ExpertEnds {
   int idle_link = kNone;
 
   __device__ int size() const { return kRanks; }
-  __device__ int tokens_on(int source) const { return source == idle_link ? 0 : tokens_from[source]; }
+  __device__ int tokens_on(int source) const {
+    return source == idle_link ? 0 : tokens_from[source];
+  }
 
   __device__ End operator[](int source) const {
     const int self = call.self.rank;
@@ -91,7 +94,8 @@ struct ClientEnds {
     const int self = call.self.rank;
     const int client = client_at(self, link);
     if (client == kRanks) return {};
-    return {call.link_here(client_link(self, client)), call.link_at(client, self), client, client, link};
+    return {call.link_here(client_link(self, client)), call.link_at(client, self), client, client,
+            link};
   }
 };
 

@@ -3,8 +3,9 @@
 
 #include "protocol/call.cuh"
 
-// With RDMA peers the tokens of a wave are counted, so that the last one can be followed by the put.
-// With masks those of the first wave are, so that a header says that all of a short call is there.
+// With RDMA peers the tokens of a wave are counted, so that the last one can be followed by the
+// put. With masks those of the first wave are, so that a header says that all of a short call is
+// there.
 constexpr bool kCountsWaves = kHasNetwork || kMasks;
 
 // A few tokens. When there are fewer tokens than blocks, several jobs each take a share of one.
@@ -39,8 +40,8 @@ enum class Dealing {
 // Calls headers() as job 0 if the work has any, and do_job(job) for all others. Both must hold a
 // barrier of the team. `claimed` is in shared memory.
 template <class Team, class Headers, class DoJob>
-__device__ inline void for_each_job(const Call& call, const Work& work, Dealing dealing, u32* counter,
-                                    u32& claimed, Headers headers, DoJob do_job) {
+__device__ inline void for_each_job(const Call& call, const Work& work, Dealing dealing,
+                                    u32* counter, u32& claimed, Headers headers, DoJob do_job) {
   const Run tokens{work.part.begin, max(work.part.begin, min(work.part.end, work.tokens))};
   const u32 first = work.has_headers && tokens.begin == 0;
   const u32 blocks = gridDim.x;

@@ -11,8 +11,9 @@ constexpr int kMaxTokens = given::kMaxTokens;
 constexpr int kWindow = given::kWindow;  // The slots of a link. More tokens have to take turns.
 constexpr bool kMasks = given::kMasks;   // Whether ranks go on without one that is lost.
 constexpr int kLinks = given::kLinks;    // One for each rank, then those that a relay needs.
-constexpr int kHeaderBytes = given::kHeaderBytes;    // At the start of a mailbox.
-constexpr i64 kMailboxBytes = given::kMailboxBytes;  // The header, and kWindow of the largest slots.
+constexpr int kHeaderBytes = given::kHeaderBytes;  // At the start of a mailbox.
+constexpr i64 kMailboxBytes =
+    given::kMailboxBytes;  // The header, and kWindow of the largest slots.
 
 // Over RDMA tokens travel in waves, with one put each. One is under way while the next is packed.
 constexpr int kWaveTokens = kMaxTokens <= kWindow ? kWindow : kWindow / 2;
@@ -50,8 +51,8 @@ constexpr i64 kMailboxOffset = round_up(sizeof(Link), kCacheLineBytes);
 constexpr i64 kLinkBytes = kMailboxOffset + 2 * kMailboxBytes;
 constexpr i64 kOutboxesOffset = kLinksOffset + kLinks * kLinkBytes;
 constexpr i64 kOutboxesBytes = given::kBufferBytes - kOutboxesOffset;
-static_assert(kStatisticsOffset == given::kStatisticsOffset && kLinksOffset == given::kLinksOffset &&
-              kOutboxesOffset == given::kOutboxesOffset);
+static_assert(kStatisticsOffset == given::kStatisticsOffset &&
+              kLinksOffset == given::kLinksOffset && kOutboxesOffset == given::kOutboxesOffset);
 
 __device__ inline Link* link_in(char* buffer, int index) {
   return reinterpret_cast<Link*>(buffer + kLinksOffset + index * kLinkBytes);
@@ -77,12 +78,13 @@ struct Slots {
 
   // A wave has no gaps. It starts with an index, which has each token's first row and its tag.
   static constexpr int kIndexBytes = round_up(kWaveTokens * sizeof(int), kCacheLineBytes);
-  static constexpr i64 kWaveBytes =
-      kIndexBytes + (kWaveTokens * kSlotBytes + kCacheLineBytes - 1) / kCacheLineBytes * kCacheLineBytes;
+  static constexpr i64 kWaveBytes = kIndexBytes + (kWaveTokens * kSlotBytes + kCacheLineBytes - 1) /
+                                                      kCacheLineBytes * kCacheLineBytes;
   __device__ static i64 offset_of_wave(int wave) { return kHeaderBytes + wave % 2 * kWaveBytes; }
 
   static constexpr i64 kOutboxBytes = kHeaderBytes + kWavesInFlight * kWaveBytes;
-  static_assert((kHasNetwork ? kOutboxBytes : kHeaderBytes + kWindow * kSlotBytes) <= kMailboxBytes);
+  static_assert((kHasNetwork ? kOutboxBytes : kHeaderBytes + kWindow * kSlotBytes) <=
+                kMailboxBytes);
 };
 
 // This rank's end of a link, as one call uses it.

@@ -42,7 +42,9 @@ __device__ inline void lose(const Call& call, int peer, int reason) {
 
   // Without the abort flag a late rank would spend a timeout on this one, and so be late for all
   // the others.
-  const int as_peer_sees_it = reason == kTimedOut ? kGaveUp : reason == kOtherCall ? reason : kCutOff;
+  const int as_peer_sees_it = reason == kTimedOut    ? kGaveUp
+                              : reason == kOtherCall ? reason
+                                                     : kCutOff;
   notify(call, peer, &Notices::abort, as_peer_sees_it);
   // The ranks of this node exchange that peer's tokens with each other, so all lose it together.
   if (!kHasRelays || on_same_node(call.self.rank, peer)) return;

@@ -1,5 +1,6 @@
 // The calls of rdma.cuh over NVSHMEM, with the rules that they keep: docs/nodes.md lists those.
-// NVSHMEM's headers take seconds to compile, so this file is compiled once and linked to each kernel.
+// NVSHMEM's headers take seconds to compile, so this file is compiled once and linked to each
+// kernel.
 
 // NVRTC cannot compile the umbrella headers of the releases that have this one.
 #if __has_include(<non_abi/nvshmem_build_options.h>)

@@ -68,7 +68,9 @@ struct Producer {
     if constexpr (kCountsWaves) {
       Team::sync();
       const Run tokens = batch.tokens;
-      const auto packed = [&](int link) { return min(tokens.end, ends.tokens_on(link)) - tokens.begin; };
+      const auto packed = [&](int link) {
+        return min(tokens.end, ends.tokens_on(link)) - tokens.begin;
+      };
       count_toward_wave({{0, 1}, batch.links, batch.cells}, tokens.begin / kWaveTokens, packed);
     }
   }
@@ -92,7 +94,8 @@ struct Producer {
     const int wave = token / kWaveTokens;
     u64* credit = end.is_rdma() ? &end.here->wave_credits[wave % 2]
                                 : &end.here->credits[call.slot_of(token, tokens)];
-    if (!wait.until(credit, call.stamp(end.is_rdma() ? wave - 2 : token - call.step.ring))) return false;
+    if (!wait.until(credit, call.stamp(end.is_rdma() ? wave - 2 : token - call.step.ring)))
+      return false;
     if constexpr (kUsesTma) ptx::fence_bulk_copies();
     return true;
   }
@@ -144,9 +147,11 @@ struct Producer {
   // The whole warp calls this.
   __device__ void put_wave(const End& end, int wave, int rows, bool is_outbox_reused) const {
     const i64 first = wave == 0 && call.phase == kDispatch ? 0 : Slots::offset_of_wave(wave);
-    const i64 bytes = Slots::offset_of_wave(wave) + Slots::kIndexBytes + i64(rows) * Slots::kUnitBytes - first;
+    const i64 bytes =
+        Slots::offset_of_wave(wave) + Slots::kIndexBytes + i64(rows) * Slots::kUnitBytes - first;
     __threadfence_system();
-    rdma::put(mailbox_of(end.there, call.half()) + first, mailbox_for(end) + first, bytes, end.peer);
+    rdma::put(mailbox_of(end.there, call.half()) + first, mailbox_for(end) + first, bytes,
+              end.peer);
     // Before the signal, so that the wave's credit also says that its outbox is free.
     if (is_outbox_reused) rdma::quiet();
     // Orders all lanes' share of the put before the one lane's fence.

@@ -125,7 +125,8 @@ struct Wait {
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       const bool is_blamed = i < blamed.size();
-      lose(call, is_blamed ? blamed.begin + i : end.client, is_blamed ? verdict % kOfClient : kCutOff);
+      lose(call, is_blamed ? blamed.begin + i : end.client,
+           is_blamed ? verdict % kOfClient : kCutOff);
     }
     return false;
   }

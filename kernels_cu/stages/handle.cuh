@@ -62,7 +62,9 @@ struct Handle {
 
   __device__ HandleData* operator->() const { return data; }
   __device__ Arrival* arrivals() const { return reinterpret_cast<Arrival*>(data + 1); }
-  __device__ static bool is_dense(int token) { return kMaxTokens <= kDenseTokens || token < kDenseTokens; }
+  __device__ static bool is_dense(int token) {
+    return kMaxTokens <= kDenseTokens || token < kDenseTokens;
+  }
   __device__ static int dense_index(int source, int token) { return token * kRanks + source; }
 
   // The index of that arrival, or kNone. One of a dense token may have a tag of 0.

@@ -101,7 +101,8 @@ struct Labels {
     for (int base = 0; base < kTopK; base += kInFlight) {
       Choice choices[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) choices[i] = delivery.metadata.choices[min(base + i, kTopK - 1)];
+      for (int i = 0; i < kInFlight; ++i)
+        choices[i] = delivery.metadata.choices[min(base + i, kTopK - 1)];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int k = base + i;
@@ -113,7 +114,8 @@ struct Labels {
         if (row >= 0 && !by_rank) out.topk_weights[row] = choices[i].weight;
         if (only_row < 0) continue;
         const bool is_here = delivery.expert_row(choices[i]) != kNone;
-        out.topk_idx[i64(only_row) * kTopK + k] = is_here ? choices[i].expert() - delivery.first_expert : kNone;
+        out.topk_idx[i64(only_row) * kTopK + k] =
+            is_here ? choices[i].expert() - delivery.first_expert : kNone;
         out.topk_weights[i64(only_row) * kTopK + k] = is_here ? choices[i].weight : 0.0f;
       }
     }

@@ -6,7 +6,8 @@
 
 constexpr int kPayloadBytes = given::kPayloadBytes;  // A token's row, as it travels.
 constexpr int kScaleBytes = given::kScaleBytes;      // Its scales.
-// In a direct dispatch the sender writes the row to its place in the result, and perhaps the scales.
+// In a direct dispatch the sender writes the row to its place in the result, and perhaps the
+// scales.
 constexpr bool kDirect = given::kDirect;
 constexpr bool kScalesInSlot = given::kScalesInSlot;
 
@@ -56,12 +57,14 @@ struct TokenMetadata {
 
 // A slot holds the payload, the scales and the metadata, less what a direct dispatch puts in place.
 constexpr int kScalesOffset = kDirect ? 0 : round_up(kPayloadBytes, sizeof(Vector));
-constexpr int kMetadataOffset = round_up(kScalesOffset + (kScalesInSlot ? kScaleBytes : 0), sizeof(Vector));
+constexpr int kMetadataOffset =
+    round_up(kScalesOffset + (kScalesInSlot ? kScaleBytes : 0), sizeof(Vector));
 constexpr int kFilledSlotBytes = round_up(kMetadataOffset + sizeof(TokenMetadata), sizeof(Vector));
 using TokenSlots = Slots<round_up(kFilledSlotBytes, kCacheLineBytes)>;
 
 static_assert(TokenSlots::kSlotBytes == given::kSlotBytes);
-static_assert((kDirect ? sizeof(DirectHeader) : sizeof(Header) * (given::kForwards ? kRanksPerNode : 1)) <= kHeaderBytes);
+static_assert((kDirect ? sizeof(DirectHeader)
+                       : sizeof(Header) * (given::kForwards ? kRanksPerNode : 1)) <= kHeaderBytes);
 
 __device__ inline TokenMetadata& metadata_in(char* slot) {
   return *reinterpret_cast<TokenMetadata*>(slot + kMetadataOffset);

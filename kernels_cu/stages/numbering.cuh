@@ -26,11 +26,13 @@ struct Numbered {
   __device__ static Numbered from(const Tally& tally, int marked, int k, float weight) {
     const int expert = tally.experts[marked * kTopK + k];
     if (expert == kNone) return {kNone, 0, 0, weight};
-    return {expert, tally.position(expert, marked), tally.position(bin_of_rank(rank_of(expert)), marked), weight};
+    return {expert, tally.position(expert, marked),
+            tally.position(bin_of_rank(rank_of(expert)), marked), weight};
   }
 
   __device__ static Numbered from(const Handle& handle, int entry) {
-    return {handle->experts[entry], handle->positions[entry], handle->ordinals[entry], handle->weights[entry]};
+    return {handle->experts[entry], handle->positions[entry], handle->ordinals[entry],
+            handle->weights[entry]};
   }
 
   __device__ void record(const Handle& handle, int entry) const {
@@ -56,16 +58,20 @@ struct Numbering {
   bool is_in_handle;
 
   __device__ int num_tokens() const {
-    return is_in_handle ? clamp(handle->summary.num_tokens, 0, routing.ids.rows) : routing.ids.count();
+    return is_in_handle ? clamp(handle->summary.num_tokens, 0, routing.ids.rows)
+                        : routing.ids.count();
   }
 
-  __device__ int total(int bin) const { return is_in_handle ? handle->totals[bin] : tally.total(bin); }
+  __device__ int total(int bin) const {
+    return is_in_handle ? handle->totals[bin] : tally.total(bin);
+  }
 
   __device__ int expert(int token, int k) const {
     return is_in_handle ? handle->experts[token * kTopK + k] : tally.experts[token * kTopK + k];
   }
 
   __device__ Numbered choice(int token, int k, float weight) const {
-    return is_in_handle ? Numbered::from(handle, token * kTopK + k) : Numbered::from(tally, token, k, weight);
+    return is_in_handle ? Numbered::from(handle, token * kTopK + k)
+                        : Numbered::from(tally, token, k, weight);
   }
 };

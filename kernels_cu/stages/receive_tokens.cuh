@@ -1,6 +1,6 @@
 // Dispatch's receive: lays the result out from the sources' headers, then copies each token to its
-// rows: from its slot, or in a direct dispatch from the one row that the sender filled. A warp takes
-// one chunk of one token at a time.
+// rows: from its slot, or in a direct dispatch from the one row that the sender filled. A warp
+// takes one chunk of one token at a time.
 #pragma once
 
 #include "core/row_copy.cuh"
@@ -21,7 +21,8 @@ struct ReceiveTokens {
     bool has_come[kRanks];
   };
 
-  __device__ ReceiveTokens(const Call& call, Shared& shared, const Result& out, const Handle& handle)
+  __device__ ReceiveTokens(const Call& call, Shared& shared, const Result& out,
+                           const Handle& handle)
       : call_(call),
         shared_(shared),
         out_(out),
@@ -36,7 +37,8 @@ struct ReceiveTokens {
     RowMap& map = shared_.map;
     if (Team::thread() == 0) shared_.voids = 0;
     consumer_.await_headers(true);
-    map.template build<Team>(out_.layout, local_experts, [&](int source) { return consumer_.header_on(source); });
+    map.template build<Team>(out_.layout, local_experts,
+                             [&](int source) { return consumer_.header_on(source); });
     if (part.end == 0) {
       if (Team::thread() == 0) labels_.handle->summary.rows_needed = map.rows_needed(out_.layout);
       return;
@@ -44,7 +46,8 @@ struct ReceiveTokens {
 
     const int longest = largest_of(map.tokens_from, kRanks);
     const int most_shares = longest <= kDenseTokens ? kRanks : 1;
-    const Work work{part, longest, Call::is_long(longest), shared_.cells.kMostTokens, {1, most_shares}, false};
+    const Work work{
+        part, longest, Call::is_long(longest), shared_.cells.kMostTokens, {1, most_shares}, false};
     for_each_job<Team>(
         call_, work, dealing_of_receivers(work), &call_.work().receiving, shared_.claimed, [] {},
         [&](const Job& job) { receive(job, work.is_long); });
@@ -74,15 +77,18 @@ struct ReceiveTokens {
     // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
     if (job.is_last) ptx::admit_next_kernel();
     // From the far end of the team, where warps have the fewest rows to move.
-    for (int token = job.tokens.end - Team::kWarps + Team::warp(); token >= job.tokens.begin; token -= Team::kWarps) {
+    for (int token = job.tokens.end - Team::kWarps + Team::warp(); token >= job.tokens.begin;
+         token -= Team::kWarps) {
       labels_.label(batch, token);
     }
     if (!kDirect || kScalesInSlot || !out_.layout.is_by_rank()) {
-      batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int source, int chunk) {
-        place(cell, source, chunk);
-        // A few rows are not worth the time.
-        if (!kDirect && job.shares == 1) discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
-      });
+      batch.template for_each_slot<Copy::kChunks>(
+          [&](const Cell& cell, int, int source, int chunk) {
+            place(cell, source, chunk);
+            // A few rows are not worth the time.
+            if (!kDirect && job.shares == 1)
+              discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
+          });
     }
     consumer_.release(batch, is_long);
   }
@@ -133,7 +139,8 @@ struct ReceiveTokens {
     }
     write_counts(out_, map, local_experts);
     for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
-      atomicAdd(&call_.statistics().tokens_for[expert], u64(map.end_of(expert) - map.begin_of(expert)));
+      atomicAdd(&call_.statistics().tokens_for[expert],
+                u64(map.end_of(expert) - map.begin_of(expert)));
     }
   }
 
@@ -153,7 +160,9 @@ struct ReceiveTokens {
 #pragma unroll 1
     for (int base = 0; shared_.voids && base < kRanks; base += kLanes) {
       const int source = base + lane_id();
-      const bool is_missed = source < kRanks && ptx::load_relaxed_system(&call_.state().missed_in[source]) == call_.number;
+      const bool is_missed =
+          source < kRanks &&
+          ptx::load_relaxed_system(&call_.state().missed_in[source]) == call_.number;
       for (u32 missed = lanes_where(is_missed); missed; missed = without_first(missed)) {
         void_rows<Team>(out_, shared_.map, base + first_lane(missed));
       }

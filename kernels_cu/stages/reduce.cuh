@@ -46,7 +46,8 @@ __device__ inline void reduce(Run tokens, Run pieces, RepliesTo replies_to, Done
       if constexpr (!kEvictFirst && kRowBytes % kCacheLineBytes == 0) {
         // A few rows are not worth the time.
         if (pieces.size() < HomeSum::kPerRow) continue;
-        discard_chunk<kRowBytes, HomeSum::kPieceBytes, kTopK>(reply.is_in_mailbox ? reply.row : nullptr, sum.index);
+        discard_chunk<kRowBytes, HomeSum::kPieceBytes, kTopK>(
+            reply.is_in_mailbox ? reply.row : nullptr, sum.index);
       }
     }
   }

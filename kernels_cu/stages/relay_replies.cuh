@@ -1,5 +1,5 @@
-// Combine's relay: sums this node's replies to each token that it forwarded, so that one row crosses
-// back. A job is a few tokens of one client.
+// Combine's relay: sums this node's replies to each token that it forwarded, so that one row
+// crosses back. A job is a few tokens of one client.
 #pragma once
 
 #include "stages/reduce.cuh"
@@ -17,7 +17,8 @@ struct RelayReplies {
 
   __device__ static void run(const Call& call, Shared& shared, const TokenCounts& counts) {
     const Producer<Team, ReplySlots, ClientEnds, false> clients{call, {call, shared.tokens_from}};
-    const Consumer<Team, ReplySlots, MemberEnds, false> members{call, {clients.ends}, shared.has_come};
+    const Consumer<Team, ReplySlots, MemberEnds, false> members{
+        call, {clients.ends}, shared.has_come};
     const int num_clients = clients.ends.size();
     for (int link = Team::thread(); link < num_clients; link += Team::kThreads) {
       const int client = client_at(call.self.rank, link);
@@ -27,19 +28,24 @@ struct RelayReplies {
     members.await_headers(false);
 
     const int longest = largest_of(shared.tokens_from, num_clients);
-    const int most_tokens = min(shared.outgoing.kSize, shared.incoming.kSize / members.ends.members());
-    const Work work{call.step.relayed, longest, Call::is_long(longest), most_tokens, {num_clients, num_clients}, true};
+    const int most_tokens =
+        min(shared.outgoing.kSize, shared.incoming.kSize / members.ends.members());
+    const Work work{call.step.relayed,          longest, Call::is_long(longest), most_tokens,
+                    {num_clients, num_clients}, true};
     for_each_job<Team>(
         call, work, dealing_of_senders(call, work, true), &call.work().relaying, shared.claimed,
         [&] { clients.announce(shared.outgoing.all, [](int, char*) {}); },
         [&](const Job& job) {
           const int client = job.share;
-          const Batch<Team> incoming{job.tokens, members.ends.links_for(client), shared.incoming.all};
+          const Batch<Team> incoming{job.tokens, members.ends.links_for(client),
+                                     shared.incoming.all};
           const Batch<Team> outgoing{job.tokens, {client, client + 1}, shared.outgoing.all};
           members.open(incoming);
-          clients.open(outgoing, [&](int token, int) { return Cell{nullptr, first_tag(incoming, token)}; });
+          clients.open(outgoing,
+                       [&](int token, int) { return Cell{nullptr, first_tag(incoming, token)}; });
           reduce<Team, false>(
-              job.tokens, {0, HomeSum::kPerRow}, [&](int token) { return Reply{incoming.by_tag(token).slot}; },
+              job.tokens, {0, HomeSum::kPerRow},
+              [&](int token) { return Reply{incoming.by_tag(token).slot}; },
               [&](const HomeSum& sum, int token) {
                 if (char* slot = outgoing.at(token, client).slot) sum.store<false>(slot);
               });

@@ -37,8 +37,10 @@ struct RelayTokens {
     }
     Team::sync();
     const int longest = largest_of(shared_.tokens_from, clients);
-    const int most_tokens = min(shared_.incoming.kSize, shared_.outgoing.kSize / members_.ends.members());
-    const Work work{call_.step.relayed, longest, Call::is_long(longest), most_tokens, {clients, clients}, true};
+    const int most_tokens =
+        min(shared_.incoming.kSize, shared_.outgoing.kSize / members_.ends.members());
+    const Work work{call_.step.relayed, longest, Call::is_long(longest), most_tokens,
+                    {clients, clients}, true};
     for_each_job<Team>(
         call_, work, dealing_of_senders(call_, work, true), &call_.work().relaying, shared_.claimed,
         [&] { forward_headers(); }, [&](const Job& job) { forward(job, work.is_long); });
@@ -78,12 +80,14 @@ struct RelayTokens {
       }
       return Cell{nullptr, tag};
     });
-    incoming.template for_each_slot<Copy::kChunks>([&](const Cell& from, int token, int, int chunk) {
-      copy_.start(from.slot, chunk, false);
-      const int k = lane_id();
-      const Cell to = outgoing.at(token, k < kTopK ? link_for(client, metadata_in(from.slot).choices[k]) : kNone);
-      copy_.finish(to.tag == k + 1 ? to.slot : nullptr, chunk, false);
-    });
+    incoming.template for_each_slot<Copy::kChunks>(
+        [&](const Cell& from, int token, int, int chunk) {
+          copy_.start(from.slot, chunk, false);
+          const int k = lane_id();
+          const Cell to = outgoing.at(
+              token, k < kTopK ? link_for(client, metadata_in(from.slot).choices[k]) : kNone);
+          copy_.finish(to.tag == k + 1 ? to.slot : nullptr, chunk, false);
+        });
     copy_.precede_release();
     members_.publish(outgoing);
     clients_.release(incoming, is_long);

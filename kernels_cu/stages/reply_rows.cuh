@@ -47,12 +47,14 @@ struct CopyRows {
 
   __device__ CopyRows(Shared& shared) : copy(shared) {}
 
-  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs, int self) {
+  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs,
+                       int self) {
     batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
       const int row = term_of(handle, cell).row;
       u32 terms = lanes_where(row != kNone);
 #pragma unroll 1
-      for (int index = 0; terms && (kSharesMailboxes || index < cell.rows); ++index, terms = without_first(terms)) {
+      for (int index = 0; terms && (kSharesMailboxes || index < cell.rows);
+           ++index, terms = without_first(terms)) {
         char* to = row_for_choice(cell.slot, self, first_lane(terms), index);
         if (const char* from = outputs.row(from_lane(row, first_lane(terms)))) {
           copy.start(from, chunk, true);
@@ -75,10 +77,12 @@ struct SumRows {
 
   __device__ SumRows(Shared&) {}
 
-  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs, int) {
+  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs,
+                       int) {
     // Registers hold only a piece of a few rows, so all the rest is asked for at once.
     batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
-      if (const char* row = outputs.row(term_of(handle, cell).row)) ptx::prefetch_bulk(row, kRowBytes, true);
+      if (const char* row = outputs.row(term_of(handle, cell).row))
+        ptx::prefetch_bulk(row, kRowBytes, true);
     });
     batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {
       const Term term = term_of(handle, cell);

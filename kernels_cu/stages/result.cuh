@@ -118,7 +118,8 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
   const bool by_rank = out.layout.is_by_rank();
   const int first = by_rank ? map.num_arrivals() : 0;
 #pragma unroll 1
-  for (int row = first + Team::spare_thread(); row < out.layout.capacity; row += Team::grid_threads()) {
+  for (int row = first + Team::spare_thread(); row < out.layout.capacity;
+       row += Team::grid_threads()) {
     if (!by_rank && map.holds_token(out.layout, row)) continue;
     out.source[row] = kNone;
     if (!by_rank) out.topk_weights[row] = 0;
@@ -126,7 +127,8 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
   if (!by_rank) return;
   const i64 entries = i64(out.layout.capacity) * kTopK;
 #pragma unroll 1
-  for (i64 entry = i64(first) * kTopK + Team::spare_thread(); entry < entries; entry += Team::grid_threads()) {
+  for (i64 entry = i64(first) * kTopK + Team::spare_thread(); entry < entries;
+       entry += Team::grid_threads()) {
     out.topk_idx[entry] = kNone;
     out.topk_weights[entry] = 0;
   }

@@ -24,7 +24,9 @@ struct RowMap {
       const int field = number % kFields;
       const int expert = field - (kFields - kMostLocalExperts);
       const auto* header = reinterpret_cast<const int*>(header_of(source));
-      int& entry = expert >= 0 ? first_row[source][expert] : field == 0 ? tokens_from[source] : first_arrival[source];
+      int& entry = expert >= 0  ? first_row[source][expert]
+                   : field == 0 ? tokens_from[source]
+                                : first_arrival[source];
       // Counts come from a peer, so they are clamped.
       entry = header && expert < local_experts ? clamp(header[field], 0, kMaxTokens) : 0;
     }

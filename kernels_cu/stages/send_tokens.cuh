@@ -46,13 +46,14 @@ struct SendTokens {
   // Between the Call's loads and its barrier, so that the ids are loaded at the same time.
   __device__ static void mark(Shared& shared, const Endpoint& self, const Tokens& tokens) {
     if (tokens.are_numbered) return;
-    shared.tally.template mark<Team>(tokens.routing.ids, tokens.routing.ids.all(), [&](int, i64 id) {
-      if (blockIdx.x == 0) report_bad_input(self, kBadExpert, id);
-    });
+    shared.tally.template mark<Team>(tokens.routing.ids, tokens.routing.ids.all(),
+                                     [&](int, i64 id) {
+                                       if (blockIdx.x == 0) report_bad_input(self, kBadExpert, id);
+                                     });
   }
 
-  __device__ SendTokens(const Call& call, Shared& shared, const Tokens& tokens, const Targets& targets,
-                        const Handle& handle)
+  __device__ SendTokens(const Call& call, Shared& shared, const Tokens& tokens,
+                        const Targets& targets, const Handle& handle)
       : call_(call),
         shared_(shared),
         tokens_(tokens),
@@ -65,11 +66,16 @@ struct SendTokens {
   __device__ void run(const u32* repeated) {
     const HomeEnds& ends = producer_.ends;
     const bool is_long = Call::is_long(ends.tokens);
-    const Work work{call_.step.sent, ends.tokens, is_long, shared_.cells.kMostTokens, {1, is_long ? 1 : ends.size()}, true};
+    const Work work{call_.step.sent,
+                    ends.tokens,
+                    is_long,
+                    shared_.cells.kMostTokens,
+                    {1, is_long ? 1 : ends.size()},
+                    true};
     bool knows_rows = false;
     for_each_job<Team>(
-        call_, work, dealing_of_senders(call_, work, kCountsWaves || kDirect), &call_.work().sending, shared_.claimed,
-        [&] { announce(repeated); },
+        call_, work, dealing_of_senders(call_, work, kCountsWaves || kDirect),
+        &call_.work().sending, shared_.claimed, [&] { announce(repeated); },
         [&](const Job& job) {
           if constexpr (kDirect) {
             if (!knows_rows) find_rows();
@@ -88,7 +94,8 @@ struct SendTokens {
   __device__ void announce(const u32* repeated) const {
     producer_.announce(shared_.cells.all, [&](int link, char* mailbox) {
       const End end = producer_.ends[link];
-      const Run ranks = kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
+      const Run ranks =
+          kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
 #pragma unroll 1
       for (int rank = ranks.begin; rank < ranks.end; ++rank) {
         write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank);
@@ -116,16 +123,19 @@ struct SendTokens {
 
   // A header also says that its rank's result may be overwritten.
   __device__ void find_rows() const {
-    const Consumer<Team, TokenSlots, HomeEnds, false> headers{call_, producer_.ends, shared_.has_come};
+    const Consumer<Team, TokenSlots, HomeEnds, false> headers{call_, producer_.ends,
+                                                              shared_.has_come};
     headers.await_headers(false);
     if constexpr (Codec::kUsesTma) ptx::fence_bulk_copies();
     // Without one rank's counts this block would misplace its rows at all others.
     bool misses_one = false;
     for (int rank = lane_id(); rank < kRanks; rank += kLanes) misses_one |= !shared_.has_come[rank];
-    for (int rank = Team::thread(), is_cut_off = lanes_where(misses_one) != 0; is_cut_off && rank < kRanks; rank += Team::kThreads) {
+    for (int rank = Team::thread(), is_cut_off = lanes_where(misses_one) != 0;
+         is_cut_off && rank < kRanks; rank += Team::kThreads) {
       if (rank != call_.self.rank) lose(call_, rank, kCutOff);
     }
-    shared_.direct_rows.template build<Team>(targets_, call_.self.rank, [&](int rank) { return headers.header_on(rank); });
+    shared_.direct_rows.template build<Team>(targets_, call_.self.rank,
+                                             [&](int rank) { return headers.header_on(rank); });
   }
 
   __device__ int link_for(int expert) const {
@@ -158,7 +168,8 @@ struct SendTokens {
 
   __device__ void start(int token, int part) {
     if (part < Codec::kChunks) return codec_.start(tokens_.x + i64(token) * kInputBytes, part);
-    if (!tokens_.are_numbered && lane_id() < kTopK) weight_ = tokens_.routing.weight(token * kTopK + lane_id());
+    if (!tokens_.are_numbered && lane_id() < kTopK)
+      weight_ = tokens_.routing.weight(token * kTopK + lane_id());
     if (kHasGivenScales) scales_.load(tokens_.scales + i64(token) * kScaleBytes, 0);
   }
 
@@ -177,10 +188,12 @@ struct SendTokens {
     char* payload = slot;
     char* scales = slot ? slot + kScalesOffset : nullptr;
     if constexpr (kDirect) {
-      const int row = shared_.direct_rows.row_to_fill(targets_.layout, choice, cell.slot != nullptr);
+      const int row =
+          shared_.direct_rows.row_to_fill(targets_.layout, choice, cell.slot != nullptr);
       char* result = row == kNone ? nullptr : shared_.direct_rows.results[rank_of(choice.expert)];
       payload = result ? result + i64(row) * kPayloadBytes : nullptr;
-      if (!kScalesInSlot) scales = result ? result + targets_.scales_offset + i64(row) * kScaleBytes : nullptr;
+      if (!kScalesInSlot)
+        scales = result ? result + targets_.scales_offset + i64(row) * kScaleBytes : nullptr;
     }
     if (part < Codec::kChunks) return codec_.finish(payload, scales, part);
 
@@ -189,7 +202,8 @@ struct SendTokens {
       if (index > 0) scales_.load(tokens_.scales + i64(token) * kScaleBytes, index);
       for_each_address<kTopK>(scales, [&](char* to) { scales_.store(to, index); });
     }
-    if (records && !tokens_.are_numbered && k < kTopK) choice.record(numbering_.handle, token * kTopK + k);
+    if (records && !tokens_.are_numbered && k < kTopK)
+      choice.record(numbering_.handle, token * kTopK + k);
   }
 
   // One lane `leads` for each slot.
@@ -199,16 +213,20 @@ struct SendTokens {
     const u32 mentions = lanes_sharing(choice.expert);
     const bool is_first = first_lane(mentions) == k;
     float weight = choice.weight;
-    for (u32 repeats = lanes_where(choice.expert != kNone && !is_first); repeats; repeats = without_first(repeats)) {
+    for (u32 repeats = lanes_where(choice.expert != kNone && !is_first); repeats;
+         repeats = without_first(repeats)) {
       const float repeated = from_lane(choice.weight, first_lane(repeats));
       if (mentions >> first_lane(repeats) & 1) weight += repeated;
     }
     Choice own;
-    if (slot && is_first) own = Choice::of(choice.expert - first_expert_behind(rank_of(choice.expert)), choice.position, weight);
+    if (slot && is_first)
+      own = Choice::of(choice.expert - first_expert_behind(rank_of(choice.expert)), choice.position,
+                       weight);
     for_each_address<kTopK>(leads ? slot : nullptr, [&](char* to) {
       if (k >= kTopK) return;
       metadata_in(to).choices[k] = to == slot ? own : Choice{};
-      if (kForwards || (leads && to == slot)) metadata_in(to).ordinals[kForwards ? k : 0] = choice.ordinal;
+      if (kForwards || (leads && to == slot))
+        metadata_in(to).ordinals[kForwards ? k : 0] = choice.ordinal;
     });
   }
 

@@ -6,25 +6,41 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cupy_ep.plan.constants import InPlace
 
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, Exchange, Experts, Layout
-from cupy_ep.plan import constants, experts, kernels
+from cupy_ep.plan import experts, kernels
+from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
-from cupy_ep.plan.nodes import Nodes
 from cupy_ep.plan.sizes import FP8, Geometry
+from cupy_ep.plan.steps import EVERYTHING, Step, in_one_launch
 from cupy_ep.plan.tuning import Tuning
 from cupy_ep.runtime import compiler, linker
 from tests.conftest import needs_nvrtc
 
 pytestmark = needs_nvrtc
 
-PLAIN_KERNELS = "count_runs dispatch_announce combine_offer weights_send weights_receive"
-NETWORK = ("ship", "collect")
+STEPS = Step(sent=EVERYTHING), Step(received=EVERYTHING), in_one_launch(False)
 # What a block may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def exchange_kernels(case, architecture, nvshmem=False):
+    """Its dispatch and its combine, whole and in halves."""
+    geometry = Geometry.of(case.config, case.ranks)
+    builds = Builds(geometry, Tuning.for_architecture(architecture), nvshmem)
+    given = ArraySpec((1, case.hidden), FP8), ArraySpec((1, geometry.scales_per_row), "float32")
+    arrays = given if case.payload == "given" else (None, None)
+    quantize = "fp8" if case.payload == "cast" else None
+    payload = Payload.choose(geometry, *arrays, quantize, "float32")
+    for step in STEPS:
+        yield builds.dispatch(step, payload, InPlace(case.direct, case.direct))
+        yield builds.combine(step, sums_rows=case.layout != "rank", row_for_each_expert=False)
+        if case.direct:
+            yield builds.combine_direct(step)
+    yield from map(builds.numbering, ("count_runs", "number_tokens"))
+    yield builds.combine_weights()
 
 
 def kernels_of(case, architecture):
@@ -38,31 +54,8 @@ def kernels_of(case, architecture):
     is_layout, case = isinstance(case, Layout), getattr(case, "exchange", case)
     if is_layout:
         return [*layout_kernels(LayoutShape(case.ranks, case.experts, case.top_k, case.ranks))]
-
-    geometry, tuning = Geometry.of(case.config, case.ranks), Tuning.for_architecture(architecture)
-    given = ArraySpec((1, case.hidden), FP8), ArraySpec((1, geometry.scales_per_row), "float32")
-    arrays = given if case.payload == "given" else (None, None)
-    payload = Payload.choose(
-        geometry, *arrays, "fp8" if case.payload == "cast" else None, "float32"
-    )
-    in_place = InPlace(case.direct, case.direct)
-    network = []
-    if geometry.nodes.has_network:
-        network += [constants.network_kernel(name, geometry.nodes, False) for name in NETWORK]
-        network.append(dataclasses.replace(constants.QUIET, links_nvshmem=False))
-    if geometry.forwards:
-        network.append(constants.dispatch_relay(geometry, tuning, payload))
-        network.append(constants.combine_relay(geometry, tuning))
-    return [
-        *network,
-        constants.dispatch_send(geometry, tuning, payload, in_place),
-        constants.dispatch_receive(geometry, tuning, payload, in_place),
-        constants.combine_sum(geometry, tuning),
-        constants.combine_copy(geometry, tuning, False),
-        constants.combine_receive(geometry, tuning, False, case.direct),
-        constants.JUNCTION,
-        *(constants.plain_kernel(name, geometry, tuning) for name in PLAIN_KERNELS.split()),
-    ]
+    quiet = dataclasses.replace(QUIET, links_nvshmem=False)
+    return [*exchange_kernels(case, architecture), JUNCTION, COPY_BYTES, quiet]
 
 
 def build_all(cases, architecture):
@@ -91,12 +84,10 @@ def test_every_kernel_builds_without_a_warning(architecture):
 
 
 def test_includes_run_one_way():
-    below = {"common": set(), "experts": {"common"}, "layout": {"common"}, "exchange": {"common"}}
-    below |= {folder: {"common", "exchange"} for folder in ("dispatch", "combine")}
-    below["network"] = {"common", "exchange", "dispatch", "combine"}
+    order = ["arch", "core", "format", "protocol", "stages", "entry"]
     for name, text in kernels.read_sources().items():
-        folder = name.partition("/")[0]
-        assert set(re.findall(r'#include "(\w+)/', text)) <= {folder, *below[folder]}, name
+        allowed = order[: order.index(name.partition("/")[0]) + 1]
+        assert set(re.findall(r'#include "(\w+)/', text)) <= set(allowed), name
 
 
 def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
@@ -110,24 +101,39 @@ def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
         assert " 0 bytes stack frame, 0 bytes spill stores" in log, f"{kernel.name}: {log}"
 
 
-def test_the_largest_config_fits_in_shared_memory():
-    limits = {"max_tokens": 65536, "hidden": 32768, "experts": 4096, "top_k": 32, "ranks": 256}
-    one_node = Exchange(payload="given", direct=True, **limits)
-    nodes = Exchange(payload="given", ranks_per_node=2, **limits)
-    assert_shared_memory_fits(build_all([one_node, nodes], 90), 90)
+LIMITS = {"max_tokens": 1 << 18, "hidden": 32768, "experts": 4096, "top_k": 32, "ranks": 256}
 
 
-@pytest.mark.parametrize("number, architecture", [(0, 103), (0, 86), (1, 121), (2, 90)])
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_the_largest_config_fits_in_shared_memory(architecture):
+    one_node = Exchange(payload="given", direct=True, **LIMITS)
+    nodes = Exchange(payload="given", ranks_per_node=2, **LIMITS)
+    assert_shared_memory_fits(build_all([one_node, nodes], architecture), architecture)
+
+
+@pytest.mark.parametrize(
+    "case, architecture",
+    [
+        (Exchange(8, 8, experts=2040, top_k=32, hidden=64, direct=True), 90),
+        (Exchange(experts=1792, top_k=28, ranks=256), 120),
+    ],
+)
+def test_configs_with_large_tallies_build(case, architecture):
+    assert_shared_memory_fits(build_all([case], architecture), architecture)
+
+
+@pytest.mark.parametrize("number, architecture", [(0, 103), (0, 86), (1, 121), (-1, 90)])
 def test_the_network_kernels_link_with_nvshmem(number, architecture):
-    cubin = compiler.build(constants.linked_kernels(Nodes(64, 8))[number], architecture).cubin
+    case = Exchange(4096, 4096, ranks=64, ranks_per_node=8)
+    kernel = [*exchange_kernels(case, architecture, nvshmem=True)][number]
     # The variable through which the host library reaches a module.
-    assert b"nvshmemi_device_state_d" in cubin
+    assert b"nvshmemi_device_state_d" in compiler.build(kernel, architecture).cubin
 
 
 def test_a_failed_link_shows_the_linkers_words(monkeypatch):
     edit_source(
         monkeypatch,
-        "layout/layout_clear.cu",
+        "entry/layout_clear.cu",
         "__device__ void gone();\n__global__ void f() { gone(); }",
     )
     with pytest.raises(ep.Error, match=r"(?s)cannot link layout_clear with NVSHMEM.*gone"):
@@ -169,9 +175,8 @@ def test_the_key_changes_with_a_header_a_constant_and_the_architecture(monkeypat
     key = compiler.cache_key
     keys = [key(small_kernel(), 90), key(small_kernel(64), 90), key(small_kernel(), 80)]
     assert key(small_kernel(), 90) == keys[0]
-    edit_source(
-        monkeypatch, "common/basics.cuh", "\n"
-    )  # Which the kernel includes through another.
+    # The kernel includes this header through another.
+    edit_source(monkeypatch, "arch/types.cuh", "\n")
     assert len({*keys, key(small_kernel(), 90)}) == 4
 
 
@@ -195,6 +200,6 @@ def test_a_damaged_or_unwritable_cache_costs_a_compile(cache, monkeypatch):
 
 
 def test_a_failed_build_shows_the_compilers_words(monkeypatch):
-    edit_source(monkeypatch, "common/ptx.cuh", "#error on purpose\n")
+    edit_source(monkeypatch, "arch/types.cuh", "#error on purpose\n")
     with pytest.raises(ep.Error, match=r"(?s)cannot compile layout_clear for sm_90.*on purpose"):
         compiler.build(small_kernel(), 90)

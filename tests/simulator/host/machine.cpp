@@ -217,7 +217,10 @@ class Machine {
       std::swap(warp.ready[random_() % warp.ready.size()], warp.ready.back());
       thread_ = warp.ready.back();
       warp.ready.pop_back();
-      sim::place = {{thread_->index}, {block.index}, {unsigned(block.kernel->blocks)}, {unsigned(block.kernel->threads)}};
+      sim::place = {{thread_->index},
+                    {block.index},
+                    {unsigned(block.kernel->blocks)},
+                    {unsigned(block.kernel->threads)}};
       scheduler_.switch_to(thread_->fiber);
 
       if (warp.met > 0 && warp.met == warp.live) {
@@ -230,7 +233,8 @@ class Machine {
       if (full_barrier_ >= 0) {
         for (Warp& each : block.warps) {
           for (Thread* thread : each.threads) {
-            if (thread->waiting == Waiting::kForBlock && thread->barrier == full_barrier_) wake(thread);
+            if (thread->waiting == Waiting::kForBlock && thread->barrier == full_barrier_)
+              wake(thread);
           }
         }
         block.met[std::exchange(full_barrier_, -1)] = 0;
@@ -269,7 +273,8 @@ class Machine {
   };
 
   static bool has_news(const Thread& thread) {
-    return std::ranges::any_of(thread.watched, [](const auto& one) { return *one.first != one.second; });
+    return std::ranges::any_of(thread.watched,
+                               [](const auto& one) { return *one.first != one.second; });
   }
 
   void wake_sleepers_on(const u64* word) {
@@ -412,7 +417,9 @@ Place place;
 const u64* meet_warp(Collective kind, u64 value) {
   return Machine::current->meet_warp(kind, value);
 }
-void meet_at_barrier(int barrier, int threads) { Machine::current->meet_at_barrier(barrier, threads); }
+void meet_at_barrier(int barrier, int threads) {
+  Machine::current->meet_at_barrier(barrier, threads);
+}
 void step() { Machine::current->step(); }
 u64 peek(const u64* word) { return Machine::current->peek(word); }
 u64 poll(const u64* flag) { return peek(Machine::current->thread().flag = flag); }

@@ -6,9 +6,9 @@
 #include <map>
 #include <string>
 
-#include "tma.h"
 #include "fiber.h"
 #include "machine.h"
+#include "tma.h"
 
 using u64 = unsigned long long;
 
@@ -48,8 +48,8 @@ struct Thread {
   Warp* warp;
   unsigned index;
   Waiting waiting;
-  int barrier;      // That it waits at.
-  const u64* flag;  // That it has last tried to acquire.
+  int barrier;                                     // That it waits at.
+  const u64* flag;                                 // That it has last tried to acquire.
   std::deque<std::pair<const u64*, u64>> watched;  // The words that it has last read, as it did.
   u64 naps = 0, swaps_seen = 0;
   long quiet_point;
