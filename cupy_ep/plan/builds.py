@@ -8,7 +8,7 @@ from .kernels import Kernel
 from .nodes import Nodes
 from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, Geometry, Slot, ceil_div, round_up
 from .steps import Step
-from .tuning import Tuning
+from .tuning import TeamWarps, Tuning
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
 COPY_BYTES = Kernel("copy_bytes", {"kThreads": 1024})
@@ -27,9 +27,19 @@ class InPlace(NamedTuple):
 class Teams(NamedTuple):
     """The threads of each team of a block."""
 
+    announcers: int
     senders: int
     relays: int
     receivers: int
+
+    @classmethod
+    def of_warps(cls, senders: int, relays: int, receivers: int) -> "Teams":
+        return cls(32 * (senders > 0), 32 * senders, 32 * relays, 32 * receivers)
+
+    @property
+    def block_threads(self) -> int:
+        """See call.cuh for the warp that is in no team."""
+        return sum(self) + 32 * (self.receivers == 0)
 
 
 def element_constants(dtype: str) -> dict[str, int]:
@@ -66,28 +76,32 @@ class Builds(NamedTuple):
         return _numbering(self, name)
 
     def dispatch(self, step: Step, payload: Payload, in_place: InPlace) -> Kernel:
-        return _dispatch(self, self._teams(step, self.geometry.forwards), payload, in_place)
+        teams = self._teams(step, self.tuning.dispatch_warps, self.geometry.forwards)
+        return _dispatch(self, teams, payload, in_place)
 
     def combine(self, step: Step, *, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
-        teams = self._teams(step, self.geometry.relays_sum)
+        teams = self._teams(step, self.tuning.combine_warps, self.geometry.relays_sum)
         return _combine(self, teams, sums_rows or not teams.senders, row_for_each_expert)
 
     def combine_direct(self, step: Step) -> Kernel:
-        teams = Teams(32 * step.sent.runs, 0, self.tuning.lone_team * step.received.runs)
+        warps = max(1, self.tuning.combine_warps.lone_receivers - step.sent.runs)
+        teams = Teams(32 * step.sent.runs, 0, 0, 32 * warps * step.received.runs)
         return _plain_exchange(self, "combine_direct", teams)
 
     def combine_weights(self) -> Kernel:
-        threads = self.tuning.network_team
-        return _plain_exchange(self, "combine_weights", Teams(threads, 0, threads))
+        warps = self.tuning.network_warps
+        return _plain_exchange(self, "combine_weights", Teams.of_warps(warps, 0, warps))
 
-    def _teams(self, step: Step, forwards: bool) -> Teams:
+    def _teams(self, step: Step, warps: TeamWarps, forwards: bool) -> Teams:
         # A link with NVSHMEM takes seconds, so there one kernel serves every step.
         if self.geometry.nodes.has_network:
-            threads = self.tuning.network_team
-            return Teams(threads, threads * forwards, threads)
-        is_paired = step.sent.runs and step.received.runs
-        threads = self.tuning.paired_team if is_paired else self.tuning.lone_team
-        return Teams(threads * step.sent.runs, 0, threads * step.received.runs)
+            each = self.tuning.network_warps
+            return Teams.of_warps(each, each * forwards, each)
+        if step.sent.runs and step.received.runs:
+            return Teams.of_warps(warps.senders, 0, warps.receivers)
+        return Teams.of_warps(
+            warps.lone_senders * step.sent.runs, 0, warps.lone_receivers * step.received.runs
+        )
 
 
 def _tally(builds: Builds) -> dict[str, int]:
@@ -127,17 +141,20 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
 
 @cache
 def _numbering(builds: Builds, name: str) -> Kernel:
-    return Kernel(name, _buffer_constants(builds) | {"kThreads": builds.tuning.lone_team})
+    threads = 32 * builds.tuning.dispatch_warps.lone_receivers
+    return Kernel(name, _buffer_constants(builds) | {"kThreads": threads})
 
 
 def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: int) -> Kernel:
     """`more_bytes` is the shared memory that its stages need beside their cells."""
     geometry = builds.geometry
-    # An upper bound, which the kernel checks. A relay has cells on both sides.
-    cells = sum(max(threads, geometry.links) for threads in (*teams, teams.relays) if threads)
+    # An upper bound, which the kernel checks. A relay has cells on both sides, and for headers.
+    with_cells = filter(None, (*teams, teams.relays, teams.relays))
+    cells = sum(max(threads, geometry.links) for threads in with_cells)
     small_parts = 32 * geometry.links + 8 * CACHE_LINE_BYTES
     constants = {
-        "kThreads": sum(teams),
+        "kThreads": teams.block_threads,
+        "kAnnouncers": teams.announcers,
         "kSenders": teams.senders,
         "kRelays": teams.relays,
         "kReceivers": teams.receivers,
@@ -158,9 +175,15 @@ def _stage_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
     return warps * round_up(chunk, CACHE_LINE_BYTES) + round_up(8 * warps, CACHE_LINE_BYTES)
 
 
+def _terms_bytes(geometry: Geometry, teams: Teams) -> int:
+    """See Replies in replies.cuh."""
+    cells = max(min(teams.senders, 2048 // geometry.top_k), geometry.num_ranks)
+    return 8 * geometry.top_k * cells * (teams.senders > 0)
+
+
 @cache
 def _plain_exchange(builds: Builds, name: str, teams: Teams) -> Kernel:
-    return _exchange(builds, name, teams, 0)
+    return _exchange(builds, name, teams, _terms_bytes(builds.geometry, teams))
 
 
 @cache
@@ -175,8 +198,7 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
     nbytes = _stage_bytes(tuning, 0 if payload.cast else teams.senders, payload.row_bytes)
     nbytes += _stage_bytes(tuning, teams.relays, slot.filled_bytes)
     nbytes += _stage_bytes(tuning, teams.receivers, payload.row_bytes)
-    if teams.senders:
-        nbytes += _tally(builds)["kSharedBytes"] + in_place.rows * (4 * geometry.bins + 8 * ranks)
+    nbytes += _tally(builds)["kSharedBytes"] + in_place.rows * (4 * geometry.bins + 8 * ranks)
     if teams.receivers:
         nbytes += 4 * (ranks + 1) * (geometry.most_local_experts + 2)
     return _exchange(
@@ -191,7 +213,7 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
         kScaleBytes=whole.scale_bytes,
         kSlotBytes=slot.nbytes,
         kCasts=payload.cast is not None,
-        kCastPieces=2 if 0 < teams.senders < 512 else 1,
+        kCastPieces=2 if 0 < teams.senders < 14 * 32 else 1,
         kPowerOfTwoScales=payload.cast in ("power_of_two", "ue8m0"),
         kResultScaleBytes=payload.scale_bytes,
         kPackScales=payload.cast == "ue8m0",
@@ -200,7 +222,7 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
 
 @cache
 def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
-    nbytes = _stage_bytes(
+    nbytes = _terms_bytes(builds.geometry, teams) + _stage_bytes(
         builds.tuning, 0 if sums_rows else teams.senders, builds.geometry.row_bytes
     )
     return _exchange(

@@ -187,8 +187,8 @@ class Planner:
                 continue
             kernel = self._builds.dispatch(step, form.payload, _in_place(path, form))
             most = geometry.max_tokens if step.received.runs or step.relayed.runs else tokens.rows
-            jobs = 1 + most * geometry.num_ranks if max(part.end for part in step) else 1
-            blocks = self._blocks(schedule, jobs)
+            most = most if max(part.end for part in step) else 0
+            blocks = self._blocks(schedule, max(most, 1) * geometry.num_ranks)
             edges = opens and number == 0, closes and number == len(steps) - 1
             phases.append(
                 [kernel.launch(blocks, step=self._step(step, ring, blocks, *edges), **params)]
@@ -233,7 +233,7 @@ class Planner:
 
         steps, phases = self._homeward_steps(schedule, path), []
         for number, step in enumerate(steps):
-            jobs = step.received.runs * pieces
+            jobs = max(step.received.runs * pieces, geometry.num_ranks)
             if direct:
                 kernel, own = self._builds.combine_direct(step), {}
             else:
@@ -247,7 +247,7 @@ class Planner:
                     else Half.BOTH_HALVES
                 }
                 if step.sent.runs or step.relayed.runs:
-                    jobs = max(jobs, 1 + geometry.most_arrivals)
+                    jobs = max(jobs, geometry.most_arrivals)
             blocks = self._blocks(schedule, jobs)
             when = self._step(step, ring, blocks, number == 0, number == len(steps) - 1)
             phases.append([kernel.launch(blocks, step=when, **params, **own)])

@@ -18,13 +18,21 @@ class SumTuning(NamedTuple):
     rows: int  # Rows that a lane has in flight.
 
 
+class TeamWarps(NamedTuple):
+    """The warps of a team that is alone in its launch, and of two that share one."""
+
+    lone_senders: int
+    lone_receivers: int
+    senders: int
+    receivers: int
+
+
 class Tuning(NamedTuple):
     """A kernel has at most one block for each SM that it may use."""
 
-    # The threads of a team: alone in its launch, beside another, and with a network.
-    lone_team: int = 512
-    paired_team: int = 256
-    network_team: int = 128
+    dispatch_warps: TeamWarps = TeamWarps(15, 16, 8, 8)
+    combine_warps: TeamWarps = TeamWarps(14, 16, 8, 7)
+    network_warps: int = 4  # Of each team, in a buffer that has RDMA peers.
     blocks_per_sm: int = 1
     # Each warp's shared memory for the TMA, at most. With 0, rows go through registers.
     stage_bytes: int = 7168
@@ -33,7 +41,7 @@ class Tuning(NamedTuple):
     # What all rings on one GPU may take of its L2 cache in a long call. Ranks must agree.
     ring_bytes: int = 40 << 20
     # A long call's jobs are so small that a ring holds this many for each block.
-    jobs_in_ring: int = 3
+    jobs_in_ring: int = 2
     send_sum: SumTuning = SumTuning(4, 2)
     home_sum: SumTuning = SumTuning(2, 8)
 

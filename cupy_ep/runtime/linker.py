@@ -18,8 +18,8 @@ _REMEDY = "several nodes need it, so install cupy_ep with the [cu13] or [cu12] e
 @cache
 def options_for_headers() -> list[str]:
     """What NVRTC needs for a file that includes NVSHMEM's headers."""
-    # A function may use no more registers than its caller, which has up to 384 threads.
-    options = ["-maxrregcount=168", f"-I{headers()}"]
+    # A function may use no more registers than its caller, which has up to 512 threads.
+    options = ["-maxrregcount=128", f"-I{headers()}"]
     for package in ("cudart", "cccl"):
         if (folder := pathfinder.find_nvidia_header_directory(package)) is None:
             raise Error(f"cannot find the headers of {package}: {_REMEDY}")

@@ -23,6 +23,13 @@ __device__ inline Vector load(const Vector* address) {
   return v;
 }
 
+// The compiler does not move this one down to its first use.
+__device__ inline int load_early(const int* address) {
+  int value;
+  asm volatile("ld.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 template <bool kEvictFirst>
 __device__ inline void store(Vector* address, const Vector& v) {
 #define STORE(hint)                                                                               \

@@ -32,6 +32,10 @@ __device__ inline u32 add_acquire_release(u32* counter, u32 amount) {
   return old;
 }
 
+// The whole warp calls this. The shuffle tells the compiler that all lanes have the same number, so
+// that a branch on it keeps the warp together.
+__device__ inline u32 warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 template <int kBarrier, int kCount>
 __device__ inline void sync_named_barrier() {
   asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");

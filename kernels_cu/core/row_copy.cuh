@@ -43,7 +43,10 @@ struct TmaCopy {
   };
 
   __device__ TmaCopy(Shared& shared)
-      : stage_(shared.stages[Team::warp()]), barrier_(&shared.barriers[Team::warp()]) {
+{
+    const int warp = Team::warp();
+    stage_ = shared.stages[warp];
+    barrier_ = &shared.barriers[warp];
     if (lane_id() == 0) ptx::init_bulk_barrier(barrier_);
     __syncwarp();
   }

@@ -18,7 +18,10 @@ struct Ids {
   __device__ Run all() const { return {0, count()}; }
 
   __device__ i64 operator[](int entry) const {
-    return are_wide ? static_cast<const i64*>(data)[entry] : static_cast<const int*>(data)[entry];
+    // Without a branch, so that the loads of several entries are in flight together.
+    const int* words = static_cast<const int*>(data) + (entry << are_wide);
+    const int low = ptx::load_early(words), high = ptx::load_early(words + are_wide);
+    return i64(u64(are_wide ? high : low >> 31) << 32 | u32(low));
   }
 };
 
@@ -39,23 +42,21 @@ struct Tally {
 
   template <class Team>
   __device__ void clear() {
-#pragma unroll 1
-    for (int bin = Team::thread(); bin < kBins; bin += Team::kThreads) restart(bin, 0);
+    Team::template for_each<kBins>(kBins, [&](int bin) { restart(bin, 0); });
     Team::sync();
   }
 
   // Calls reject(token, id) for each id that is neither an expert nor kNone. A barrier must follow.
   template <class Team, class Reject>
   __device__ void mark(const Ids& ids, Run tokens, Reject reject) {
-    constexpr int kInFlight = 4;
+    constexpr int kInFlight = smaller(4, ceil_div(kTokens * kTopK, Team::kThreads));
     const u32 entries = tokens.size() * kTopK;
 #pragma unroll 1
     for (u32 first = Team::thread(); first < entries; first += kInFlight * Team::kThreads) {
       i64 loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const u32 entry = first + i * Team::kThreads;
-        loaded[i] = entry < entries ? ids[tokens.begin * kTopK + entry] : kNone;
+        loaded[i] = ids[tokens.begin * kTopK + min(first + i * Team::kThreads, entries - 1)];
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -104,8 +105,7 @@ struct Tally {
   template <class Team>
   __device__ void slide() {
     Team::sync();
-#pragma unroll 1
-    for (int bin = Team::thread(); bin < kBins; bin += Team::kThreads) restart(bin, total(bin));
+    Team::template for_each<kBins>(kBins, [&](int bin) { restart(bin, total(bin)); });
     Team::sync();
   }
 

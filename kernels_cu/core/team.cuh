@@ -14,9 +14,15 @@ struct Team {
   static constexpr int kEnd = kFirstThread + kThreads;
 
   __device__ static int thread() { return threadIdx.x - kFirstThread; }
-  __device__ static int warp() { return u32(thread()) / kLanes; }
-  __device__ static bool has_this_thread() { return in_range(thread(), kThreads); }
+  __device__ static int warp() { return ptx::warp_in_block() - kFirstThread / kLanes; }
+  __device__ static bool has_this_warp() { return in_range(warp(), kWarps); }
   __device__ static void sync() { ptx::sync_named_barrier<kBarrier, kThreads>(); }
+
+  // A thread for each index below `count`, which is at most kMost.
+  template <int kMost, class Visit>
+  __device__ static void for_each(int count, Visit visit) {
+    for_each_step<kMost, kThreads>(thread(), count, visit);
+  }
 
   // Over this team in all blocks, for side jobs. They count from the far end of the grid and of
   // the team, where warps have the fewest rows to move.
@@ -30,6 +36,12 @@ struct Team {
   __device__ static void prefetch(const void* array, i64 from_byte, i64 to_byte) {
     const i64 byte = from_byte + thread() * kCacheLineBytes;
     if (array && byte < to_byte) ptx::prefetch(static_cast<const char*>(array) + byte);
+  }
+
+  // The same for this block's share of an array's rows.
+  __device__ static void prefetch_share(const void* array, int rows, i64 row_bytes) {
+    const Run run = Run{0, rows}.part_of_block();
+    prefetch(array, run.begin * row_bytes, run.end * row_bytes);
   }
 };
 

@@ -9,10 +9,30 @@ constexpr u32 kWholeWarp = 0xffffffffu;
 __device__ constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 __device__ constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+__device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+__device__ inline int floor_log2(int value) { return 31 - __clz(value); }
+__device__ inline int ceil_log2(int value) { return 32 - __clz(value - 1); }
 __device__ inline int clamp(int value, int low, int high) { return min(max(value, low), high); }
 __device__ inline bool in_range(int index, int size) { return u32(index) < u32(size); }
 
 __device__ inline int lane_id() { return threadIdx.x % kLanes; }
+
+// A loop that is never unrolled, and is no loop at all if `count`, at most kMost, needs one pass.
+// Short calls run most code once, so their time goes with the number of instructions to fetch.
+template <int kMost, int kStep, class Visit>
+__device__ inline void for_each_step(int first, int count, Visit visit) {
+  if constexpr (kMost <= kStep) {
+    if (first < count) visit(first);
+  } else {
+#pragma unroll 1
+    for (int index = first; index < count; index += kStep) visit(index);
+  }
+}
+
+template <int kMost, class Visit>
+__device__ inline void for_each_lane(int count, Visit visit) {
+  for_each_step<kMost, kLanes>(lane_id(), count, visit);
+}
 
 __device__ inline u32 lanes_where(bool condition) { return __ballot_sync(kWholeWarp, condition); }
 __device__ inline u32 lanes_sharing(int value) { return __match_any_sync(kWholeWarp, value); }
@@ -106,13 +126,13 @@ struct Run {
     return {min(begin + index * length, end), min(begin + (index + 1) * length, end)};
   }
 
-  __device__ Run part_of_block() const { return part(blockIdx.x, ceil_div(size(), gridDim.x)); }
+  __device__ Run part_of_block() const { return part(blockIdx.x, (size() + gridDim.x - 1) / gridDim.x); }
 };
 
 // The whole warp calls this, with numbers that are not negative.
-__device__ inline int largest_of(const int* numbers, int count) {
+template <int kMost>
+__device__ inline int largest_of(const int (&numbers)[kMost], int count = kMost) {
   int largest = 0;
-  for (int index = lane_id(); index < count; index += kLanes)
-    largest = max(largest, numbers[index]);
+  for_each_lane<kMost>(count, [&](int index) { largest = max(largest, numbers[index]); });
   return __reduce_max_sync(kWholeWarp, largest);
 }

@@ -22,14 +22,15 @@ using Rows = Select<given::kSumsRows, SumRows<Senders>, CopyRows<Senders>>::Type
 
 struct SenderShared {
   Rows::Shared rows;
-  ReplySenderShared<Senders> replies;
+  Replies<Senders>::Shared replies;
 };
 
 struct Shared {
   SharedIfAny<Senders, SenderShared> send;
   SharedIfAny<Relays, RelayReplies<Relays>::Shared> relay;
   SharedIfAny<Receivers, ReplyReceiverShared<Receivers>> receive;
-  Peers peers;
+  SharedIfAny<Announcers, AnnouncerShared<Announcers, ExpertEnds>> announce;
+  CallShared call;
   TokenCounts counts;
 };
 
@@ -43,7 +44,7 @@ __device__ float* early_sum_of(const Params& p, int token) {
 
 // With a row for each expert. Lane k holds the token's choice number k.
 template <class Team>
-__device__ Reply reply_of_expert(const Params& p, const Batch<Team>& batch, int token) {
+__device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch, int token) {
   const int k = lane_id();
   const int named = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
   const float weight =
@@ -71,7 +72,7 @@ __device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<T
     const Arrival& arrival = p.handle.arrivals()[index];
     cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
   };
-  const auto sum_replies = [&](const Batch<Team>& batch, const Job& job) {
+  const auto sum_replies = [&](const Homecoming<Team>& batch, const Job& job) {
     reduce<Team, false>(
         batch.tokens, job.share_of(HomeSum::kPerRow),
         [&](int token) {
@@ -112,18 +113,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   ptx::await_previous_kernel();
   if (!p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
 
-  const Call call(p.self, p.step, shared.peers, kCombine, p.signature);
+  shared.call.load(p.self, p.step, p.signature);
   shared.counts.load(p.self, p.handle, p.sums.rows);
-  call.begin();
+  const Call call = Call::begin(p.self, p.step, shared.call, kCombine);
 
+  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
+    announce_replies<ReplySlots>(call, own, shared.counts, idle_link(p, p.self.rank));
+  });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
     Rows rows(own.rows);
     send_replies<Senders, ReplySlots, Rows::kUsesTma, kRowForEachExpert>(
         call, own.replies, p.handle, shared.counts, idle_link(p, p.self.rank),
-        [&](const auto& batch) { rows.fill(batch, p.handle, p.outputs, p.self.rank); });
+        [&](const auto& replies) { rows.fill(replies, p.outputs, p.self.rank); });
   });
   as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) {
-    if (runs_now(p, largest_of(shared.counts.of_rank, kRanks)))
+    if (runs_now(p, largest_of(shared.counts.of_rank)))
       RelayReplies<Relays>::run(call, own, shared.counts);
   });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {

@@ -19,28 +19,22 @@ using NoSlots = Slots<0>;
 struct ReceiverShared {
   const char* y_of[kRanks];  // Null if its header has not come.
   int first_rows[kRanks];
-  u32 claimed;
   bool has_come[kRanks];
 };
 
 struct Shared {
-  SharedIfAny<Senders, ReplySenderShared<Senders>> send;
+  SharedIfAny<Announcers, AnnouncerShared<Announcers, HomeEnds>> announce;
   SharedIfAny<Receivers, ReceiverShared> receive;
-  Peers peers;
+  CallShared call;
   TokenCounts counts;
 };
 
 template <class Team>
-__device__ void offer(const Params& p, const Call& call, ReplySenderShared<Team>& shared) {
+__device__ void offer(const Params& p, const Call& call, AnnouncerShared<Team, HomeEnds>& shared) {
   const Producer<Team, NoSlots, HomeEnds, false> producer{call, {call, 0}};
-  const Work work{p.step.sent, 0, false, 1, {1, 1}, true};
-  const auto announce = [&] {
-    producer.announce(shared.cells.all, [&](int home, char* header) {
-      if (lane_id() == 0) *reinterpret_cast<int*>(header) = p.handle->first_arrival[home];
-    });
-  };
-  for_each_job<Team>(call, work, dealing_of_senders(call, work, false), &call.work().sending,
-                     shared.claimed, announce, [](const Job&) {});
+  producer.announce(p.step.sent, &call.work().announcing, shared, [&](int home, char* header) {
+    if (lane_id() == 0) *reinterpret_cast<int*>(header) = p.handle->first_arrival[home];
+  });
 }
 
 // Lane k holds the token's choice number k.
@@ -61,11 +55,10 @@ __device__ Reply reply_to(const Params& p, const ReceiverShared& shared, int tok
 template <class Team>
 __device__ void confirm_reads(const Call& call) {
   Team::sync();
-#pragma unroll 1
-  for (int peer = Team::thread(); peer < kRanks; peer += Team::kThreads) {
+  Team::template for_each<kRanks>(kRanks, [&](int peer) {
     __threadfence_system();
-    if (const int abort = notice_from(call, peer, &Notices::abort)) lose(call, peer, abort);
-  }
+    if (const int abort = notice_from(call, peer, &Notices::abort)) give_up(call, plain_end(call, peer), abort);
+  });
 }
 
 template <class Team>
@@ -73,11 +66,11 @@ __device__ void gather(const Params& p, const Call& call, ReceiverShared& shared
   const Consumer<Team, NoSlots, HomeEnds, false> consumer{call, {call, 0}, shared.has_come};
   consumer.await_headers(true);
   ptx::admit_next_kernel();
-  for (int rank = Team::thread(); rank < kRanks; rank += Team::kThreads) {
-    const auto* header = reinterpret_cast<const int*>(consumer.header_on(rank));
-    shared.y_of[rank] = header ? reinterpret_cast<const char*>(p.y_of[rank]) : nullptr;
-    shared.first_rows[rank] = header ? *header : 0;
-  }
+  Team::template for_each<kRanks>(kRanks, [&](int rank) {
+    const u64 y = p.y_of[rank];
+    shared.first_rows[rank] = consumer.header_field(rank, 0);
+    shared.y_of[rank] = shared.has_come[rank] ? reinterpret_cast<const char*>(y) : nullptr;
+  });
   Team::sync();
   // Nothing here needs a barrier, so a warp is a team of its own, with a piece at a time.
 #pragma unroll 1
@@ -99,11 +92,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   ptx::await_previous_kernel();
   if (!p.step.received.runs()) ptx::admit_next_kernel();
 
-  const Call call(p.self, p.step, shared.peers, kCombine, p.signature);
+  shared.call.load(p.self, p.step, p.signature);
   shared.counts.load(p.self, p.handle, p.sums.rows);
-  call.begin();
+  const Call call = Call::begin(p.self, p.step, shared.call, kCombine);
 
-  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { offer(p, call, own); });
+  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) { offer(p, call, own); });
   as_team<Receivers>(shared.receive, p.step.received,
                      [&](auto& own) { gather<Receivers>(p, call, own, shared.counts.own); });
 }

@@ -17,26 +17,27 @@ struct Params {
 using NumberSlots = Slots<kTopK * sizeof(float)>;
 
 struct Shared {
-  SharedIfAny<Senders, ReplySenderShared<Senders>> send;
+  SharedIfAny<Senders, Replies<Senders>::Shared> send;
   SharedIfAny<Receivers, ReplyReceiverShared<Receivers>> receive;
-  Peers peers;
+  SharedIfAny<Announcers, AnnouncerShared<Announcers, ExpertEnds>> announce;
+  CallShared call;
   TokenCounts counts;
 };
 
 template <class Team>
-__device__ void send_numbers(const Params& p, const Batch<Team>& batch) {
-  batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
+__device__ void send_numbers(const Params& p, const Replies<Team>& replies) {
+  replies.batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
     const int k = lane_id();
     if (k >= kTopK) return;
     // In the rank layout a token's only row is its first term.
-    const int row = p.handle.arrivals()[cell.note].terms[p.by_rank ? 0 : k].row;
+    const int row = replies.shared.terms[cell.note][p.by_rank ? 0 : k].row;
     const i64 entry = p.by_rank ? i64(row) * kTopK + k : row;
     reinterpret_cast<float*>(cell.slot)[k] = in_range(row, p.capacity) ? p.values[entry] : 0.0f;
   });
 }
 
 template <class Team>
-__device__ void take_numbers(const Params& p, const Batch<Team>& batch) {
+__device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
   const int k = lane_id();
   for (int token = batch.tokens.begin + Team::warp(); token < batch.tokens.end;
        token += Team::kWarps) {
@@ -54,14 +55,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   Shared& shared = shared_memory<Shared>();
   ptx::await_previous_kernel();
 
-  const Call call(p.self, p.step, shared.peers, kCombine, p.signature);
+  shared.call.load(p.self, p.step, p.signature);
   shared.counts.load(p.self, p.handle, p.rows);
-  call.begin();
+  const Call call = Call::begin(p.self, p.step, shared.call, kCombine);
 
+  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
+    announce_replies<NumberSlots>(call, own, shared.counts, kNone);
+  });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
     send_replies<Senders, NumberSlots, false, false>(
         call, own, p.handle, shared.counts, kNone,
-        [&](const auto& batch) { send_numbers(p, batch); });
+        [&](const auto& replies) { send_numbers(p, replies); });
   });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);

@@ -2,6 +2,7 @@
 
 #include "format/fp8.cuh"
 #include "format/verbatim.cuh"
+#include "stages/announce_tokens.cuh"
 #include "stages/receive_tokens.cuh"
 #include "stages/relay_tokens.cuh"
 #include "stages/send_tokens.cuh"
@@ -27,23 +28,31 @@ struct Shared {
   SharedIfAny<Senders, Send::Shared> send;
   SharedIfAny<Relays, Relay::Shared> relay;
   SharedIfAny<Receivers, Receive::Shared> receive;
-  Peers peers;
+  SharedIfAny<Announcers, AnnouncerShared<Announcers, HomeEnds>> announce;
+  CallShared call;
+  Tally tally;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
     dispatch(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   Call::prefetch(p.self);
-  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { Send::prepare(own, p.tokens); });
+  const Numbering numbering{p.tokens.routing, p.handle, shared.tally, p.tokens.are_numbered != 0};
+  const bool sends = Senders::kThreads > 0 && p.step.sent.runs();
+  as_team<Senders>(shared.send, p.step.sent, [&](auto&) { Send::prefetch(p.tokens); });
+  if (sends) numbering.prepare();
   ptx::await_previous_kernel();
   if (!kDirect && !p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
 
-  const Call call(p.self, p.step, shared.peers, kDispatch, p.signature);
-  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { Send::mark(own, p.self, p.tokens); });
-  call.begin();
+  shared.call.load(p.self, p.step, p.signature);
+  if (sends) numbering.mark(p.self);
+  const Call call = Call::begin(p.self, p.step, shared.call, kDispatch);
 
+  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
+    announce_tokens(call, own, numbering, p.signature.dispatch);
+  });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
-    Send(call, own, p.tokens, p.targets, p.handle).run(p.signature.dispatch);
+    Send(call, own, p.tokens, p.targets, numbering).run();
   });
   as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/piece.cuh"
+#include "core/placement.cuh"
 #include "format/elements.cuh"
 
 constexpr int kRowBytes = given::kHidden * kElementBytes;
@@ -18,22 +19,32 @@ struct WeightedSum {
 
   __device__ explicit WeightedSum(int index) : index(index) {}
 
-  // Each lane names a row, or null. They are added in lane order, which fixes the result's bits.
+  // Each of the first kTopK lanes names a row, or null. They are added in lane order, which fixes
+  // the result's bits.
   template <bool kEvictFirst>
   __device__ void add(const char* row, float weight) {
-    for (u32 lanes = lanes_where(row != nullptr); lanes;) {
-      RowPiece pieces[kSumRows];
-      u32 loading = lanes;
+    constexpr bool kHoldsAll = kSumRows >= kTopK;
+    constexpr int kRows = smaller(kSumRows, kTopK);
+    u32 left = kHoldsAll ? 0 : lanes_where(row != nullptr);
+#pragma unroll 1
+    do {
+      // Left unset, those that may not be loaded would hold their registers all through the kernel.
+      RowPiece pieces[kRows] = {};
+      int lanes[kRows];
+      bool is_there[kRows];
 #pragma unroll
-      for (int i = 0; i < kSumRows; ++i, loading = without_first(loading)) {
-        if (loading)
-          pieces[i].template load<kEvictFirst>(from_lane(row, first_lane(loading)), index);
+      for (int i = 0; i < kRows; ++i, left = without_first(left)) {
+        lanes[i] = kHoldsAll ? i : first_lane(left);
+        const char* from = from_lane(row, lanes[i]);
+        is_there[i] = kHoldsAll ? from != nullptr : left != 0;
+        if (is_there[i]) pieces[i].template load<kEvictFirst>(from, index);
       }
 #pragma unroll
-      for (int i = 0; i < kSumRows; ++i, lanes = without_first(lanes)) {
-        if (lanes) add(pieces[i], from_lane(weight, first_lane(lanes)));
+      for (int i = 0; i < kRows; ++i) {
+        const float factor = from_lane(weight, lanes[i]);
+        if (is_there[i]) add(pieces[i], factor);
       }
-    }
+    } while (left);
   }
 
   __device__ void add_row(const char* row) {

@@ -8,58 +8,54 @@ constexpr int kNoToken = -1;
 constexpr int kMissed = -2;
 
 // One token on one link.
-struct Cell {
+struct alignas(16) Cell {
   char* slot = nullptr;  // Null unless the tag is positive.
   short tag = 0;
   short rows = 1;  // That the slot holds.
   int note = 0;    // For the stage's own use.
 };
 
-// A team's shared memory for a batch on up to kMostLinks.
-template <class Team, int kMostLinks>
-struct Cells {
-  static constexpr int kSize = larger(Team::kThreads, kMostLinks);
-  static constexpr int kMostTokens = kSize / kMostLinks;
-  Cell all[kSize];
-};
-
-template <class Team>
+// Of up to kMostLinks, and of as many tokens as give about kMostCells.
+template <class Team, int kMostLinks, int kMostCells = Team::kThreads>
 struct Batch {
+  static constexpr int kMostTokens = larger(kMostCells / kMostLinks, 1);
+  static constexpr int kCells = kMostTokens * kMostLinks;
+  using Cells = Cell[kCells];
+
   Run tokens;
   Run links;
-  Cell* cells;
+  Cell* cells;  // In shared memory.
 
-  __device__ int size() const { return tokens.size() * links.size(); }
-  __device__ int token_of(u32 index) const { return tokens.begin + index / links.size(); }
-  __device__ int link_of(u32 index) const { return links.begin + index % links.size(); }
+  __device__ int index_of(int token, int link) const {
+    return (token - tokens.begin) * kMostLinks + link - links.begin;
+  }
 
   // An empty cell if the link is another job's.
   __device__ Cell at(int token, int link) const {
-    if (!links.has(link)) return {};
-    return cells[(token - tokens.begin) * links.size() + link - links.begin];
+    return links.has(link) ? cells[index_of(token, link)] : Cell{};
   }
 
   // A thread for each cell: visit(cell, token, link).
   template <class Visit>
   __device__ void for_each_cell(Visit visit) const {
-#pragma unroll 1
-    for (int index = Team::thread(); index < size(); index += Team::kThreads) {
-      visit(cells[index], token_of(index), link_of(index));
-    }
+    Team::template for_each<kCells>(end(), [&](int index) {
+      if (link_of(index) < links.end) visit(cells[index], token_of(index), link_of(index));
+    });
   }
 
   // A warp for each of the kParts of each cell that has a slot: visit(cell, token, link, part).
   template <int kParts, class Visit>
   __device__ void for_each_slot(Visit visit) const {
-    int item = Team::warp();
+    u32 item = Team::warp();
 #pragma unroll 1
-    for (int base = 0; base < size(); base += kLanes) {
-      const u32 filled = lanes_where(base + lane_id() < size() && cells[base + lane_id()].slot);
-      const int items = __popc(filled) * kParts;
+    for (int base = 0; base < end(); base += kLanes) {
+      const int own = base + lane_id();
+      const u32 filled = lanes_where(own < end() && link_of(own) < links.end && cells[own].slot);
+      const u32 items = __popc(filled) * kParts;
 #pragma unroll 1
       for (; item < items; item += Team::kWarps) {
         const int index = base + nth_lane(filled, item / kParts);
-        visit(cells[index], token_of(index), link_of(index), item % kParts);
+        visit(Cell(cells[index]), token_of(index), link_of(index), item % kParts);
       }
       item -= items;
     }
@@ -67,10 +63,16 @@ struct Batch {
 
   // The whole warp calls this. Lane k gets the token's cell whose tag is k + 1, or an empty one.
   __device__ Cell by_tag(int token) const {
-    const Cell* own = cells + (token - tokens.begin) * links.size();
+    const Cell* own = cells + index_of(token, links.begin);
     int found = kNone;
+    if constexpr (kMostLinks <= 8) {
+#pragma unroll
+      for (int link = 0; link < kMostLinks; ++link) {
+        if (link < links.size() && own[link].tag == lane_id() + 1) found = link;
+      }
+    }
 #pragma unroll 1
-    for (int base = 0; base < links.size(); base += kLanes) {
+    for (int base = 0; kMostLinks > 8 && base < links.size(); base += kLanes) {
       const int tag = base + lane_id() < links.size() ? own[base + lane_id()].tag : 0;
 #pragma unroll
       for (int k = 0; k < kTopK; ++k) {
@@ -80,4 +82,9 @@ struct Batch {
     }
     return found == kNone ? Cell{} : own[found];
   }
+
+ private:
+  __device__ int end() const { return tokens.size() * kMostLinks; }
+  __device__ int token_of(u32 index) const { return tokens.begin + index / kMostLinks; }
+  __device__ int link_of(u32 index) const { return links.begin + index % kMostLinks; }
 };

@@ -5,11 +5,13 @@
 #include "core/team.cuh"
 #include "protocol/link.cuh"
 
-// A launch has up to three teams. One of no threads is left out.
-using Senders = Team<0, given::kSenders, 1>;
-using Relays = Team<Senders::kEnd, given::kRelays, 2>;
-using Receivers = Team<Relays::kEnd, given::kReceivers, 3>;
-static_assert(Receivers::kEnd == kThreads);
+// A launch has up to four teams. One of no threads is left out. The announcers send the headers.
+using Announcers = Team<0, given::kAnnouncers, 1>;
+using Senders = Team<Announcers::kEnd, given::kSenders, 2>;
+using Relays = Team<Senders::kEnd, given::kRelays, 3>;
+using Receivers = Team<Relays::kEnd, given::kReceivers, 4>;
+// The last warp counts its block, which takes long. With no receivers it is in no team.
+static_assert(Receivers::kEnd + (Receivers::kThreads == 0) * kLanes == kThreads);
 
 // Whether this call's tokens cross the network once for each node, by way of a relay there.
 constexpr bool kForwards = given::kForwards;
@@ -45,48 +47,45 @@ struct Signature {
 };
 
 // A block's copy of what it needs of the State. Lives in shared memory.
-struct Peers {
+struct CallShared {
+  u64 number;
+  u32 signature;
   char* buffer_of[kRanks];
   int is_lost[kRanks];  // As far as this block knows.
+
+  // The whole block calls this. Its last threads load, since the first have loads of their own.
+  __device__ void load(const Endpoint& self, const Step& step, const Signature& signed_as) {
+    for_each_step<kRanks, kThreads>(kThreads - 1 - threadIdx.x, kRanks, [&](int peer) {
+      const volatile State& state = *self.state;
+      const u64 latest = state.call;
+      char* buffer = state.buffer_of[peer];
+      const int loss = state.lost[peer];
+      const u32 value = signed_as.value();
+      buffer_of[peer] = buffer;
+      is_lost[peer] = loss;
+      if (peer > 0) return;
+      number = latest + step.opens;
+      signature = value;
+    });
+  }
 };
 
 struct Call {
   const Endpoint& self;
   const Step& step;
-  Peers& peers;
+  CallShared& shared;
   int phase;
-  u32 signature;
   // The call's number comes from device memory and never from the host: that is why a graph can be
   // replayed at any point in any sequence of calls.
   u64 number;
 
-  // The whole block makes it. `begin` must follow.
-  __device__ Call(const Endpoint& self, const Step& step, Peers& peers, int phase,
-                  const Signature& signature)
-      : self(self),
-        step(step),
-        peers(peers),
-        phase(phase),
-        signature(signature.value()),
-        number(self.state->call + step.opens) {
-    for (int peer = kThreads - 1 - threadIdx.x; peer < kRanks; peer += kThreads) {
-      peers.buffer_of[peer] = self.state->buffer_of[peer];
-      peers.is_lost[peer] = static_cast<volatile int*>(self.state->lost)[peer];
-    }
-  }
-
-  // A barrier of the whole block. Then a thread with time to spare does the bookkeeping.
-  __device__ void begin() const {
+  // Follows `shared.load`, and is a barrier of the whole block.
+  __device__ static Call begin(const Endpoint& self, const Step& step, CallShared& shared, int phase) {
     Block::sync();
-    if (threadIdx.x != kThreads - 1) return;
-    if (step.opens) {
-      count_block();
-    } else if (step.closes && self.start != 0 && blockIdx.x == 0) {
-      // The host does not see the replays of other frameworks' graphs, so only the GPU can tell
-      // that a call came between a start and its wait.
-      if (state().started != self.start) report_bad_input(self, kOtherStart, 0);
-      state().started = 0;
-    }
+    const Call call{self, step, shared, phase, shared.number};
+    if (threadIdx.x == kThreads - 1 && step.opens) call.count_block();
+    if (threadIdx.x == kThreads - 1 && !step.opens && step.closes) call.end_start();
+    return call;
   }
 
   // The experts' weights have pushed these out of the L2 cache since the last call.
@@ -106,13 +105,13 @@ struct Call {
   }
   __device__ Link* link_here(int index) const { return link_in(own_buffer(), index); }
   __device__ Link* link_at(int peer, int index) const {
-    return link_in(peers.buffer_of[peer], index);
+    return link_in(shared.buffer_of[peer], index);
   }
 
   // Flags and credits are never cleared. 39 bits of its number tell this call's from those of
   // earlier ones, and one bit from a word that was never written.
   __device__ u64 stamp(u32 value) const { return number << 25 | 1 << 24 | value; }
-  __device__ u64 header_word() const { return number << 32 | signature << 1 | 1; }
+  __device__ u64 header_word() const { return number << 32 | shared.signature << 1 | 1; }
 
   // These are for token `token` of a rank that has `tokens` in this call.
   __device__ int slot_of(int token, int tokens) const {
@@ -135,6 +134,14 @@ struct Call {
     state().work[half() ^ 1] = {};
     static_cast<volatile u64&>(state().call) = number;
   }
+
+  // The host does not see the replays of other frameworks' graphs, so only the GPU can tell that a
+  // call came between a start and its wait.
+  __device__ void end_start() const {
+    if (self.start == 0 || blockIdx.x != 0) return;
+    if (state().started != self.start) report_bad_input(self, kOtherStart, 0);
+    state().started = 0;
+  }
 };
 
 // A team that is left out takes no shared memory. Each team's starts on a cache line.
@@ -152,6 +159,6 @@ struct SharedIfAny<Team, Shared, true> {
 template <class Team, class Shared, class Work>
 __device__ inline void as_team(Shared& shared, const Part& part, Work work) {
   if constexpr (Team::kThreads > 0) {
-    if (Team::has_this_thread() && part.runs()) work(shared.own);
+    if (Team::has_this_warp() && part.runs()) work(shared.own);
   }
 }

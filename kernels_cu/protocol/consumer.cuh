@@ -16,27 +16,29 @@ struct Consumer {
 
   // Comes first. Only one team of a launch `keeps_time`, for the statistics.
   __device__ void await_headers(bool keeps_time) const {
-#pragma unroll 1
-    for (int link = Team::thread(); link < ends.size(); link += Team::kThreads) {
+    Team::template for_each<Ends::kMost>(ends.size(), [&](int link) {
       const End end = ends[link];
       Wait wait{call, end};
       has_come[link] = end.here && wait.until_header();
       if (keeps_time && wait.waited_ns > 0 && blockIdx.x == 0) {
         atomicAdd(&call.statistics().wait_ns[call.phase][end.client], wait.waited_ns);
       }
-    }
+    });
     // Passes what those threads acquired on to the team.
     Team::sync();
   }
 
-  // Null if it has not come.
-  __device__ const char* header_on(int link) const {
-    return has_come[link] ? mailbox_of(ends[link].here, call.half()) : nullptr;
+  // Only for one that has come.
+  __device__ const char* header_on(int link) const { return mailbox_of(ends[link].here, call.half()); }
+
+  // 0 if it has not.
+  __device__ int header_field(int link, int index) const {
+    return has_come[link] ? ptx::load_early(reinterpret_cast<const int*>(header_on(link)) + index) : 0;
   }
 
   // amend(cell, token, link) may change a cell before the team sees it.
-  template <class Amend>
-  __device__ void open(const Batch<Team>& batch, Amend amend) const {
+  template <class Batch, class Amend>
+  __device__ void open(const Batch& batch, Amend amend) const {
     batch.for_each_cell([&](Cell& cell, int token, int link) {
       const int tokens = ends.tokens_on(link);
       Cell own{nullptr, kNoToken};
@@ -48,12 +50,14 @@ struct Consumer {
     Team::sync();
   }
 
-  __device__ void open(const Batch<Team>& batch) const {
+  template <class Batch>
+  __device__ void open(const Batch& batch) const {
     open(batch, [](Cell&, int, int) {});
   }
 
   // Gives a credit for each slot that will hold another token in this call.
-  __device__ void release(const Batch<Team>& batch, bool is_long) const {
+  template <class Batch>
+  __device__ void release(const Batch& batch, bool is_long) const {
     if (!is_long) return;
     // Orders all warps' loads before the credits.
     Team::sync();
@@ -78,15 +82,12 @@ struct Consumer {
     const int wave = token / kWaveTokens;
     const int slot = call.slot_of(token, tokens);
     if (!end.is_rdma()) {
-      if (!wait.until(&end.here->flags[call.half()][slot], call.stamp(token << kTagBits),
-                      kTagMask)) {
-        return {nullptr, kMissed};
-      }
+      u64* flag = &end.here->flags[call.half()][slot];
+      if (!wait.until({flag, call.stamp(token << kTagBits), kTagMask})) return {nullptr, kMissed};
       return filled(mailbox + Slots::offset_of(slot), wait.seen);
     }
-    if (wave > 0 && !wait.until(&end.here->wave_signals[call.half()][wave % 2], call.stamp(wave))) {
-      return {nullptr, kMissed};
-    }
+    u64* signal = &end.here->wave_signals[call.half()][wave % 2];
+    if (wave > 0 && !wait.until({signal, call.stamp(wave)})) return {nullptr, kMissed};
     char* packed = mailbox + Slots::offset_of_wave(wave);
     const u32 entry = reinterpret_cast<const u32*>(packed)[token % kWaveTokens];
     const u32 row = min(entry >> kTagBits, u32(kWaveTokens - 1) * Slots::kMostUnits);

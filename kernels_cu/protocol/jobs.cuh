@@ -12,11 +12,12 @@ constexpr bool kCountsWaves = kHasNetwork || kMasks;
 struct Job {
   Run tokens;
   int share;
-  int shares;
-  bool is_last;  // Known to be the last of its team.
+  int log2_shares;  // A power of two, since a division takes as long as a load.
+  bool is_last;     // Known to be the last of its team.
 
+  // It can be empty.
   __device__ Run share_of(int count) const {
-    return Run{0, count}.part(share, ceil_div(count, shares));
+    return Run{0, count}.part(share, (count + (1 << log2_shares) - 1) >> log2_shares);
   }
 };
 
@@ -26,8 +27,8 @@ struct Work {
   int tokens;
   bool is_long;     // Some rank's tokens take turns in the ring.
   int most_tokens;  // In one job.
-  Run shares;       // The fewest and the most, which is `end`.
-  bool has_headers;
+  int most_shares;
+  int fewest_shares = 1;
 };
 
 // No block may wait for one that has not started, which the GPU may have no room for.
@@ -37,24 +38,27 @@ enum class Dealing {
   kInOrder,  // Teams take the next job from a work counter, so the earliest is always under way.
 };
 
-// Calls headers() as job 0 if the work has any, and do_job(job) for all others. Both must hold a
-// barrier of the team. `claimed` is in shared memory.
-template <class Team, class Headers, class DoJob>
+// Calls do_job(job), which must hold a barrier of the team. `claimed` is in shared memory.
+template <class Team, class DoJob>
 __device__ inline void for_each_job(const Call& call, const Work& work, Dealing dealing,
-                                    u32* counter, u32& claimed, Headers headers, DoJob do_job) {
+                                    u32* counter, u32& claimed, DoJob do_job) {
   const Run tokens{work.part.begin, max(work.part.begin, min(work.part.end, work.tokens))};
-  const u32 first = work.has_headers && tokens.begin == 0;
   const u32 blocks = gridDim.x;
-  int batch = (u32(tokens.size()) * work.shares.begin + blocks - 1) / blocks;
-  if (work.is_long && work.part.is_endless()) batch = call.step.batch;
-  batch = clamp(batch, 1, work.most_tokens);
+  const int log2_shares = clamp(floor_log2(blocks) - ceil_log2(max(tokens.size(), 1)),
+                                ceil_log2(work.fewest_shares), ceil_log2(work.most_shares));
+  int batch = 1;
+  if (work.is_long && work.part.is_endless()) {
+    batch = call.step.batch;
+  } else if (u32(tokens.size() << log2_shares) > blocks) {
+    batch = ((tokens.size() << log2_shares) + blocks - 1) / blocks;
+  }
+  batch = min(batch, work.most_tokens);
   // No job lies in two waves.
   while (kCountsWaves && kMaxTokens > kWindow && kWaveTokens % batch != 0) --batch;
-  const u32 batches = (u32(tokens.size()) + batch - 1) / u32(batch);
-  const u32 shares = clamp((blocks - first) / max(batches, 1u), work.shares.begin, work.shares.end);
-  const u32 count = first + batches * shares;
+  const auto exists = [&](u32 number) { return (number >> log2_shares) * batch < u32(tokens.size()); };
 
   const auto have_all_started = [&] {
+#pragma unroll 1
     for (int looks = 0; looks <= ptx::kQuickLooks; ++looks) {
       if (ptx::load_relaxed_system(&call.state().call) == call.number) return true;
     }
@@ -63,25 +67,21 @@ __device__ inline void for_each_job(const Call& call, const Work& work, Dealing 
   bool is_claiming = dealing == Dealing::kInOrder;
 #pragma unroll 1
   for (u32 number = blockIdx.x;; number += blocks) {
-    is_claiming |= dealing == Dealing::kCovered && number >= count;
+    is_claiming |= dealing == Dealing::kCovered && !exists(number);
     if (is_claiming) {
       if (Team::thread() == Team::kThreads - 1) {
         const bool is_needed = dealing == Dealing::kInOrder || !have_all_started();
-        claimed = is_needed ? atomicAdd(counter, 1u) : count;
+        claimed = is_needed ? atomicAdd(counter, 1u) : tokens.size() << log2_shares;
       }
       Team::sync();
       number = claimed;
-    } else if (number != blockIdx.x && number < count) {
+    } else if (number != blockIdx.x && exists(number)) {
       Team::sync();
     }
-    if (number >= count) return;
-    if (number < first) {
-      headers();
-    } else {
-      const bool is_last = !is_claiming && number + blocks >= count;
-      const u32 index = number - first;
-      do_job(Job{tokens.part(index / shares, batch), int(index % shares), int(shares), is_last});
-    }
+    if (!exists(number)) return;
+    const bool is_last = !is_claiming && !exists(number + blocks);
+    const int share = number & ((1 << log2_shares) - 1);
+    do_job(Job{tokens.part(number >> log2_shares, batch), share, log2_shares, is_last});
   }
 }
 

@@ -29,7 +29,7 @@ __device__ inline u64 notice_from(const Call& call, int peer, u64 Notices::* wor
 
 // Later calls neither wait for this peer nor write to it.
 __device__ inline void lose(const Call& call, int peer, int reason) {
-  atomicOr(reinterpret_cast<u32*>(&call.peers.is_lost[peer]), 1u);
+  atomicOr(reinterpret_cast<u32*>(&call.shared.is_lost[peer]), 1u);
   if (atomicCAS(&call.state().lost[peer], 0, reason) != 0) return;
   // The host may look at any time, and does so in the opposite order.
   call.status().lost_in_call[peer] = call.number;

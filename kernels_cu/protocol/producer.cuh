@@ -8,6 +8,13 @@
 #include "protocol/jobs.cuh"
 #include "protocol/waits.cuh"
 
+template <class Team, class Ends>
+struct AnnouncerShared {
+  using Links = Batch<Team, Ends::kMost, 1>;
+  typename Links::Cells cells;
+  u32 claimed;
+};
+
 template <class Team, class Slots, class Ends, bool kUsesTma>
 struct Producer {
   static_assert(Ends::kOutboxes * Slots::kOutboxBytes <= kOutboxesBytes);
@@ -15,26 +22,31 @@ struct Producer {
   const Call& call;
   Ends ends;
 
-  // A warp calls write(link, header) for each link. `scratch` has a cell for each.
+  // Sends the headers, if the part is a call's first. A warp calls write(link, header) for each.
   template <class Write>
-  __device__ void announce(Cell* scratch, Write write) const {
+  __device__ void announce(const Part& part, u32* counter, AnnouncerShared<Team, Ends>& shared, Write write) const {
+    if (part.begin > 0) return;
+    const Work work{{0, max(part.end, 1)}, 1, false, 1, ends.size()};
+    const auto dealing = dealing_of_senders(call, work, kCountsWaves);
+    for_each_job<Team>(call, work, dealing, counter, shared.claimed, [&](const Job& job) {
+      const typename AnnouncerShared<Team, Ends>::Links links{job.tokens, job.share_of(ends.size()), shared.cells};
 #pragma unroll 1
-    for (int link = Team::warp(); link < ends.size(); link += Team::kWarps) {
-      const End end = ends[link];
-      if (lanes_where(lane_id() == 0 && is_open(end))) write(link, mailbox_for(end));
-    }
-    Team::sync();
-    const Batch<Team> links{{0, 1}, {0, ends.size()}, scratch};
-    links.for_each_cell([&](Cell&, int, int link) {
-      const End end = ends[link];
-      if (!is_counted(end, 0) && is_open(end)) raise_header(end);
+      for (int link = links.links.begin + Team::warp(); link < links.links.end; link += Team::kWarps) {
+        const End end = ends[link];
+        if (lanes_where(lane_id() == 0 && is_open(end))) write(link, mailbox_for(end));
+      }
+      Team::sync();
+      links.for_each_cell([&](Cell&, int, int link) {
+        const End end = ends[link];
+        if (!is_counted(end, 0) && is_open(end)) raise_header(end);
+      });
+      if constexpr (kCountsWaves) count_toward_wave(links, 0, [](int) { return 1; });
     });
-    if constexpr (kCountsWaves) count_toward_wave(links, 0, [](int) { return 1; });
   }
 
   // describe(token, link) gives a cell its tag. This gives it its slot, once that is free.
-  template <class Describe>
-  __device__ void open(const Batch<Team>& batch, Describe describe) const {
+  template <class Batch, class Describe>
+  __device__ void open(const Batch& batch, Describe describe) const {
     batch.for_each_cell([&](Cell& cell, int token, int link) {
       const int tokens = ends.tokens_on(link);
       Cell own{nullptr, kNoToken};
@@ -55,7 +67,8 @@ struct Producer {
   }
 
   // Every token raises its flag on every link, so a consumer never has to know what to expect.
-  __device__ void publish(const Batch<Team>& batch) const {
+  template <class Batch>
+  __device__ void publish(const Batch& batch) const {
     // Passes all warps' stores on to the threads that release them.
     Team::sync();
     batch.for_each_cell([&](const Cell& cell, int token, int link) {
@@ -71,7 +84,7 @@ struct Producer {
       const auto packed = [&](int link) {
         return min(tokens.end, ends.tokens_on(link)) - tokens.begin;
       };
-      count_toward_wave({{0, 1}, batch.links, batch.cells}, tokens.begin / kWaveTokens, packed);
+      count_toward_wave(Batch{{0, 1}, batch.links, batch.cells}, tokens.begin / kWaveTokens, packed);
     }
   }
 
@@ -94,8 +107,8 @@ struct Producer {
     const int wave = token / kWaveTokens;
     u64* credit = end.is_rdma() ? &end.here->wave_credits[wave % 2]
                                 : &end.here->credits[call.slot_of(token, tokens)];
-    if (!wait.until(credit, call.stamp(end.is_rdma() ? wave - 2 : token - call.step.ring)))
-      return false;
+    const int earlier = end.is_rdma() ? wave - 2 : token - call.step.ring;
+    if (!wait.until({credit, call.stamp(earlier)})) return false;
     if constexpr (kUsesTma) ptx::fence_bulk_copies();
     return true;
   }
@@ -114,8 +127,8 @@ struct Producer {
   }
 
   // Whichever team completes a link's wave sends it off. The header counts as a token of wave 0.
-  template <class Packed>
-  __device__ void count_toward_wave(const Batch<Team>& links, int wave, Packed packed) const {
+  template <class Batch, class Packed>
+  __device__ void count_toward_wave(const Batch& links, int wave, Packed packed) const {
     links.for_each_cell([&](Cell& cell, int, int link) {
       const End end = ends[link];
       const int tokens = packed(link);

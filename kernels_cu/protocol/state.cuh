@@ -25,7 +25,9 @@ struct Traffic {
 
 // What the blocks of one call share out among themselves. The call before has zeroed them.
 struct WorkCounters {
-  u32 sending;  // Jobs, as are the next two.
+  u32 announcing;  // Jobs, as are all but the last.
+  u32 sending;
+  u32 relaying_headers;
   u32 relaying;
   u32 receiving;
   u32 arrivals;  // Entries of the handle.

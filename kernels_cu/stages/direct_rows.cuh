@@ -18,8 +18,8 @@ struct DirectRows {
   char* results[kDirect ? kRanks : 1];
 
   // From all sources' headers, as each receiver's RowMap will. The whole team calls this.
-  template <class Team, class HeaderOf>
-  __device__ void build(const Targets& targets, int self, HeaderOf header_of) {
+  template <class Team, class Consumer>
+  __device__ void build(const Targets& targets, int self, const Consumer& headers) {
     struct Count {
       int before_us = 0, total = 0;
     };
@@ -27,12 +27,12 @@ struct DirectRows {
       Count count;
 #pragma unroll 8
       for (int source = 0; source < kRanks; ++source) {
-        const auto* header = reinterpret_cast<const DirectHeader*>(header_of(source));
         if (source == self) count.before_us = count.total;
-        count.total += header ? clamp(header->totals[bin], 0, kMaxTokens) : 0;
+        count.total += clamp(headers.header_field(source, sizeof(Header) / sizeof(int) + bin), 0, kMaxTokens);
       }
       return count;
     };
+#pragma unroll 1
     for (int rank = Team::warp(); rank < kRanks; rank += Team::kWarps) {
       if (lane_id() == 0) results[rank] = reinterpret_cast<char*>(targets.results[rank]);
       if (targets.layout.is_by_rank()) {
@@ -40,6 +40,7 @@ struct DirectRows {
         continue;
       }
       RunningSum rows;
+#pragma unroll 1
       for (int base = 0; base < experts_on(rank); base += kLanes) {
         const bool is_expert = base + lane_id() < experts_on(rank);
         const int expert = first_expert_of(rank) + base + lane_id();

@@ -28,6 +28,7 @@ struct Delivery {
   }
 
   __device__ bool has_a_row() const {
+#pragma unroll 1
     for (int k = 0; k < kTopK; ++k) {
       if (row(k, metadata.choices[k]) >= 0) return true;
     }
@@ -46,24 +47,58 @@ struct Labels {
     return {map, out.layout, metadata_in(cell.slot), first_expert, source, cell.tag};
   }
 
-  // The whole warp labels one token number, with a lane for each source.
-  template <class Team>
-  __device__ void label(const Batch<Team>& batch, int token) const {
-    int next = handle.is_dense(token) ? 0 : make_room(batch, token);
+  // A cell's note is the index of its arrival in the handle. For a dense token, the thread that has
+  // waited for the cell calls this.
+  __device__ void note_dense(Cell& cell, int token, int source) const {
+    cell.note = handle.dense_index(source, token);
+    if (!cell.slot) handle.arrivals()[cell.note].tag = 0;
+  }
+
+  // For any other token a whole warp calls this, with a lane for each source.
+  template <class Batch>
+  __device__ void make_room(const Batch& batch, int token) const {
+    int count = 0;
 #pragma unroll 1
-    for (int base = batch.links.begin; base < batch.links.end; base += kLanes) {
-      const int source = base + lane_id();
-      const Cell cell = batch.at(token, source);
-      const u32 kept = lanes_where(is_kept(cell, source));
-      int index = handle.dense_index(source, token);
-      if (!handle.is_dense(token)) index = next + count_below(kept, lane_id());
-      next += __popc(kept);
-      if (kept >> lane_id() & 1) {
-        label(delivery(cell, source), token, index);
-      } else if (handle.is_dense(token) && source < batch.links.end) {
-        handle.arrivals()[index].tag = 0;
-      }
+    for (int source = lane_id(); source < round_up(kRanks, kLanes); source += kLanes) {
+      count += __popc(lanes_where(is_kept(batch.at(token, source), source)));
     }
+    int next = 0;
+    if (lane_id() == 0) {
+      next = kDenseArrivals + atomicAdd(&call.work().arrivals, u32(count));
+      handle->spans[token] = {next, count};
+    }
+    next = from_lane(next, 0);
+#pragma unroll 1
+    for (int source = lane_id(); source < round_up(kRanks, kLanes); source += kLanes) {
+      const u32 kept = lanes_where(is_kept(batch.at(token, source), source));
+      if (source < kRanks) {
+        batch.cells[batch.index_of(token, source)].note = kept >> lane_id() & 1 ? next + count_below(kept, lane_id()) : kNone;
+      }
+      next += __popc(kept);
+    }
+  }
+
+  // The whole warp calls this. Lane k has the token's choice number k, and the row for that.
+  __device__ void label(const Delivery& delivery, int token, int index, const Choice& choice, int row) const {
+    const int k = lane_id();
+    const bool by_rank = out.layout.is_by_rank();
+    const short rows = __popc(lanes_where(row != kNone));
+    const short tag = lanes_where(row >= 0) ? delivery.tag : 0;
+    const int only_row = by_rank ? from_lane(row, 0) : kNone;
+    if (k >= kTopK || !in_range(index, handle.most_arrivals)) return;
+    Arrival& arrival = handle.arrivals()[index];
+    arrival.terms[k] = {row, choice.weight};
+    if (k == 0) {
+      arrival.source = delivery.source;
+      arrival.tag = tag;
+      arrival.rows = rows;
+    }
+    if (row >= 0) out.source[row] = delivery.source * kMaxTokens + token;
+    if (row >= 0 && !by_rank) out.topk_weights[row] = choice.weight;
+    if (only_row < 0) return;
+    const bool is_here = delivery.expert_row(choice) != kNone;
+    out.topk_idx[i64(only_row) * kTopK + k] = is_here ? choice.expert() - delivery.first_expert : kNone;
+    out.topk_weights[i64(only_row) * kTopK + k] = is_here ? choice.weight : 0.0f;
   }
 
  private:
@@ -71,56 +106,5 @@ struct Labels {
   __device__ bool is_kept(const Cell& cell, int source) const {
     if (!cell.slot) return false;
     return map.rows_needed(out.layout) <= out.layout.capacity || delivery(cell, source).has_a_row();
-  }
-
-  // Returns the index of the token's first arrival.
-  template <class Team>
-  __device__ int make_room(const Batch<Team>& batch, int token) const {
-    int count = 0;
-#pragma unroll 1
-    for (int base = 0; base < kRanks; base += kLanes) {
-      count += __popc(lanes_where(is_kept(batch.at(token, base + lane_id()), base + lane_id())));
-    }
-    int first = 0;
-    if (lane_id() == 0) {
-      first = kDenseArrivals + atomicAdd(&call.work().arrivals, u32(count));
-      handle->spans[token] = {first, count};
-    }
-    return from_lane(first, 0);
-  }
-
-  __device__ void label(const Delivery& delivery, int token, int index) const {
-    if (index >= handle.most_arrivals) return;
-    Arrival& arrival = handle.arrivals()[index];
-    const bool by_rank = out.layout.is_by_rank();
-    const int only_row = by_rank ? delivery.row(0, {}) : kNone;
-    short rows = 0;
-    // A few at a time, since a load cannot pass the stores before it.
-    constexpr int kInFlight = kTopK < 8 ? kTopK : 8;
-#pragma unroll 1
-    for (int base = 0; base < kTopK; base += kInFlight) {
-      Choice choices[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        choices[i] = delivery.metadata.choices[min(base + i, kTopK - 1)];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int k = base + i;
-        if (k >= kTopK) break;
-        const int row = !by_rank ? delivery.row(k, choices[i]) : k == 0 ? only_row : kNone;
-        arrival.terms[k] = {row, choices[i].weight};
-        rows += row != kNone;
-        if (row >= 0) out.source[row] = delivery.source * kMaxTokens + token;
-        if (row >= 0 && !by_rank) out.topk_weights[row] = choices[i].weight;
-        if (only_row < 0) continue;
-        const bool is_here = delivery.expert_row(choices[i]) != kNone;
-        out.topk_idx[i64(only_row) * kTopK + k] =
-            is_here ? choices[i].expert() - delivery.first_expert : kNone;
-        out.topk_weights[i64(only_row) * kTopK + k] = is_here ? choices[i].weight : 0.0f;
-      }
-    }
-    arrival.source = delivery.source;
-    arrival.tag = delivery.tag;
-    arrival.rows = rows;
   }
 };

@@ -50,12 +50,28 @@ __device__ inline void record_count(const Endpoint& self, const Ids& ids, const 
   handle->summary.rows_of_x = ids.rows;
 }
 
-// What a send knows of its tokens, from either source.
+// What a send knows of its tokens, from either source. The whole block makes it ready.
 struct Numbering {
   const Routing& routing;
   const Handle& handle;
   Tally& tally;
   bool is_in_handle;
+
+  // Before the previous kernel has ended.
+  __device__ void prepare() const {
+    if (is_in_handle) return;
+    Block::prefetch_share(routing.ids.data, routing.ids.rows, routing.ids.row_bytes());
+    Block::prefetch_share(routing.weights, routing.ids.rows, kTopK * sizeof(float));
+    tally.clear<Block>();
+  }
+
+  // A barrier must follow.
+  __device__ void mark(const Endpoint& self) const {
+    if (is_in_handle) return;
+    tally.mark<Block>(routing.ids, routing.ids.all(), [&](int, i64 id) {
+      if (blockIdx.x == 0) report_bad_input(self, kBadExpert, id);
+    });
+  }
 
   __device__ int num_tokens() const {
     return is_in_handle ? clamp(handle->summary.num_tokens, 0, routing.ids.rows)

@@ -11,10 +11,11 @@
 template <class Team>
 struct ReceiveTokens {
   using Copy = RowCopy<Team, kPayloadBytes>;
+  using Incoming = Batch<Team, kRanks>;
 
   struct Shared {
     typename Copy::Shared copy;
-    Cells<Team, kRanks> cells;
+    typename Incoming::Cells cells;
     RowMap map;
     u32 claimed;
     u32 voids;  // Whether this team has to look for sources that were lost midway.
@@ -37,20 +38,22 @@ struct ReceiveTokens {
     RowMap& map = shared_.map;
     if (Team::thread() == 0) shared_.voids = 0;
     consumer_.await_headers(true);
-    map.template build<Team>(out_.layout, local_experts,
-                             [&](int source) { return consumer_.header_on(source); });
+    map.template build<Team>(out_.layout, local_experts, consumer_);
+
+    const int longest = largest_of(map.tokens_from);
+    const int most_shares = longest <= kDenseTokens ? kRanks : 1;
+    const Work work{part, longest, Call::is_long(longest), Incoming::kMostTokens, most_shares};
+    bool has_had_a_job = false;
+    for_each_job<Team>(call_, work, dealing_of_receivers(work), &call_.work().receiving, shared_.claimed, [&](const Job& job) {
+      receive(job, work.is_long);
+      has_had_a_job = true;
+    });
+    // The map needs a barrier, and a job has one.
+    if (!has_had_a_job) Team::sync();
     if (part.end == 0) {
       if (Team::thread() == 0) labels_.handle->summary.rows_needed = map.rows_needed(out_.layout);
       return;
     }
-
-    const int longest = largest_of(map.tokens_from, kRanks);
-    const int most_shares = longest <= kDenseTokens ? kRanks : 1;
-    const Work work{
-        part, longest, Call::is_long(longest), shared_.cells.kMostTokens, {1, most_shares}, false};
-    for_each_job<Team>(
-        call_, work, dealing_of_receivers(work), &call_.work().receiving, shared_.claimed, [] {},
-        [&](const Job& job) { receive(job, work.is_long); });
     ptx::admit_next_kernel();
 
     if (part.begin == 0) {
@@ -68,28 +71,28 @@ struct ReceiveTokens {
 
  private:
   __device__ void receive(const Job& job, bool is_long) {
-    const Batch<Team> batch{job.tokens, job.share_of(kRanks), shared_.cells.all};
-    consumer_.open(batch, [&](const Cell& cell, int, int source) {
+    const Incoming batch{job.tokens, job.share_of(kRanks), shared_.cells};
+    consumer_.open(batch, [&](Cell& cell, int token, int source) {
+      if (Handle::is_dense(token)) labels_.note_dense(cell, token, source);
       if (cell.tag != kMissed) return;
       atomicExch(&call_.state().missed_in[source], call_.number);
       atomicOr(&shared_.voids, 1u);
     });
     // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
     if (job.is_last) ptx::admit_next_kernel();
-    // From the far end of the team, where warps have the fewest rows to move.
-    for (int token = job.tokens.end - Team::kWarps + Team::warp(); token >= job.tokens.begin;
-         token -= Team::kWarps) {
-      labels_.label(batch, token);
+    if (!Handle::is_dense(job.tokens.end - 1)) {
+      const int first = max(job.tokens.begin, kDenseTokens);
+#pragma unroll 1
+      for (int token = first + Team::warp(); token < job.tokens.end; token += Team::kWarps) {
+        labels_.make_room(batch, token);
+      }
+      Team::sync();
     }
-    if (!kDirect || kScalesInSlot || !out_.layout.is_by_rank()) {
-      batch.template for_each_slot<Copy::kChunks>(
-          [&](const Cell& cell, int, int source, int chunk) {
-            place(cell, source, chunk);
-            // A few rows are not worth the time.
-            if (!kDirect && job.shares == 1)
-              discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
-          });
-    }
+    batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int token, int source, int chunk) {
+      place(cell, token, source, chunk);
+      // A few rows are not worth the time.
+      if (!kDirect && job.log2_shares == 0) discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
+    });
     consumer_.release(batch, is_long);
   }
 
@@ -98,15 +101,18 @@ struct ReceiveTokens {
   }
 
   // Lane k fills the row of the token's choice number k.
-  __device__ void place(const Cell& cell, int source, int chunk) {
-    if constexpr (!kDirect) copy_.start(cell.slot, chunk, true);
-    ScaleCopy scales;
-    if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
+  __device__ void place(const Cell& cell, int token, int source, int chunk) {
     const int k = lane_id();
     const Delivery delivery = labels_.delivery(cell, source);
-    int row = k < kTopK ? max(delivery.row(k, delivery.metadata.choices[k]), kNone) : kNone;
-    if constexpr (!kDirect) copy_.finish(payload_of(row), chunk, true);
+    const Choice choice = delivery.metadata.choices[min(k, kTopK - 1)];
+    ScaleCopy scales;
+    if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
+    if constexpr (!kDirect) copy_.start(cell.slot, chunk, true);
+    const int wanted_row = k < kTopK ? delivery.row(k, choice) : kNone;
+    int row = max(wanted_row, kNone);
+    if (chunk == 0) labels_.label(delivery, token, cell.note, choice, wanted_row);
     if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
+    if constexpr (!kDirect) copy_.finish(payload_of(row), chunk, true);
 
     if constexpr (kDirect) {
       const u32 rows = lanes_where(row != kNone);
@@ -130,18 +136,18 @@ struct ReceiveTokens {
     if (lane_id() == 0 && needed > out_.layout.capacity) {
       call_.status().rows_needed = max(+call_.status().rows_needed, needed);
     }
-    for (int source = lane_id(); source < kRanks; source += kLanes) {
+    for_each_lane<kRanks>(kRanks, [&](int source) {
       const int count = map.first_arrival[source + 1] - map.first_arrival[source];
       atomicAdd(&call_.statistics().tokens_from[source], u64(count));
       if (out_.source_counts) out_.source_counts[source] = count;
       handle->tokens_from[source] = map.tokens_from[source];
       handle->first_arrival[source] = map.first_arrival[source];
-    }
+    });
     write_counts(out_, map, local_experts);
-    for (int expert = lane_id(); expert < local_experts; expert += kLanes) {
+    for_each_lane<kMostLocalExperts>(local_experts, [&](int expert) {
       atomicAdd(&call_.statistics().tokens_for[expert],
                 u64(map.end_of(expert) - map.begin_of(expert)));
-    }
+    });
   }
 
   // With masks the result has to be right, so the last team does this, when no other writes a row.

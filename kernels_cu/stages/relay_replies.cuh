@@ -7,9 +7,13 @@
 
 template <class Team>
 struct RelayReplies {
+  using Incoming = Batch<Team, kRanksPerNode>;
+  using Outgoing = Batch<Team, 1>;
+
   struct Shared {
-    Cells<Team, MemberEnds::kMost> incoming;
-    Cells<Team, ClientEnds::kMost> outgoing;
+    typename Incoming::Cells incoming;
+    typename Outgoing::Cells outgoing;
+    AnnouncerShared<Team, ClientEnds> announcer;
     int tokens_from[ClientEnds::kMost];
     u32 claimed;
     bool has_come[MemberEnds::kMost];
@@ -20,26 +24,22 @@ struct RelayReplies {
     const Consumer<Team, ReplySlots, MemberEnds, false> members{
         call, {clients.ends}, shared.has_come};
     const int num_clients = clients.ends.size();
-    for (int link = Team::thread(); link < num_clients; link += Team::kThreads) {
+    Team::template for_each<ClientEnds::kMost>(num_clients, [&](int link) {
       const int client = client_at(call.self.rank, link);
       shared.tokens_from[link] = client < kRanks ? counts.of_rank[client] : 0;
-    }
+    });
     // So a relay's header also says that all ranks of its node have begun this call.
     members.await_headers(false);
+    clients.announce(call.step.relayed, &call.work().relaying_headers, shared.announcer, [](int, char*) {});
 
     const int longest = largest_of(shared.tokens_from, num_clients);
-    const int most_tokens =
-        min(shared.outgoing.kSize, shared.incoming.kSize / members.ends.members());
-    const Work work{call.step.relayed,          longest, Call::is_long(longest), most_tokens,
-                    {num_clients, num_clients}, true};
-    for_each_job<Team>(
-        call, work, dealing_of_senders(call, work, true), &call.work().relaying, shared.claimed,
-        [&] { clients.announce(shared.outgoing.all, [](int, char*) {}); },
-        [&](const Job& job) {
+    const Work work{call.step.relayed, longest, Call::is_long(longest), Incoming::kMostTokens, num_clients, num_clients};
+    const auto dealing = dealing_of_senders(call, work, true);
+    for_each_job<Team>(call, work, dealing, &call.work().relaying, shared.claimed, [&](const Job& job) {
           const int client = job.share;
-          const Batch<Team> incoming{job.tokens, members.ends.links_for(client),
-                                     shared.incoming.all};
-          const Batch<Team> outgoing{job.tokens, {client, client + 1}, shared.outgoing.all};
+          if (client >= num_clients) return Team::sync();
+          const Incoming incoming{job.tokens, members.ends.links_for(client), shared.incoming};
+          const Outgoing outgoing{job.tokens, {client, client + 1}, shared.outgoing};
           members.open(incoming);
           clients.open(outgoing,
                        [&](int token, int) { return Cell{nullptr, first_tag(incoming, token)}; });
@@ -55,8 +55,9 @@ struct RelayReplies {
   }
 
  private:
-  __device__ static short first_tag(const Batch<Team>& replies, int token) {
+  __device__ static short first_tag(const Incoming& replies, int token) {
     short first = 0;
+#pragma unroll 1
     for (int link = replies.links.begin; link < replies.links.end; ++link) {
       const short tag = replies.at(token, link).tag;
       if (tag > 0 && (first == 0 || tag < first)) first = tag;

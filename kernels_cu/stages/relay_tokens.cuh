@@ -11,11 +11,14 @@
 template <class Team>
 struct RelayTokens {
   using Copy = RowCopy<Team, kFilledSlotBytes>;
+  using Incoming = Batch<Team, 1>;
+  using Outgoing = Batch<Team, kRanksPerNode>;
 
   struct Shared {
     typename Copy::Shared copy;
-    Cells<Team, 1> incoming;
-    Cells<Team, MemberEnds::kMost> outgoing;
+    typename Incoming::Cells incoming;
+    typename Outgoing::Cells outgoing;
+    AnnouncerShared<Team, MemberEnds> announcer;
     int tokens_from[ClientEnds::kMost];
     u32 claimed;
     bool has_come[ClientEnds::kMost];
@@ -31,31 +34,29 @@ struct RelayTokens {
   __device__ void run() {
     const int clients = clients_.ends.size();
     clients_.await_headers(false);
-    for (int client = Team::thread(); client < clients; client += Team::kThreads) {
-      const auto* header = reinterpret_cast<const Header*>(clients_.header_on(client));
-      shared_.tokens_from[client] = header ? clamp(header->num_tokens, 0, kMaxTokens) : 0;
-    }
+    Team::template for_each<ClientEnds::kMost>(clients, [&](int client) {
+      shared_.tokens_from[client] = clamp(clients_.header_field(client, 0), 0, kMaxTokens);
+    });
     Team::sync();
+    forward_headers();
     const int longest = largest_of(shared_.tokens_from, clients);
-    const int most_tokens =
-        min(shared_.incoming.kSize, shared_.outgoing.kSize / members_.ends.members());
-    const Work work{call_.step.relayed, longest, Call::is_long(longest), most_tokens,
-                    {clients, clients}, true};
-    for_each_job<Team>(
-        call_, work, dealing_of_senders(call_, work, true), &call_.work().relaying, shared_.claimed,
-        [&] { forward_headers(); }, [&](const Job& job) { forward(job, work.is_long); });
+    const Work work{call_.step.relayed, longest, Call::is_long(longest), Outgoing::kMostTokens, clients, clients};
+    const auto dealing = dealing_of_senders(call_, work, true);
+    for_each_job<Team>(call_, work, dealing, &call_.work().relaying, shared_.claimed, [&](const Job& job) {
+      if (job.share >= clients) return Team::sync();
+      forward(job, work.is_long);
+    });
   }
 
  private:
   __device__ void forward_headers() const {
     const int members = members_.ends.members();
     // A client whose header has not come is lost, and so its links are left out.
-    members_.announce(shared_.outgoing.all, [&](int link, char* mailbox) {
+    members_.announce(call_.step.relayed, &call_.work().relaying_headers, shared_.announcer, [&](int link, char* mailbox) {
       const auto* headers = reinterpret_cast<const Header*>(clients_.header_on(link / members));
       const auto* from = reinterpret_cast<const int*>(&headers[link % members]);
-      for (int i = lane_id(); i < sizeof(Header) / sizeof(int); i += kLanes) {
-        reinterpret_cast<int*>(mailbox)[i] = from[i];
-      }
+      constexpr int kFields = sizeof(Header) / sizeof(int);
+      for_each_lane<kFields>(kFields, [&](int i) { reinterpret_cast<int*>(mailbox)[i] = from[i]; });
     });
   }
 
@@ -68,8 +69,8 @@ struct RelayTokens {
 
   __device__ void forward(const Job& job, bool is_long) {
     const int client = job.share;
-    const Batch<Team> incoming{job.tokens, {client, client + 1}, shared_.incoming.all};
-    const Batch<Team> outgoing{job.tokens, members_.ends.links_for(client), shared_.outgoing.all};
+    const Incoming incoming{job.tokens, {client, client + 1}, shared_.incoming};
+    const Outgoing outgoing{job.tokens, members_.ends.links_for(client), shared_.outgoing};
     clients_.open(incoming);
     members_.open(outgoing, [&](int token, int link) {
       char* slot = incoming.at(token, client).slot;

@@ -31,11 +31,6 @@ struct ExpertOutputs {
   }
 };
 
-// Lane k gets the term for choice k.
-__device__ inline Term term_of(const Handle& handle, const Cell& cell) {
-  return lane_id() < kTopK ? handle.arrivals()[cell.note].terms[lane_id()] : Term{kNone, 0.0f};
-}
-
 // Rows go home as they are: the rank layout's one for each token, or one for each expert.
 template <class Team>
 struct CopyRows {
@@ -47,10 +42,10 @@ struct CopyRows {
 
   __device__ CopyRows(Shared& shared) : copy(shared) {}
 
-  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs,
+  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs,
                        int self) {
-    batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
-      const int row = term_of(handle, cell).row;
+    replies.batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
+      const int row = replies.term_of(cell).row;
       u32 terms = lanes_where(row != kNone);
 #pragma unroll 1
       for (int index = 0; terms && (kSharesMailboxes || index < cell.rows);
@@ -77,15 +72,16 @@ struct SumRows {
 
   __device__ SumRows(Shared&) {}
 
-  __device__ void fill(const Batch<Team>& batch, const Handle& handle, const ExpertOutputs& outputs,
+  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs,
                        int) {
     // Registers hold only a piece of a few rows, so all the rest is asked for at once.
-    batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
-      if (const char* row = outputs.row(term_of(handle, cell).row))
-        ptx::prefetch_bulk(row, kRowBytes, true);
-    });
-    batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {
-      const Term term = term_of(handle, cell);
+    if (replies.batch.links.size() > 1) {
+      replies.batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
+        if (const char* row = outputs.row(replies.term_of(cell).row)) ptx::prefetch_bulk(row, kRowBytes, true);
+      });
+    }
+    replies.batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {
+      const Term term = replies.term_of(cell);
       Sum sum(piece);
       sum.template add<true>(outputs.row(term.row), outputs.is_weighted ? term.weight : 1.0f);
       sum.template store<false>(cell.slot);

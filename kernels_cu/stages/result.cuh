@@ -64,11 +64,14 @@ struct ScaleCopy {
   __device__ void start(const char* scales) { load(scales_ = scales, 0); }
 
   __device__ void finish(const Result& out, int row) {
+    const ScaleRow own(out, row);
 #pragma unroll 1
     for (int base = 0; base < kScaleWords; base += kInFlight * kLanes) {
       if (base > 0) load(scales_, base);
+#pragma unroll 1
       for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
-        const ScaleRow to(out, from_lane(row, first_lane(lanes)));
+        ScaleRow to = own;
+        to.first = from_lane(own.first, first_lane(lanes));
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
           const int word = base + i * kLanes + lane_id();
@@ -137,7 +140,7 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
 // The whole warp calls this.
 __device__ inline void zero_row(const Result& out, int row) {
   store_zeros<kPayloadBytes>(out.x + i64(row) * kPayloadBytes);
-  for (int word = lane_id(); word < kScaleWords; word += kLanes) ScaleRow(out, row)[word] = 0;
+  for_each_lane<kScaleWords>(kScaleWords, [&](int word) { ScaleRow(out, row)[word] = 0; });
 }
 
 // All blocks' teams zero every row that holds no token.

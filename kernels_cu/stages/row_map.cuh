@@ -5,7 +5,7 @@
 #include "stages/message.cuh"
 #include "stages/row_layout.cuh"
 
-// Lives in shared memory; the whole team calls build.
+// Lives in shared memory.
 struct RowMap {
   // Source s fills rows [first_row[s][e], first_row[s + 1][e]) of local expert e.
   int first_row[kRanks + 1][kMostLocalExperts];
@@ -14,26 +14,29 @@ struct RowMap {
   int tokens_from[kRanks];
   int end_row;  // After the last expert and its padding.
 
-  // header_of(source) is null for a source that sent nothing.
-  template <class Team, class HeaderOf>
-  __device__ void build(const RowLayout& layout, int local_experts, HeaderOf header_of) {
-    constexpr int kFields = sizeof(Header) / sizeof(int);
-#pragma unroll 2
-    for (int number = Team::thread(); number < kRanks * kFields; number += Team::kThreads) {
-      const int source = number / kFields;
-      const int field = number % kFields;
-      const int expert = field - (kFields - kMostLocalExperts);
-      const auto* header = reinterpret_cast<const int*>(header_of(source));
-      int& entry = expert >= 0  ? first_row[source][expert]
-                   : field == 0 ? tokens_from[source]
-                                : first_arrival[source];
-      // Counts come from a peer, so they are clamped.
-      entry = header && expert < local_experts ? clamp(header[field], 0, kMaxTokens) : 0;
-    }
+  // The whole team calls this. `tokens_from` is then ready, and the rest after its next barrier.
+  template <class Team, class Consumer>
+  __device__ void build(const RowLayout& layout, int local_experts, const Consumer& consumer) {
+    constexpr int kFields = sizeof(Header) / sizeof(int), kAll = kRanks * kFields;
+    constexpr int kInFlight = smaller(4, ceil_div(kAll, Team::kThreads));
+    for_each_step<kAll, kInFlight * Team::kThreads>(Team::thread(), kAll, [&](u32 first) {
+      int loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 number = min(first + i * Team::kThreads, kAll - 1u);
+        loaded[i] = consumer.header_field(number / kFields, number % kFields);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 number = first + i * Team::kThreads;
+        if (number < kAll) keep(number / kFields, number % kFields, loaded[i], local_experts);
+      }
+    });
     Team::sync();
-    if (Team::warp() == 0) place_experts(layout, local_experts);
-    if (Team::warp() == Team::kWarps - 1) number_arrivals();
-    Team::sync();
+    // The first warps have flags to wait for meanwhile.
+    const int from_last = Team::kWarps - 1 - Team::warp();
+    if (from_last == 0) place_experts(layout, local_experts);
+    if (from_last == 1 % Team::kWarps) number_arrivals();
   }
 
   __device__ int num_arrivals() const { return first_arrival[kRanks]; }
@@ -62,6 +65,13 @@ struct RowMap {
   }
 
  private:
+  // Counts come from a peer, so they are clamped.
+  __device__ void keep(int source, int field, int count, int local_experts) {
+    const int expert = field - Header::kFirstExpertField;
+    int& entry = expert >= 0 ? first_row[source][expert] : field == 0 ? tokens_from[source] : first_arrival[source];
+    entry = expert < local_experts ? clamp(count, 0, kMaxTokens) : 0;
+  }
+
   // These two replace the counts by their prefix sums.
   __device__ void place_experts(const RowLayout& layout, int local_experts) {
     RunningSum rows;
@@ -70,10 +80,12 @@ struct RowMap {
       const int expert = base + lane_id();
       int tokens = 0;
       if (expert < kMostLocalExperts) {
+#pragma unroll 8
         for (int source = 0; source < kRanks; ++source) tokens += first_row[source][expert];
       }
       int row = rows.add(expert < local_experts ? layout.span_of(tokens) : 0);
       if (expert >= kMostLocalExperts) continue;
+#pragma unroll 8
       for (int source = 0; source < kRanks; ++source) {
         const int count = first_row[source][expert];
         first_row[source][expert] = row;
@@ -86,6 +98,7 @@ struct RowMap {
 
   __device__ void number_arrivals() {
     RunningSum arrivals;
+#pragma unroll 1
     for (int base = 0; base < kRanks; base += kLanes) {
       const int source = base + lane_id();
       const int first = arrivals.add(source < kRanks ? first_arrival[source] : 0);

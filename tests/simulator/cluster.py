@@ -17,16 +17,16 @@ from cupy_ep.plan.formats import Options, result_arrays
 from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.state import host_structs, initial_state, restarted_state
 from cupy_ep.plan.steps import WHOLE_CALL
-from cupy_ep.plan.tuning import SumTuning, Tuning
+from cupy_ep.plan.tuning import SumTuning, TeamWarps, Tuning
 from tests import compare, samples
 
 from .machine import Machine, SimulationError, address, bound, describe, garbage
 
 # Few threads and short chunks, so that small shapes go round every loop.
 TMA = Tuning(
-    lone_team=64,
-    paired_team=64,
-    network_team=32,
+    dispatch_warps=TeamWarps(2, 2, 2, 2),
+    combine_warps=TeamWarps(2, 2, 2, 2),
+    network_warps=1,
     stage_bytes=256,
     number_above=8,
     ring_bytes=6000,
@@ -34,7 +34,7 @@ TMA = Tuning(
     send_sum=SumTuning(1, 2),
     home_sum=SumTuning(1, 3),
 )
-VECTORS = TMA._replace(stage_bytes=0, number_above=1000, paired_team=32, network_team=64)
+VECTORS = TMA._replace(stage_bytes=0, number_above=1000, dispatch_warps=TeamWarps(1, 3, 1, 1), network_warps=2)
 
 
 def with_window(config, num_ranks, window):

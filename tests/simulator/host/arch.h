@@ -10,6 +10,8 @@ inline void store_release_system(u64* address, u64 value) { sim::signal(address,
 inline u64 load_relaxed_system(const u64* address) { return sim::peek(address); }
 inline u32 add_acquire_release(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 
+inline u32 warp_in_block() { return threadIdx.x / kLanes; }
+
 template <int kBarrier, int kCount>
 inline void sync_named_barrier() {
   sim::meet_at_barrier(kBarrier, kCount);
@@ -34,6 +36,8 @@ inline void store(Vector* address, const Vector& value) {
   sim::step();
   *address = value;
 }
+
+inline int load_early(const int* address) { return *address; }
 
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 

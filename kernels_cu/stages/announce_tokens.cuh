@@ -1,0 +1,43 @@
+// Dispatch's headers: each rank learns how many tokens will come to each of its experts.
+#pragma once
+
+#include "protocol/ends.cuh"
+#include "protocol/producer.cuh"
+#include "stages/message.cuh"
+#include "stages/numbering.cuh"
+
+// The whole warp calls this.
+__device__ inline void write_header(Header& header, int rank, const Numbering& numbering, int tokens) {
+  for_each_lane<kMostLocalExperts>(experts_on(rank), [&](int expert) {
+    header.tokens_per_expert[expert] = numbering.total(first_expert_of(rank) + expert);
+  });
+  const int slots = numbering.total(bin_of_rank(rank));
+  if (lane_id() != 0) return;
+  header.num_tokens = tokens;
+  header.num_slots = slots;
+}
+
+// `repeated` is the origin of the routing, if that comes from a handle.
+template <class Team>
+__device__ inline void announce_tokens(const Call& call, AnnouncerShared<Team, HomeEnds>& shared, const Numbering& numbering, const u32* repeated) {
+  const Producer<Team, TokenSlots, HomeEnds, false> producer{call, {call, numbering.num_tokens()}};
+  producer.announce(call.step.sent, &call.work().announcing, shared, [&](int link, char* mailbox) {
+    const End end = producer.ends[link];
+    const Run ranks = kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
+#pragma unroll 1
+    for (int rank = ranks.begin; rank < ranks.end; ++rank) {
+      write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank, numbering, producer.ends.tokens);
+    }
+#pragma unroll 4
+    for (int bin = lane_id(); kDirect && bin < kBins; bin += kLanes) {
+      reinterpret_cast<DirectHeader*>(mailbox)->totals[bin] = numbering.total(bin);
+    }
+  });
+
+  if (call.step.sent.begin > 0 || Team::spare_thread() != 0) return;
+  if (!numbering.is_in_handle) record_count(call.self, numbering.routing.ids, numbering.handle);
+  Summary& summary = numbering.handle->summary;
+  summary.call = call.number;
+  summary.origin = repeated ? *repeated : call.number;
+  summary.resets = call.state().resets;
+}
