@@ -39,7 +39,7 @@ class LocalCluster:
     Args:
         schedule: "lockstep" runs the ranks in turn on one stream, each with the whole GPU.
             "concurrent" runs them side by side, each on a stream and a share of the SMs. Up to
-                eight then pass a call that is longer than the window in one launch each.
+            eight then pass a call that is longer than the window in one launch each.
 
     Attributes:
         buffers: Each rank's `Buffer`.

@@ -159,7 +159,6 @@ def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: i
         "kRelays": teams.relays,
         "kReceivers": teams.receivers,
         "kForwards": teams.relays > 0,
-        "kBlocksPerSm": builds.tuning.blocks_per_sm,
         "kSharedBytes": _CELL_BYTES * cells + small_parts + more_bytes,
     }
     links_nvshmem = builds.nvshmem and geometry.nodes.has_network

@@ -11,7 +11,7 @@ class Path(NamedTuple):
     Attributes:
         name: "staged" or "direct" on one node, "flat" or "forwarded" on several.
         reason: Why, as a phrase for people to read.
-        fetched: Whether the receivers read this rank's rows from its memory, as in a direct combine.
+        fetched: Whether receivers read this rank's rows from its memory, as in a direct combine.
         exact: Whether a combine brings a row home for each expert, and not one for each rank.
     """
 

@@ -30,10 +30,9 @@ class TeamWarps(NamedTuple):
 class Tuning(NamedTuple):
     """A kernel has at most one block for each SM that it may use."""
 
-    dispatch_warps: TeamWarps = TeamWarps(15, 16, 8, 8)
+    dispatch_warps: TeamWarps = TeamWarps(16, 16, 9, 8)
     combine_warps: TeamWarps = TeamWarps(14, 16, 8, 7)
     network_warps: int = 4  # Of each team, in a buffer that has RDMA peers.
-    blocks_per_sm: int = 1
     # Each warp's shared memory for the TMA, at most. With 0, rows go through registers.
     stage_bytes: int = 7168
     # With more tokens than this, a dispatch numbers them in kernels of their own.

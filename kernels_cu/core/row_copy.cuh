@@ -10,8 +10,9 @@
 // Through the warp's registers.
 template <int kBytes>
 struct VectorCopy {
-  static constexpr int kChunkBytes = Piece<kBytes, 4>::kPieceBytes;
-  static constexpr int kChunks = Piece<kBytes, 4>::kPerRow;
+  static constexpr int kUnits = 7;  // Rows of 7168 bytes, or twice that, are then whole chunks.
+  static constexpr int kChunkBytes = Piece<kBytes, kUnits>::kPieceBytes;
+  static constexpr int kChunks = Piece<kBytes, kUnits>::kPerRow;
   static constexpr bool kUsesTma = false;
   struct Shared {};
 
@@ -25,7 +26,7 @@ struct VectorCopy {
   __device__ void precede_exit() {}
 
  private:
-  Piece<kBytes, 4> piece_;
+  Piece<kBytes, kUnits> piece_;
 };
 
 // Through a stage in shared memory, by the TMA: a whole row is a few instructions, and far more
@@ -42,8 +43,7 @@ struct TmaCopy {
     u64 barriers[round_up(larger(Team::kWarps, 1), kCacheLineBytes / sizeof(u64))];
   };
 
-  __device__ TmaCopy(Shared& shared)
-{
+  __device__ TmaCopy(Shared& shared) {
     const int warp = Team::warp();
     stage_ = shared.stages[warp];
     barrier_ = &shared.barriers[warp];

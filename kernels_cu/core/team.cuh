@@ -31,18 +31,17 @@ struct Team {
   __device__ static int spare_warp() { return grid_warps() - 1 - warp() * gridDim.x - blockIdx.x; }
   __device__ static int spare_thread() { return spare_warp() * kLanes + lane_id(); }
 
-  // Asks the L2 cache for the start of a range, if there is an array: a line for each thread. This
-  // reads nothing, so it may precede await_previous_kernel.
-  __device__ static void prefetch(const void* array, i64 from_byte, i64 to_byte) {
-    const i64 byte = from_byte + thread() * kCacheLineBytes;
-    if (array && byte < to_byte) ptx::prefetch(static_cast<const char*>(array) + byte);
+  // This team in all blocks asks the L2 cache for the start of an array, if there is one: a line
+  // for each thread. This reads nothing, so it may precede await_previous_kernel.
+  __device__ static void prefetch(const void* array, i64 bytes) {
+    const u32 byte = (thread() * gridDim.x + blockIdx.x) * kCacheLineBytes;
+    if (array && byte < bytes) ptx::prefetch(static_cast<const char*>(array) + byte);
   }
 
-  // The same for this block's share of an array's rows.
-  __device__ static void prefetch_share(const void* array, int rows, i64 row_bytes) {
-    const Run run = Run{0, rows}.part_of_block();
-    prefetch(array, run.begin * row_bytes, run.end * row_bytes);
-  }
+  // Its last warps, for work beside that of the first.
+  template <int kOtherBarrier>
+  using UpperHalf =
+      Team<kFirstThread + kWarps / 2 * kLanes, (kWarps - kWarps / 2) * kLanes, kOtherBarrier>;
 };
 
 using Block = Team<0, kThreads, 0>;

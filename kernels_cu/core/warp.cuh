@@ -126,7 +126,9 @@ struct Run {
     return {min(begin + index * length, end), min(begin + (index + 1) * length, end)};
   }
 
-  __device__ Run part_of_block() const { return part(blockIdx.x, (size() + gridDim.x - 1) / gridDim.x); }
+  __device__ Run part_of_block() const {
+    return part(blockIdx.x, (size() + gridDim.x - 1) / gridDim.x);
+  }
 };
 
 // The whole warp calls this, with numbers that are not negative.

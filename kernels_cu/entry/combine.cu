@@ -105,7 +105,7 @@ __device__ bool runs_now(const Params& p, int tokens) {
   return p.half == kBothHalves || Call::is_long(tokens) == (p.half == kStart);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   Call::prefetch(p.self);
@@ -113,9 +113,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   ptx::await_previous_kernel();
   if (!p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
 
-  shared.call.load(p.self, p.step, p.signature);
-  shared.counts.load(p.self, p.handle, p.sums.rows);
-  const Call call = Call::begin(p.self, p.step, shared.call, kCombine);
+  Call call{p.self, p.step, shared.call, kCombine};
+  call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.sums.rows); });
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
     announce_replies<ReplySlots>(call, own, shared.counts, idle_link(p, p.self.rank));

@@ -57,7 +57,8 @@ __device__ void confirm_reads(const Call& call) {
   Team::sync();
   Team::template for_each<kRanks>(kRanks, [&](int peer) {
     __threadfence_system();
-    if (const int abort = notice_from(call, peer, &Notices::abort)) give_up(call, plain_end(call, peer), abort);
+    if (const int abort = notice_from(call, peer, &Notices::abort))
+      give_up(call, plain_end(call, peer), abort);
   });
 }
 
@@ -84,17 +85,16 @@ __device__ void gather(const Params& p, const Call& call, ReceiverShared& shared
   confirm_reads<Team>(call);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_direct(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   Call::prefetch(p.self);
-  Block::prefetch(p.handle.data, 0, sizeof(Summary) + 2 * sizeof(TokenCounts::of_rank));
+  Block::prefetch(p.handle.data, sizeof(Summary) + 2 * sizeof(TokenCounts::of_rank));
   ptx::await_previous_kernel();
   if (!p.step.received.runs()) ptx::admit_next_kernel();
 
-  shared.call.load(p.self, p.step, p.signature);
-  shared.counts.load(p.self, p.handle, p.sums.rows);
-  const Call call = Call::begin(p.self, p.step, shared.call, kCombine);
+  Call call{p.self, p.step, shared.call, kCombine};
+  call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.sums.rows); });
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) { offer(p, call, own); });
   as_team<Receivers>(shared.receive, p.step.received,

@@ -50,14 +50,13 @@ __device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_weights(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   ptx::await_previous_kernel();
 
-  shared.call.load(p.self, p.step, p.signature);
-  shared.counts.load(p.self, p.handle, p.rows);
-  const Call call = Call::begin(p.self, p.step, shared.call, kCombine);
+  Call call{p.self, p.step, shared.call, kCombine};
+  call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.rows); });
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
     announce_replies<NumberSlots>(call, own, shared.counts, kNone);

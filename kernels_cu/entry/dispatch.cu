@@ -33,7 +33,7 @@ struct Shared {
   Tally tally;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     dispatch(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   Call::prefetch(p.self);
@@ -41,18 +41,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, given::kBlocksPerSm)
   const bool sends = Senders::kThreads > 0 && p.step.sent.runs();
   as_team<Senders>(shared.send, p.step.sent, [&](auto&) { Send::prefetch(p.tokens); });
   if (sends) numbering.prepare();
-  ptx::await_previous_kernel();
-  if (!kDirect && !p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
 
-  shared.call.load(p.self, p.step, p.signature);
-  if (sends) numbering.mark(p.self);
-  const Call call = Call::begin(p.self, p.step, shared.call, kDispatch);
+  Call call{p.self, p.step, shared.call, kDispatch};
+  // All that comes before this is hidden behind the previous kernel.
+  const auto begin = [&](auto start_loads) {
+    ptx::await_previous_kernel();
+    if (!kDirect && !p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
+    start_loads();
+    call.begin(p.signature, [&] {
+      if (sends) numbering.mark(p.self);
+    });
+  };
+  if (sends && Senders::has_this_warp()) {
+    return as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
+      Send(call, own, p.tokens, p.targets, numbering).run(begin);
+    });
+  }
+  begin([] {});
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
     announce_tokens(call, own, numbering, p.signature.dispatch);
-  });
-  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
-    Send(call, own, p.tokens, p.targets, numbering).run();
   });
   as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {

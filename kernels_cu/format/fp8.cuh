@@ -31,8 +31,7 @@ struct Divider {
   }
 };
 
-// A warp casts piece number `index` of a row, and writes it to each of the first kTopK lanes'
-// addresses that is not null.
+// A warp casts piece number `index` of a row.
 struct Fp8Piece {
   static constexpr int kLaneChannels = kHidden % 16 == 0 ? 16 : 8;
   static constexpr int kPerRow = ceil_div(kHidden, kLaneChannels* kLanes);
@@ -45,7 +44,7 @@ struct Fp8Piece {
       loaded_[i] = first < kHidden ? ptx::load<true>(from + i) : Vector{};
   }
 
-  __device__ void finish(char* row, char* scales, int index) const {
+  __device__ void encode() {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) largest = fmaxf(largest, fabsf(channel(i)));
@@ -55,27 +54,28 @@ struct Fp8Piece {
     }
     const Divider divide(scale_for(largest));
 
-    union {
-      u32 words[kLaneChannels / 4];
-      UnitOfRow<kLaneChannels> unit;
-    } fp8;
+    scale_ = divide.scale;
     const auto pair = [&](int i) {
       return to_e4m3_pair(divide(channel(i)), divide(channel(i + 1)));
     };
 #pragma unroll
-    for (int i = 0; i < kLaneChannels / 4; ++i) fp8.words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-    const int first = first_channel(index);
-    for_each_address<kTopK>(row, [&](char* to) {
-      if (first < kHidden)
-        store_unit<false>(reinterpret_cast<decltype(fp8.unit)*>(to + first), fp8.unit);
-    });
+    for (int i = 0; i < kLaneChannels / 4; ++i) fp8_.words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
+  }
 
-    // Each lane that shares a scale takes it to another place, so that a place gets one write.
+  __device__ void store(char* row, int index) const {
+    const int first = first_channel(index);
+    if (first < kHidden)
+      store_unit<false>(reinterpret_cast<decltype(fp8_.unit)*>(row + first), fp8_.unit);
+  }
+
+  // To each of the first kTopK lanes' addresses that is not null. Each lane that shares a scale
+  // takes it to another place, so that a place gets one write.
+  __device__ void store_scales(char* scales, int index) const {
 #pragma unroll
     for (int base = 0; base < kTopK; base += kLanesPerScale) {
       auto* to = reinterpret_cast<float*>(from_lane(scales, base + lane_id() % kLanesPerScale));
       const int scale = index * kPieceScales + lane_id() / kLanesPerScale;
-      if (to && scale * kScaleChannels < kHidden) to[scale] = divide.scale;
+      if (to && scale * kScaleChannels < kHidden) to[scale] = scale_;
     }
   }
 
@@ -92,7 +92,12 @@ struct Fp8Piece {
     return channel_of(loaded_[i / kVectorChannels], i % kVectorChannels);
   }
 
-  Vector loaded_[kVectors];
+  Vector loaded_[kVectors] = {};
+  union {
+    u32 words[kLaneChannels / 4];
+    UnitOfRow<kLaneChannels> unit;
+  } fp8_ = {};
+  float scale_ = 0;
 };
 
 // The codec of a send that casts: see Verbatim for what one has. A warp has kPieces in flight.
@@ -110,9 +115,18 @@ struct CastToFp8 {
     for (int i = 0; i < kPieces; ++i) pieces_[i].start(row, chunk * kPieces + i);
   }
 
-  __device__ void finish(char* row, char* scales, int chunk) const {
+  __device__ void encode() {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces_[i].finish(row, scales, chunk * kPieces + i);
+    for (Fp8Piece& piece : pieces_) piece.encode();
+  }
+
+  __device__ void finish(char* row, char* scales, int chunk) const {
+    for_each_address<kTopK>(row, [&](char* to) {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) pieces_[i].store(to, chunk * kPieces + i);
+    });
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces_[i].store_scales(scales, chunk * kPieces + i);
   }
 
   __device__ void precede_release() {}

@@ -10,5 +10,6 @@ struct Verbatim : Copy {
   __device__ Verbatim(typename Copy::Shared& shared) : Copy(shared) {}
 
   __device__ void start(const char* row, int chunk) { Copy::start(row, chunk, true); }
+  __device__ void encode() {}
   __device__ void finish(char* row, char*, int chunk) { Copy::finish(row, chunk, false); }
 };

@@ -10,6 +10,7 @@ using Announcers = Team<0, given::kAnnouncers, 1>;
 using Senders = Team<Announcers::kEnd, given::kSenders, 2>;
 using Relays = Team<Senders::kEnd, given::kRelays, 3>;
 using Receivers = Team<Relays::kEnd, given::kReceivers, 4>;
+constexpr int kSpareBarrier = 5;
 // The last warp counts its block, which takes long. With no receivers it is in no team.
 static_assert(Receivers::kEnd + (Receivers::kThreads == 0) * kLanes == kThreads);
 
@@ -70,6 +71,11 @@ struct CallShared {
   }
 };
 
+// The lowest bits of a header's word. For kManyTokens or more, only the header itself has the
+// count.
+constexpr int kTokenBits = 10;
+constexpr int kManyTokens = (1 << kTokenBits) - 1;
+
 struct Call {
   const Endpoint& self;
   const Step& step;
@@ -77,20 +83,27 @@ struct Call {
   int phase;
   // The call's number comes from device memory and never from the host: that is why a graph can be
   // replayed at any point in any sequence of calls.
-  u64 number;
+  u64 number = 0;  // From `begin` on.
 
-  // Follows `shared.load`, and is a barrier of the whole block.
-  __device__ static Call begin(const Endpoint& self, const Step& step, CallShared& shared, int phase) {
+  // Every thread calls this once, and it holds a barrier of the whole block. load_more() is for
+  // other loads that the barrier is to cover.
+  template <class LoadMore>
+  __device__ void begin(const Signature& signature, LoadMore load_more) {
+    shared.load(self, step, signature);
+    load_more();
     Block::sync();
-    const Call call{self, step, shared, phase, shared.number};
-    if (threadIdx.x == kThreads - 1 && step.opens) call.count_block();
-    if (threadIdx.x == kThreads - 1 && !step.opens && step.closes) call.end_start();
-    return call;
+    number = shared.number;
+    if (threadIdx.x != kThreads - 1) return;
+    if (step.opens) {
+      count_block();
+    } else if (step.closes) {
+      end_start();
+    }
   }
 
   // The experts' weights have pushed these out of the L2 cache since the last call.
   __device__ static void prefetch(const Endpoint& self) {
-    Block::prefetch(self.state, 0, kStatisticsOffset);
+    Block::prefetch(self.state, kStatisticsOffset);
     char* buffer = reinterpret_cast<char*>(self.state);
     if (blockIdx.x == 0 && threadIdx.x < kRanks) ptx::prefetch(link_in(buffer, threadIdx.x));
   }
@@ -111,7 +124,11 @@ struct Call {
   // Flags and credits are never cleared. 39 bits of its number tell this call's from those of
   // earlier ones, and one bit from a word that was never written.
   __device__ u64 stamp(u32 value) const { return number << 25 | 1 << 24 | value; }
-  __device__ u64 header_word() const { return number << 32 | shared.signature << 1 | 1; }
+  // It has the count of tokens, so that a receiver can share them out before it reads the header.
+  __device__ u64 header_word(int tokens) const {
+    return number << 32 | shared.signature << (kTokenBits + 1) | 1 << kTokenBits |
+           min(tokens, kManyTokens);
+  }
 
   // These are for token `token` of a rank that has `tokens` in this call.
   __device__ int slot_of(int token, int tokens) const {

@@ -13,13 +13,20 @@ struct Consumer {
   const Call& call;
   Ends ends;
   bool* has_come;  // For each link, whether its header has. In shared memory.
+  u64 early_flag = 0;
 
-  // Comes first. Only one team of a launch `keeps_time`, for the statistics.
-  __device__ void await_headers(bool keeps_time) const {
-    Team::template for_each<Ends::kMost>(ends.size(), [&](int link) {
+  // Comes first. Only one team of a launch `keeps_time`, for the statistics. The thread that has
+  // waited on a link calls note(link, the header's word or 0).
+  template <class Note>
+  __device__ void await_headers(bool keeps_time, Note note) const {
+    // From the far end of the team, since its first threads have flags to look at.
+    const int first = Team::kThreads - 1 - Team::thread();
+    for_each_step<Ends::kMost, Team::kThreads>(first, ends.size(), [&](int link) {
       const End end = ends[link];
       Wait wait{call, end};
-      has_come[link] = end.here && wait.until_header();
+      const bool is_there = end.here && wait.until_header();
+      has_come[link] = is_there;
+      note(link, is_there ? wait.seen : 0);
       if (keeps_time && wait.waited_ns > 0 && blockIdx.x == 0) {
         atomicAdd(&call.statistics().wait_ns[call.phase][end.client], wait.waited_ns);
       }
@@ -28,12 +35,40 @@ struct Consumer {
     Team::sync();
   }
 
+  __device__ void await_headers(bool keeps_time) const {
+    await_headers(keeps_time, [](int, u64) {});
+  }
+
+  // For a dispatch, whose headers start with their count of tokens.
+  __device__ void await_counts(bool keeps_time, int* tokens_from) const {
+    await_headers(keeps_time, [&](int link, u64 word) {
+      const int tokens = word & kManyTokens;
+      tokens_from[link] =
+          clamp(tokens < kManyTokens ? tokens : header_field(link, 0), 0, kMaxTokens);
+    });
+  }
+
+  // Before the headers are awaited, for the team's first batch: what has come already then costs
+  // one round trip in all. This is no wait, and `open` decides what to make of it.
+  template <class Batch>
+  __device__ void look_ahead(const Batch& batch) {
+    if constexpr (!kHasNetwork && Batch::kCells <= Team::kThreads) {
+      batch.for_each_cell([&](Cell&, int token, int link) {
+        if (token < min(ends.tokens_on(link), kWindow))
+          early_flag = ptx::load_acquire_system(&ends[link].here->flags[call.half()][token]);
+      });
+    }
+  }
+
   // Only for one that has come.
-  __device__ const char* header_on(int link) const { return mailbox_of(ends[link].here, call.half()); }
+  __device__ const char* header_on(int link) const {
+    return mailbox_of(ends[link].here, call.half());
+  }
 
   // 0 if it has not.
   __device__ int header_field(int link, int index) const {
-    return has_come[link] ? ptx::load_early(reinterpret_cast<const int*>(header_on(link)) + index) : 0;
+    return has_come[link] ? ptx::load_early(reinterpret_cast<const int*>(header_on(link)) + index)
+                          : 0;
   }
 
   // amend(cell, token, link) may change a cell before the team sees it.
@@ -82,8 +117,10 @@ struct Consumer {
     const int wave = token / kWaveTokens;
     const int slot = call.slot_of(token, tokens);
     if (!end.is_rdma()) {
-      u64* flag = &end.here->flags[call.half()][slot];
-      if (!wait.until({flag, call.stamp(token << kTagBits), kTagMask})) return {nullptr, kMissed};
+      const Awaited flag{&end.here->flags[call.half()][slot], call.stamp(token << kTagBits),
+                         kTagMask};
+      wait.seen = early_flag;
+      if (!flag.is(early_flag) && !wait.until(flag)) return {nullptr, kMissed};
       return filled(mailbox + Slots::offset_of(slot), wait.seen);
     }
     u64* signal = &end.here->wave_signals[call.half()][wave % 2];

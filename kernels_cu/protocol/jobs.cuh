@@ -38,52 +38,78 @@ enum class Dealing {
   kInOrder,  // Teams take the next job from a work counter, so the earliest is always under way.
 };
 
-// Calls do_job(job), which must hold a barrier of the team. `claimed` is in shared memory.
-template <class Team, class DoJob>
-__device__ inline void for_each_job(const Call& call, const Work& work, Dealing dealing,
-                                    u32* counter, u32& claimed, DoJob do_job) {
-  const Run tokens{work.part.begin, max(work.part.begin, min(work.part.end, work.tokens))};
-  const u32 blocks = gridDim.x;
-  const int log2_shares = clamp(floor_log2(blocks) - ceil_log2(max(tokens.size(), 1)),
-                                ceil_log2(work.fewest_shares), ceil_log2(work.most_shares));
-  int batch = 1;
-  if (work.is_long && work.part.is_endless()) {
-    batch = call.step.batch;
-  } else if (u32(tokens.size() << log2_shares) > blocks) {
-    batch = ((tokens.size() << log2_shares) + blocks - 1) / blocks;
+// The jobs of a piece of work, by number. Making them reads no memory.
+template <class Team>
+struct Jobs {
+  __device__ Jobs(const Call& call, const Work& work, Dealing dealing)
+      : call_(call),
+        dealing_(dealing),
+        tokens_{work.part.begin, max(work.part.begin, min(work.part.end, work.tokens))} {
+    const u32 blocks = gridDim.x;
+    log2_shares_ = clamp(floor_log2(blocks) - ceil_log2(max(tokens_.size(), 1)),
+                         ceil_log2(work.fewest_shares), ceil_log2(work.most_shares));
+    if (work.is_long && work.part.is_endless()) {
+      batch_ = call.step.batch;
+    } else if (all_shares() > blocks) {
+      batch_ = (all_shares() + blocks - 1) / blocks;
+    }
+    batch_ = min(batch_, work.most_tokens);
+    // No job lies in two waves.
+    while (kCountsWaves && kMaxTokens > kWindow && kWaveTokens % batch_ != 0) --batch_;
   }
-  batch = min(batch, work.most_tokens);
-  // No job lies in two waves.
-  while (kCountsWaves && kMaxTokens > kWindow && kWaveTokens % batch != 0) --batch;
-  const auto exists = [&](u32 number) { return (number >> log2_shares) * batch < u32(tokens.size()); };
 
-  const auto have_all_started = [&] {
+  // The tokens of this team's first job, or none if it has yet to claim that.
+  __device__ Run first_tokens() const {
+    return dealing_ == Dealing::kInOrder ? Run{0, 0} : tokens_of(blockIdx.x);
+  }
+
+  // Calls do_job(job), which must hold a barrier of the team. `claimed` is in shared memory.
+  template <class DoJob>
+  __device__ void for_each(u32* counter, u32& claimed, DoJob do_job) const {
+    bool is_claiming = dealing_ == Dealing::kInOrder;
+#pragma unroll 1
+    for (u32 number = blockIdx.x;; number += gridDim.x) {
+      is_claiming |= dealing_ == Dealing::kCovered && !exists(number);
+      if (is_claiming) {
+        if (Team::thread() == Team::kThreads - 1) {
+          const bool is_needed = dealing_ == Dealing::kInOrder || !have_all_started();
+          claimed = is_needed ? atomicAdd(counter, 1u) : all_shares();
+        }
+        Team::sync();
+        number = claimed;
+      } else if (number != blockIdx.x && exists(number)) {
+        Team::sync();
+      }
+      if (!exists(number)) return;
+      const bool is_last = !is_claiming && !exists(number + gridDim.x);
+      const int share = number & ((1 << log2_shares_) - 1);
+      do_job(Job{tokens_of(number), share, log2_shares_, is_last});
+    }
+  }
+
+ private:
+  __device__ u32 all_shares() const { return tokens_.size() << log2_shares_; }
+  __device__ Run tokens_of(u32 number) const {
+    return tokens_.part(number >> log2_shares_, batch_);
+  }
+  __device__ bool exists(u32 number) const {
+    return (number >> log2_shares_) * batch_ < u32(tokens_.size());
+  }
+
+  __device__ bool have_all_started() const {
 #pragma unroll 1
     for (int looks = 0; looks <= ptx::kQuickLooks; ++looks) {
-      if (ptx::load_relaxed_system(&call.state().call) == call.number) return true;
+      if (ptx::load_relaxed_system(&call_.state().call) == call_.number) return true;
     }
     return false;
-  };
-  bool is_claiming = dealing == Dealing::kInOrder;
-#pragma unroll 1
-  for (u32 number = blockIdx.x;; number += blocks) {
-    is_claiming |= dealing == Dealing::kCovered && !exists(number);
-    if (is_claiming) {
-      if (Team::thread() == Team::kThreads - 1) {
-        const bool is_needed = dealing == Dealing::kInOrder || !have_all_started();
-        claimed = is_needed ? atomicAdd(counter, 1u) : tokens.size() << log2_shares;
-      }
-      Team::sync();
-      number = claimed;
-    } else if (number != blockIdx.x && exists(number)) {
-      Team::sync();
-    }
-    if (!exists(number)) return;
-    const bool is_last = !is_claiming && !exists(number + blocks);
-    const int share = number & ((1 << log2_shares) - 1);
-    do_job(Job{tokens.part(number >> log2_shares, batch), share, log2_shares, is_last});
   }
-}
+
+  const Call& call_;
+  Dealing dealing_;
+  Run tokens_;
+  int log2_shares_;
+  int batch_ = 1;
+};
 
 // For a team that others wait for. A job that is done twice writes the same bytes twice, which is
 // harmless unless it `is_counted` or waits.

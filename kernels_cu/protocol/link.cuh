@@ -27,7 +27,7 @@ struct Statistics {
 
 // The words that a link has twice: for P2P stores, and for NVSHMEM's signals.
 struct Notices {
-  u64 header[2];  // The call's number and signature, once the mailbox's header is there.
+  u64 header[2];  // A Call::header_word, once the mailbox's header is there.
   u64 held_up;    // The peer has been waiting for long, in the call before the one before this.
   u64 abort;      // A Loss: the peer will send nothing more.
 };

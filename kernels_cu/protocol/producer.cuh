@@ -24,29 +24,33 @@ struct Producer {
 
   // Sends the headers, if the part is a call's first. A warp calls write(link, header) for each.
   template <class Write>
-  __device__ void announce(const Part& part, u32* counter, AnnouncerShared<Team, Ends>& shared, Write write) const {
+  __device__ void announce(const Part& part, u32* counter, AnnouncerShared<Team, Ends>& shared,
+                           Write write) const {
     if (part.begin > 0) return;
     const Work work{{0, max(part.end, 1)}, 1, false, 1, ends.size()};
     const auto dealing = dealing_of_senders(call, work, kCountsWaves);
-    for_each_job<Team>(call, work, dealing, counter, shared.claimed, [&](const Job& job) {
-      const typename AnnouncerShared<Team, Ends>::Links links{job.tokens, job.share_of(ends.size()), shared.cells};
+    Jobs<Team>(call, work, dealing).for_each(counter, shared.claimed, [&](const Job& job) {
+      const typename AnnouncerShared<Team, Ends>::Links links{job.tokens, job.share_of(ends.size()),
+                                                              shared.cells};
 #pragma unroll 1
-      for (int link = links.links.begin + Team::warp(); link < links.links.end; link += Team::kWarps) {
+      for (int link = links.links.begin + Team::warp(); link < links.links.end;
+           link += Team::kWarps) {
         const End end = ends[link];
         if (lanes_where(lane_id() == 0 && is_open(end))) write(link, mailbox_for(end));
       }
       Team::sync();
       links.for_each_cell([&](Cell&, int, int link) {
         const End end = ends[link];
-        if (!is_counted(end, 0) && is_open(end)) raise_header(end);
+        if (!is_counted(end, 0) && is_open(end)) raise_header(link);
       });
       if constexpr (kCountsWaves) count_toward_wave(links, 0, [](int) { return 1; });
     });
   }
 
-  // describe(token, link) gives a cell its tag. This gives it its slot, once that is free.
+  // describe(token, link) gives a cell its tag. This gives it its slot, once that is free. A
+  // barrier of the team must follow.
   template <class Batch, class Describe>
-  __device__ void open(const Batch& batch, Describe describe) const {
+  __device__ void reserve(const Batch& batch, Describe describe) const {
     batch.for_each_cell([&](Cell& cell, int token, int link) {
       const int tokens = ends.tokens_on(link);
       Cell own{nullptr, kNoToken};
@@ -63,6 +67,11 @@ struct Producer {
       }
       cell = own;
     });
+  }
+
+  template <class Batch, class Describe>
+  __device__ void open(const Batch& batch, Describe describe) const {
+    reserve(batch, describe);
     Team::sync();
   }
 
@@ -84,7 +93,8 @@ struct Producer {
       const auto packed = [&](int link) {
         return min(tokens.end, ends.tokens_on(link)) - tokens.begin;
       };
-      count_toward_wave(Batch{{0, 1}, batch.links, batch.cells}, tokens.begin / kWaveTokens, packed);
+      count_toward_wave(Batch{{0, 1}, batch.links, batch.cells}, tokens.begin / kWaveTokens,
+                        packed);
     }
   }
 
@@ -96,8 +106,9 @@ struct Producer {
     return call.own_buffer() + kOutboxesOffset + end.outbox * Slots::kOutboxBytes;
   }
 
-  __device__ void raise_header(const End& end) const {
-    ptx::store_release_system(&end.there->p2p.header[call.half()], call.header_word());
+  __device__ void raise_header(int link) const {
+    u64* word = &ends[link].there->p2p.header[call.half()];
+    ptx::store_release_system(word, call.header_word(ends.tokens_on(link)));
   }
 
   // The first turn in each slot needs no credit: docs/protocol.md says why.
@@ -139,7 +150,7 @@ struct Producer {
       // Releases this team's stores to the last one, and there acquires those of all others.
       if (ptx::add_acquire_release(count, tokens) + tokens != all) return;
       *count = 0;
-      if (!end.is_rdma()) return raise_header(end);
+      if (!end.is_rdma()) return raise_header(link);
       cell.note = atomicExch(&end.here->rows_packed[wave % 2], 0u);
       // A relay that has missed a share of a sum has lost the sum's home by now.
       if (!has_lost(call, end.peer)) cell.slot = mailbox_for(end);
@@ -148,7 +159,7 @@ struct Producer {
       Team::sync();
       bool has_put = false;
       links.template for_each_slot<1>([&](const Cell& cell, int, int link, int) {
-        put_wave(ends[link], wave, cell.note, (wave + 2) * kWaveTokens < ends.tokens_on(link));
+        put_wave(ends[link], wave, cell.note, ends.tokens_on(link));
         has_put = true;
       });
       // The next call packs into the same outboxes. A later launch of this one would do this too.
@@ -158,7 +169,7 @@ struct Producer {
   }
 
   // The whole warp calls this.
-  __device__ void put_wave(const End& end, int wave, int rows, bool is_outbox_reused) const {
+  __device__ void put_wave(const End& end, int wave, int rows, int tokens) const {
     const i64 first = wave == 0 && call.phase == kDispatch ? 0 : Slots::offset_of_wave(wave);
     const i64 bytes =
         Slots::offset_of_wave(wave) + Slots::kIndexBytes + i64(rows) * Slots::kUnitBytes - first;
@@ -166,13 +177,13 @@ struct Producer {
     rdma::put(mailbox_of(end.there, call.half()) + first, mailbox_for(end) + first, bytes,
               end.peer);
     // Before the signal, so that the wave's credit also says that its outbox is free.
-    if (is_outbox_reused) rdma::quiet();
+    if ((wave + 2) * kWaveTokens < tokens) rdma::quiet();
     // Orders all lanes' share of the put before the one lane's fence.
     __syncwarp();
     if (lane_id() == 0) {
       u64* signal = wave == 0 ? &end.there->rdma.header[call.half()]
                               : &end.there->wave_signals[call.half()][wave % 2];
-      rdma::signal(signal, wave == 0 ? call.header_word() : call.stamp(wave), end.peer);
+      rdma::signal(signal, wave == 0 ? call.header_word(tokens) : call.stamp(wave), end.peer);
       Traffic& traffic = call.state().traffic;
       atomicAdd(&traffic.puts, 1ull);
       atomicAdd(&traffic.bytes, u64(bytes));

@@ -93,7 +93,8 @@ static __device__ __noinline__ void give_up(Call call, End end, int verdict) {
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
     const bool is_blamed = i < blamed.size();
-    lose(call, is_blamed ? blamed.begin + i : end.client, is_blamed ? verdict % kOfClient : kCutOff);
+    lose(call, is_blamed ? blamed.begin + i : end.client,
+         is_blamed ? verdict % kOfClient : kCutOff);
   }
 }
 
@@ -109,10 +110,11 @@ struct Wait {
   // For the header of this call, which a peer sends in every call, tokens or not.
   __device__ bool until_header() {
     Notices& notices = end.is_rdma() ? end.here->rdma : end.here->p2p;
-    const Awaited header{&notices.header[call.half()], call.header_word(), 0xfffffffe};
+    const Awaited header{&notices.header[call.half()], call.header_word(0),
+                         0xffffffffu ^ 1 << kTokenBits};
     const int abort = notice_from(call, end.peer, &Notices::abort);
     int verdict = watch<true>(header);
-    if (verdict == kHasCome && seen != header.wanted) verdict = kOtherCall;
+    if (verdict == kHasCome && (seen & ~u64(kManyTokens)) != header.wanted) verdict = kOtherCall;
     if (abort && !call.shared.is_lost[end.peer]) verdict = abort;
     return conclude(kMasks ? agreed(verdict, header) : verdict);
   }
@@ -146,7 +148,7 @@ struct Wait {
   }
 
   // With masks no error would tell that blocks disagree on who is there, so the first one decides.
-  __device__ int agreed(int verdict, const Awaited& header) const {
+  __device__ int agreed(int verdict, const Awaited& header) {
     u64* shared = &call.state().verdicts[end.peer];
     u64 first = ptx::load_relaxed_system(shared);
     if ((first & ~u64(kTagMask)) != call.stamp(0)) {
@@ -157,8 +159,8 @@ struct Wait {
     if (verdict != kHasCome && (first & kTagMask) == kHasCome) {
       // Another block has seen the header, so it is there for this one to acquire.
       __threadfence_system();
-      const u64 word = header.look(end);
-      if (end.is_rdma()) rdma::acquire(header.word, word);
+      seen = header.look(end);
+      if (end.is_rdma()) rdma::acquire(header.word, seen);
     }
     return first & kTagMask;
   }

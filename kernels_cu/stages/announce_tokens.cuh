@@ -7,7 +7,8 @@
 #include "stages/numbering.cuh"
 
 // The whole warp calls this.
-__device__ inline void write_header(Header& header, int rank, const Numbering& numbering, int tokens) {
+__device__ inline void write_header(Header& header, int rank, const Numbering& numbering,
+                                    int tokens) {
   for_each_lane<kMostLocalExperts>(experts_on(rank), [&](int expert) {
     header.tokens_per_expert[expert] = numbering.total(first_expert_of(rank) + expert);
   });
@@ -19,14 +20,17 @@ __device__ inline void write_header(Header& header, int rank, const Numbering& n
 
 // `repeated` is the origin of the routing, if that comes from a handle.
 template <class Team>
-__device__ inline void announce_tokens(const Call& call, AnnouncerShared<Team, HomeEnds>& shared, const Numbering& numbering, const u32* repeated) {
+__device__ inline void announce_tokens(const Call& call, AnnouncerShared<Team, HomeEnds>& shared,
+                                       const Numbering& numbering, const u32* repeated) {
   const Producer<Team, TokenSlots, HomeEnds, false> producer{call, {call, numbering.num_tokens()}};
   producer.announce(call.step.sent, &call.work().announcing, shared, [&](int link, char* mailbox) {
     const End end = producer.ends[link];
-    const Run ranks = kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
+    const Run ranks =
+        kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
 #pragma unroll 1
     for (int rank = ranks.begin; rank < ranks.end; ++rank) {
-      write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank, numbering, producer.ends.tokens);
+      write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank, numbering,
+                   producer.ends.tokens);
     }
 #pragma unroll 4
     for (int bin = lane_id(); kDirect && bin < kBins; bin += kLanes) {

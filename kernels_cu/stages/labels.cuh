@@ -72,14 +72,16 @@ struct Labels {
     for (int source = lane_id(); source < round_up(kRanks, kLanes); source += kLanes) {
       const u32 kept = lanes_where(is_kept(batch.at(token, source), source));
       if (source < kRanks) {
-        batch.cells[batch.index_of(token, source)].note = kept >> lane_id() & 1 ? next + count_below(kept, lane_id()) : kNone;
+        batch.cells[batch.index_of(token, source)].note =
+            kept >> lane_id() & 1 ? next + count_below(kept, lane_id()) : kNone;
       }
       next += __popc(kept);
     }
   }
 
   // The whole warp calls this. Lane k has the token's choice number k, and the row for that.
-  __device__ void label(const Delivery& delivery, int token, int index, const Choice& choice, int row) const {
+  __device__ void label(const Delivery& delivery, int token, int index, const Choice& choice,
+                        int row) const {
     const int k = lane_id();
     const bool by_rank = out.layout.is_by_rank();
     const short rows = __popc(lanes_where(row != kNone));
@@ -97,7 +99,8 @@ struct Labels {
     if (row >= 0 && !by_rank) out.topk_weights[row] = choice.weight;
     if (only_row < 0) return;
     const bool is_here = delivery.expert_row(choice) != kNone;
-    out.topk_idx[i64(only_row) * kTopK + k] = is_here ? choice.expert() - delivery.first_expert : kNone;
+    out.topk_idx[i64(only_row) * kTopK + k] =
+        is_here ? choice.expert() - delivery.first_expert : kNone;
     out.topk_weights[i64(only_row) * kTopK + k] = is_here ? choice.weight : 0.0f;
   }
 

@@ -13,8 +13,6 @@ constexpr bool kScalesInSlot = given::kScalesInSlot;
 
 // A relay gets one for each rank of its node.
 struct Header {
-  static constexpr int kFirstExpertField = 2;
-
   int num_tokens;  // All that the source has, for whichever rank.
   int num_slots;   // Those for this rank.
   int tokens_per_expert[kMostLocalExperts];

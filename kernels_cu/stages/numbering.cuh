@@ -57,12 +57,13 @@ struct Numbering {
   Tally& tally;
   bool is_in_handle;
 
-  // Before the previous kernel has ended.
+  // Comes first. Only for a count of tokens on the device does it wait for the previous kernel.
   __device__ void prepare() const {
-    if (is_in_handle) return;
-    Block::prefetch_share(routing.ids.data, routing.ids.rows, routing.ids.row_bytes());
-    Block::prefetch_share(routing.weights, routing.ids.rows, kTopK * sizeof(float));
+    if (is_in_handle) return ptx::await_previous_kernel();
+    Block::prefetch(routing.ids.data, routing.ids.rows * routing.ids.row_bytes());
+    Block::prefetch(routing.weights, routing.ids.rows * kTopK * sizeof(float));
     tally.clear<Block>();
+    if (routing.ids.live_count) ptx::await_previous_kernel();
   }
 
   // A barrier must follow.

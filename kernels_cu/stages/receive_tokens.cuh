@@ -11,12 +11,15 @@
 template <class Team>
 struct ReceiveTokens {
   using Copy = RowCopy<Team, kPayloadBytes>;
+  // They lay the result out while the first warps wait for flags, and fill in what no token does.
+  using Mappers = typename Team::template UpperHalf<kSpareBarrier>;
   using Incoming = Batch<Team, kRanks>;
 
   struct Shared {
     typename Copy::Shared copy;
     typename Incoming::Cells cells;
     RowMap map;
+    int tokens_from[kRanks];
     u32 claimed;
     u32 voids;  // Whether this team has to look for sources that were lost midway.
     bool has_come[kRanks];
@@ -27,7 +30,7 @@ struct ReceiveTokens {
       : call_(call),
         shared_(shared),
         out_(out),
-        consumer_{call, {call, shared.map.tokens_from}, shared.has_come},
+        consumer_{call, {call, shared.tokens_from}, shared.has_come},
         labels_{call, shared.map, out, handle},
         copy_(shared.copy) {}
 
@@ -37,17 +40,19 @@ struct ReceiveTokens {
     const int local_experts = experts_on(call_.self.rank);
     RowMap& map = shared_.map;
     if (Team::thread() == 0) shared_.voids = 0;
-    consumer_.await_headers(true);
-    map.template build<Team>(out_.layout, local_experts, consumer_);
+    consumer_.await_counts(true, shared_.tokens_from);
+    if (Mappers::has_this_warp())
+      map.template build<Mappers>(out_.layout, local_experts, consumer_);
 
-    const int longest = largest_of(map.tokens_from);
+    const int longest = largest_of(shared_.tokens_from);
     const int most_shares = longest <= kDenseTokens ? kRanks : 1;
     const Work work{part, longest, Call::is_long(longest), Incoming::kMostTokens, most_shares};
     bool has_had_a_job = false;
-    for_each_job<Team>(call_, work, dealing_of_receivers(work), &call_.work().receiving, shared_.claimed, [&](const Job& job) {
-      receive(job, work.is_long);
-      has_had_a_job = true;
-    });
+    Jobs<Team>(call_, work, dealing_of_receivers(work))
+        .for_each(&call_.work().receiving, shared_.claimed, [&](const Job& job) {
+          receive(job, work.is_long);
+          has_had_a_job = true;
+        });
     // The map needs a barrier, and a job has one.
     if (!has_had_a_job) Team::sync();
     if (part.end == 0) {
@@ -56,13 +61,13 @@ struct ReceiveTokens {
     }
     ptx::admit_next_kernel();
 
-    if (part.begin == 0) {
-      if (Team::spare_warp() == 0) summarize(local_experts);
-      label_unused_rows<Team>(out_, map);
+    if (part.begin == 0 && Mappers::has_this_warp()) {
+      if (Mappers::spare_warp() == 0) summarize(local_experts);
+      label_unused_rows<Mappers>(out_, map);
       if (zeroes_unused) {
-        zero_unused_rows<Team>(out_, map);
+        zero_unused_rows<Mappers>(out_, map);
       } else {
-        zero_padding<Team>(out_, map, local_experts);
+        zero_padding<Mappers>(out_, map, local_experts);
       }
     }
     void_missed_sources();
@@ -88,11 +93,12 @@ struct ReceiveTokens {
       }
       Team::sync();
     }
-    batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int token, int source, int chunk) {
-      place(cell, token, source, chunk);
-      // A few rows are not worth the time.
-      if (!kDirect && job.log2_shares == 0) discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
-    });
+    batch.template for_each_slot<Copy::kChunks>(
+        [&](const Cell& cell, int token, int source, int chunk) {
+          place(cell, token, source, chunk);
+          if (!kDirect && is_long)
+            discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
+        });
     consumer_.release(batch, is_long);
   }
 
@@ -110,9 +116,9 @@ struct ReceiveTokens {
     if constexpr (!kDirect) copy_.start(cell.slot, chunk, true);
     const int wanted_row = k < kTopK ? delivery.row(k, choice) : kNone;
     int row = max(wanted_row, kNone);
-    if (chunk == 0) labels_.label(delivery, token, cell.note, choice, wanted_row);
-    if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
     if constexpr (!kDirect) copy_.finish(payload_of(row), chunk, true);
+    if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
+    if (chunk == Copy::kChunks - 1) labels_.label(delivery, token, cell.note, choice, wanted_row);
 
     if constexpr (kDirect) {
       const u32 rows = lanes_where(row != kNone);
@@ -140,7 +146,7 @@ struct ReceiveTokens {
       const int count = map.first_arrival[source + 1] - map.first_arrival[source];
       atomicAdd(&call_.statistics().tokens_from[source], u64(count));
       if (out_.source_counts) out_.source_counts[source] = count;
-      handle->tokens_from[source] = map.tokens_from[source];
+      handle->tokens_from[source] = shared_.tokens_from[source];
       handle->first_arrival[source] = map.first_arrival[source];
     });
     write_counts(out_, map, local_experts);

@@ -30,12 +30,15 @@ struct RelayReplies {
     });
     // So a relay's header also says that all ranks of its node have begun this call.
     members.await_headers(false);
-    clients.announce(call.step.relayed, &call.work().relaying_headers, shared.announcer, [](int, char*) {});
+    clients.announce(call.step.relayed, &call.work().relaying_headers, shared.announcer,
+                     [](int, char*) {});
 
     const int longest = largest_of(shared.tokens_from, num_clients);
-    const Work work{call.step.relayed, longest, Call::is_long(longest), Incoming::kMostTokens, num_clients, num_clients};
+    const Work work{call.step.relayed,     longest,     Call::is_long(longest),
+                    Incoming::kMostTokens, num_clients, num_clients};
     const auto dealing = dealing_of_senders(call, work, true);
-    for_each_job<Team>(call, work, dealing, &call.work().relaying, shared.claimed, [&](const Job& job) {
+    Jobs<Team>(call, work, dealing)
+        .for_each(&call.work().relaying, shared.claimed, [&](const Job& job) {
           const int client = job.share;
           if (client >= num_clients) return Team::sync();
           const Incoming incoming{job.tokens, members.ends.links_for(client), shared.incoming};

@@ -33,31 +33,32 @@ struct RelayTokens {
 
   __device__ void run() {
     const int clients = clients_.ends.size();
-    clients_.await_headers(false);
-    Team::template for_each<ClientEnds::kMost>(clients, [&](int client) {
-      shared_.tokens_from[client] = clamp(clients_.header_field(client, 0), 0, kMaxTokens);
-    });
-    Team::sync();
+    clients_.await_counts(false, shared_.tokens_from);
     forward_headers();
     const int longest = largest_of(shared_.tokens_from, clients);
-    const Work work{call_.step.relayed, longest, Call::is_long(longest), Outgoing::kMostTokens, clients, clients};
+    const Work work{call_.step.relayed,    longest, Call::is_long(longest),
+                    Outgoing::kMostTokens, clients, clients};
     const auto dealing = dealing_of_senders(call_, work, true);
-    for_each_job<Team>(call_, work, dealing, &call_.work().relaying, shared_.claimed, [&](const Job& job) {
-      if (job.share >= clients) return Team::sync();
-      forward(job, work.is_long);
-    });
+    Jobs<Team>(call_, work, dealing)
+        .for_each(&call_.work().relaying, shared_.claimed, [&](const Job& job) {
+          if (job.share >= clients) return Team::sync();
+          forward(job, work.is_long);
+        });
   }
 
  private:
   __device__ void forward_headers() const {
     const int members = members_.ends.members();
     // A client whose header has not come is lost, and so its links are left out.
-    members_.announce(call_.step.relayed, &call_.work().relaying_headers, shared_.announcer, [&](int link, char* mailbox) {
-      const auto* headers = reinterpret_cast<const Header*>(clients_.header_on(link / members));
-      const auto* from = reinterpret_cast<const int*>(&headers[link % members]);
-      constexpr int kFields = sizeof(Header) / sizeof(int);
-      for_each_lane<kFields>(kFields, [&](int i) { reinterpret_cast<int*>(mailbox)[i] = from[i]; });
-    });
+    members_.announce(call_.step.relayed, &call_.work().relaying_headers, shared_.announcer,
+                      [&](int link, char* mailbox) {
+                        const auto* headers =
+                            reinterpret_cast<const Header*>(clients_.header_on(link / members));
+                        const auto* from = reinterpret_cast<const int*>(&headers[link % members]);
+                        constexpr int kFields = sizeof(Header) / sizeof(int);
+                        for_each_lane<kFields>(
+                            kFields, [&](int i) { reinterpret_cast<int*>(mailbox)[i] = from[i]; });
+                      });
   }
 
   __device__ int link_for(int client, const Choice& choice) const {

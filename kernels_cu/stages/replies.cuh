@@ -28,14 +28,15 @@ struct TokenCounts {
 
   // Before the previous kernel has ended.
   __device__ static void prefetch(const Handle& handle) {
-    Block::prefetch(handle.data, 0, sizeof(Summary) + 2 * sizeof(of_rank));
-    Block::prefetch_share(handle.arrivals(), kDenseTokens, kRanks * sizeof(Arrival));
+    Block::prefetch(handle.data, sizeof(Summary) + 2 * sizeof(of_rank));
+    Block::prefetch(handle.arrivals(), kDenseArrivals * sizeof(Arrival));
   }
 };
 
 // A reply's header has nothing in it.
 template <class Slots, class Team>
-__device__ inline void announce_replies(const Call& call, AnnouncerShared<Team, ExpertEnds>& shared, const TokenCounts& counts, int idle_link) {
+__device__ inline void announce_replies(const Call& call, AnnouncerShared<Team, ExpertEnds>& shared,
+                                        const TokenCounts& counts, int idle_link) {
   const Producer<Team, Slots, ExpertEnds, false> producer{call, {call, counts.of_rank, idle_link}};
   producer.announce(call.step.sent, &call.work().announcing, shared, [](int, char*) {});
 }
@@ -62,31 +63,36 @@ struct Replies {
 
 // fill(replies) writes them. A slot holds one unit, or if kRowForEachTerm one for each term.
 template <class Team, class Slots, bool kUsesTma, bool kRowForEachTerm, class Fill>
-__device__ inline void send_replies(const Call& call, typename Replies<Team>::Shared& shared, const Handle& handle, const TokenCounts& counts, int idle_link, Fill fill) {
+__device__ inline void send_replies(const Call& call, typename Replies<Team>::Shared& shared,
+                                    const Handle& handle, const TokenCounts& counts, int idle_link,
+                                    Fill fill) {
   using Outgoing = typename Replies<Team>::Outgoing;
-  const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{call, {call, counts.of_rank, idle_link}};
+  const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{call,
+                                                             {call, counts.of_rank, idle_link}};
   const int longest = largest_of(counts.of_rank);
   const bool is_long = Call::is_long(longest);
   const Work work{call.step.sent, longest, is_long, Outgoing::kMostTokens, is_long ? 1 : kRanks};
   const auto dealing = dealing_of_senders(call, work, kCountsWaves);
-  for_each_job<Team>(call, work, dealing, &call.work().sending, shared.claimed, [&](const Job& job) {
-    const Outgoing batch{job.tokens, job.share_of(kRanks), shared.cells};
-    producer.open(batch, [&](int token, int home) {
-      const int index = handle.find(home, token);
-      if (index == kNone) return Cell{};
-      // Arrivals lie roughly in the order of their tokens, so a later job will want these.
-      constexpr int kAhead = 512;
-      if (is_long && index + kAhead < handle.most_arrivals) ptx::prefetch(&handle.arrivals()[index + kAhead]);
-      const Arrival arrival = handle.arrivals()[index];
-      const int cell = batch.index_of(token, home);
+  Jobs<Team>(call, work, dealing)
+      .for_each(&call.work().sending, shared.claimed, [&](const Job& job) {
+        const Outgoing batch{job.tokens, job.share_of(kRanks), shared.cells};
+        producer.open(batch, [&](int token, int home) {
+          const int index = handle.find(home, token);
+          if (index == kNone) return Cell{};
+          // Arrivals lie roughly in the order of their tokens, so a later job will want these.
+          constexpr int kAhead = 512;
+          if (is_long && index + kAhead < handle.most_arrivals)
+            ptx::prefetch(&handle.arrivals()[index + kAhead]);
+          const Arrival arrival = handle.arrivals()[index];
+          const int cell = batch.index_of(token, home);
 #pragma unroll
-      for (int k = 0; k < kTopK; ++k) shared.terms[cell][k] = arrival.terms[k];
-      const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
-      return Cell{nullptr, short(clamp(arrival.tag, 0, kTopK)), rows, cell};
-    });
-    fill(Replies<Team>{batch, shared});
-    producer.publish(batch);
-  });
+          for (int k = 0; k < kTopK; ++k) shared.terms[cell][k] = arrival.terms[k];
+          const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
+          return Cell{nullptr, short(clamp(arrival.tag, 0, kTopK)), rows, cell};
+        });
+        fill(Replies<Team>{batch, shared});
+        producer.publish(batch);
+      });
 }
 
 template <class Team>
@@ -101,12 +107,17 @@ struct ReplyReceiverShared {
 
 // drain(batch, job) reads the replies to the first `rows` tokens. For `amend` see Consumer::open.
 template <class Team, class Slots, class Amend, class Drain>
-__device__ inline void receive_replies(const Call& call, ReplyReceiverShared<Team>& shared, const HomeEnds& ends, int rows, int most_shares, Amend amend, Drain drain) {
-  const Consumer<Team, Slots, HomeEnds, false> consumer{call, ends, shared.has_come};
-  consumer.await_headers(true);
+__device__ inline void receive_replies(const Call& call, ReplyReceiverShared<Team>& shared,
+                                       const HomeEnds& ends, int rows, int most_shares, Amend amend,
+                                       Drain drain) {
+  Consumer<Team, Slots, HomeEnds, false> consumer{call, ends, shared.has_come};
   const bool is_long = Call::is_long(ends.tokens);
-  const Work work{call.step.received, max(ends.tokens, rows), is_long, Homecoming<Team>::kMostTokens, is_long ? 1 : most_shares};
-  for_each_job<Team>(call, work, dealing_of_receivers(work), &call.work().receiving, shared.claimed, [&](const Job& job) {
+  const Work work{call.step.received, max(ends.tokens, rows), is_long,
+                  Homecoming<Team>::kMostTokens, is_long ? 1 : most_shares};
+  const Jobs<Team> jobs(call, work, dealing_of_receivers(work));
+  consumer.look_ahead(Homecoming<Team>{jobs.first_tokens(), {0, ends.size()}, shared.cells});
+  consumer.await_headers(true);
+  jobs.for_each(&call.work().receiving, shared.claimed, [&](const Job& job) {
     const Homecoming<Team> batch{job.tokens, {0, ends.size()}, shared.cells};
     consumer.open(batch, amend);
     // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.

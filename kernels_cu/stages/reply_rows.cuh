@@ -42,8 +42,7 @@ struct CopyRows {
 
   __device__ CopyRows(Shared& shared) : copy(shared) {}
 
-  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs,
-                       int self) {
+  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs, int self) {
     replies.batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
       const int row = replies.term_of(cell).row;
       u32 terms = lanes_where(row != kNone);
@@ -72,12 +71,12 @@ struct SumRows {
 
   __device__ SumRows(Shared&) {}
 
-  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs,
-                       int) {
+  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs, int) {
     // Registers hold only a piece of a few rows, so all the rest is asked for at once.
-    if (replies.batch.links.size() > 1) {
+    if (replies.batch.links.size() > 1 && replies.batch.tokens.size() == 1) {
       replies.batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
-        if (const char* row = outputs.row(replies.term_of(cell).row)) ptx::prefetch_bulk(row, kRowBytes, true);
+        if (const char* row = outputs.row(replies.term_of(cell).row))
+          ptx::prefetch_bulk(row, kRowBytes, true);
       });
     }
     replies.batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {

@@ -11,32 +11,31 @@ struct RowMap {
   int first_row[kRanks + 1][kMostLocalExperts];
   // Arrivals are numbered by source, then by token. In the rank layout that number is the row.
   int first_arrival[kRanks + 1];
-  int tokens_from[kRanks];
   int end_row;  // After the last expert and its padding.
 
-  // The whole team calls this. `tokens_from` is then ready, and the rest after its next barrier.
+  // The whole team calls this. A barrier must follow.
   template <class Team, class Consumer>
   __device__ void build(const RowLayout& layout, int local_experts, const Consumer& consumer) {
-    constexpr int kFields = sizeof(Header) / sizeof(int), kAll = kRanks * kFields;
+    // All but the first of each header.
+    constexpr int kFields = sizeof(Header) / sizeof(int) - 1, kAll = kRanks * kFields;
     constexpr int kInFlight = smaller(4, ceil_div(kAll, Team::kThreads));
     for_each_step<kAll, kInFlight * Team::kThreads>(Team::thread(), kAll, [&](u32 first) {
       int loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const u32 number = min(first + i * Team::kThreads, kAll - 1u);
-        loaded[i] = consumer.header_field(number / kFields, number % kFields);
+        loaded[i] = consumer.header_field(number / kFields, 1 + number % kFields);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const u32 number = first + i * Team::kThreads;
-        if (number < kAll) keep(number / kFields, number % kFields, loaded[i], local_experts);
+        if (number < kAll) keep(number / kFields, number % kFields - 1, loaded[i], local_experts);
       }
     });
     Team::sync();
-    // The first warps have flags to wait for meanwhile.
-    const int from_last = Team::kWarps - 1 - Team::warp();
-    if (from_last == 0) place_experts(layout, local_experts);
-    if (from_last == 1 % Team::kWarps) number_arrivals();
+    const int warp = Team::warp();
+    if (warp == 0) place_experts(layout, local_experts);
+    if (warp == Team::kWarps - 1) number_arrivals();
   }
 
   __device__ int num_arrivals() const { return first_arrival[kRanks]; }
@@ -66,9 +65,8 @@ struct RowMap {
 
  private:
   // Counts come from a peer, so they are clamped.
-  __device__ void keep(int source, int field, int count, int local_experts) {
-    const int expert = field - Header::kFirstExpertField;
-    int& entry = expert >= 0 ? first_row[source][expert] : field == 0 ? tokens_from[source] : first_arrival[source];
+  __device__ void keep(int source, int expert, int count, int local_experts) {
+    int& entry = expert == kNone ? first_arrival[source] : first_row[source][expert];
     entry = expert < local_experts ? clamp(count, 0, kMaxTokens) : 0;
   }
 

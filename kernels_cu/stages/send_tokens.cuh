@@ -31,12 +31,13 @@ struct SendTokens {
   // Before the previous kernel has ended.
   __device__ static void prefetch(const Tokens& tokens) {
     if (tokens.are_numbered) return;
-    Team::prefetch_share(tokens.scales, tokens.routing.ids.rows, kScaleBytes);
+    Team::prefetch(tokens.scales, tokens.routing.ids.rows * kScaleBytes);
     // The TMA asks for a whole row at once by itself.
-    if (!Codec::kUsesTma) Team::prefetch_share(tokens.x, tokens.routing.ids.rows, kInputBytes);
+    if (!Codec::kUsesTma) Team::prefetch(tokens.x, tokens.routing.ids.rows * kInputBytes);
   }
 
-  __device__ SendTokens(const Call& call, Shared& shared, const Tokens& tokens, const Targets& targets, const Numbering& numbering)
+  __device__ SendTokens(const Call& call, Shared& shared, const Tokens& tokens,
+                        const Targets& targets, const Numbering& numbering)
       : call_(call),
         shared_(shared),
         tokens_(tokens),
@@ -45,18 +46,28 @@ struct SendTokens {
         producer_{call, {call, numbering.num_tokens()}},
         codec_(shared.codec) {}
 
-  __device__ void run() {
+  // begin(start_loads) waits for the previous kernel, and begins the call.
+  template <class Begin>
+  __device__ void run(Begin begin) {
     const HomeEnds& ends = producer_.ends;
     const bool is_long = Call::is_long(ends.tokens);
-    const Work work{call_.step.sent, ends.tokens, is_long, Outgoing::kMostTokens, is_long ? 1 : ends.size()};
-    const auto dealing = dealing_of_senders(call_, work, kCountsWaves || kDirect);
+    const Work work{call_.step.sent, ends.tokens, is_long, Outgoing::kMostTokens,
+                    is_long ? 1 : ends.size()};
+    const Jobs<Team> jobs(call_, work, dealing_of_senders(call_, work, kCountsWaves || kDirect));
+    // From the far end of the team, since its first warps find the slots.
+    const u32 first_item = Team::kWarps - 1 - Team::warp();
+    bool is_started = jobs.first_tokens().size() > 0;
+    begin([&] { start(jobs.first_tokens(), first_item); });
+
     bool knows_rows = false;
-    for_each_job<Team>(call_, work, dealing, &call_.work().sending, shared_.claimed, [&](const Job& job) {
+    jobs.for_each(&call_.work().sending, shared_.claimed, [&](const Job& job) {
+      if (!is_started) start(job.tokens, first_item);
       if constexpr (kDirect) {
         if (!knows_rows) find_rows();
-        knows_rows = true;
       }
-      send(job);
+      send(job, first_item);
+      is_started = false;
+      knows_rows = true;
     });
   }
 
@@ -85,77 +96,93 @@ struct SendTokens {
     return expert == kNone ? kNone : producer_.ends.link_to(rank_of(expert));
   }
 
-  __device__ void send(const Job& job) {
+  // An item is one part of one token. It is started, then prepared, then finished in its slots.
+  __device__ void send(const Job& job, u32 item) {
     const Outgoing batch{job.tokens, job.share_of(producer_.ends.size()), shared_.cells};
-    const u32 items = job.tokens.size() * kParts;
-    // A part's loads are under way while its slots are found.
-    u32 item = Team::warp();
-    if (item < items) start(job.tokens.begin + item / kParts, item % kParts);
-    producer_.open(batch, [&](int token, int link) {
+    const auto describe = [&](int token, int link) {
       short tag = 0;
 #pragma unroll 8
       for (int k = kTopK - 1; k >= 0; --k) {
         if (link_for(numbering_.expert(token, k)) == link) tag = k + 1;
       }
       return Cell{nullptr, tag};
-    });
+    };
+    producer_.reserve(batch, describe);
+    bool has_slots = false;
 #pragma unroll 1
-    while (item < items) {
-      finish(batch, job.tokens.begin + item / kParts, item % kParts, job.share == 0);
+    do {
+      const int token = job.tokens.begin + item / kParts;
+      if (token < job.tokens.end) prepare(token, item % kParts, job.share == 0);
+      if (!has_slots) Team::sync();
+      has_slots = true;
+      if (token < job.tokens.end) finish(batch, token, item % kParts);
       item += Team::kWarps;
-      if (item < items) start(job.tokens.begin + item / kParts, item % kParts);
-    }
+    } while (start(job.tokens, item));
     codec_.precede_release();
     producer_.publish(batch);
   }
 
-  __device__ void start(int token, int part) {
-    if (part < Codec::kChunks) return codec_.start(tokens_.x + i64(token) * kInputBytes, part);
-    if (!tokens_.are_numbered && lane_id() < kTopK)
-      weight_ = tokens_.routing.weight(token * kTopK + lane_id());
-    if (kHasGivenScales) scales_.load(tokens_.scales + i64(token) * kScaleBytes, 0);
+  // Whether there is such an item.
+  __device__ bool start(Run tokens, u32 item) {
+    const int token = tokens.begin + item / kParts, part = item % kParts;
+    if (token >= tokens.end) return false;
+    if (part < Codec::kChunks) {
+      codec_.start(tokens_.x + i64(token) * kInputBytes, part);
+    } else {
+      if (!tokens_.are_numbered && lane_id() < kTopK)
+        choice_.weight = tokens_.routing.weight(token * kTopK + lane_id());
+      if (kHasGivenScales) scales_.load(tokens_.scales + i64(token) * kScaleBytes, 0);
+    }
+    return true;
   }
 
   // Lane k holds the token's choice number k.
-  __device__ void finish(const Outgoing& batch, int token, int part, bool records) {
+  __device__ void prepare(int token, int part, bool records) {
     const int k = lane_id();
-    Numbered choice;
     if (k < kTopK && (kDirect || part == Codec::kChunks)) {
-      choice = numbering_.choice(token, k, weight_);
+      choice_ = numbering_.choice(token, k, choice_.weight);
     } else if (k < kTopK) {
-      choice.expert = numbering_.expert(token, k);
+      choice_.expert = numbering_.expert(token, k);
     }
+    if (part < Codec::kChunks) return codec_.encode();
+    if (records && !tokens_.are_numbered && k < kTopK)
+      choice_.record(numbering_.handle, token * kTopK + k);
+    travelling_ = as_it_travels(choice_);
+  }
+
+  __device__ void finish(const Outgoing& batch, int token, int part) {
+    const int k = lane_id();
     // A token crosses a link once, however many experts it meets there.
-    const Cell cell = batch.at(token, link_for(choice.expert));
+    const Cell cell = batch.at(token, link_for(choice_.expert));
     char* slot = cell.tag == k + 1 ? cell.slot : nullptr;
     char* payload = slot;
     char* scales = slot ? slot + kScalesOffset : nullptr;
     if constexpr (kDirect) {
       const int row =
-          shared_.direct_rows.row_to_fill(targets_.layout, choice, cell.slot != nullptr);
-      char* result = row == kNone ? nullptr : shared_.direct_rows.results[rank_of(choice.expert)];
+          shared_.direct_rows.row_to_fill(targets_.layout, choice_, cell.slot != nullptr);
+      char* result = row == kNone ? nullptr : shared_.direct_rows.results[rank_of(choice_.expert)];
       payload = result ? result + i64(row) * kPayloadBytes : nullptr;
       if (!kScalesInSlot)
         scales = result ? result + targets_.scales_offset + i64(row) * kScaleBytes : nullptr;
     }
     if (part < Codec::kChunks) return codec_.finish(payload, scales, part);
 
-    send_metadata(cell.slot, slot != nullptr, choice);
+    if (slot && !kForwards) metadata_in(slot).ordinals[0] = choice_.ordinal;
+    for_each_address<kTopK>(slot, [&](char* to) {
+      if (k < kTopK) metadata_in(to).choices[k] = to == cell.slot ? travelling_ : Choice{};
+      if (k < kTopK && kForwards) metadata_in(to).ordinals[k] = choice_.ordinal;
+    });
 #pragma unroll 1
     for (int index = 0; kHasGivenScales && index < GivenScales::kPerRow; ++index) {
       if (index > 0) scales_.load(tokens_.scales + i64(token) * kScaleBytes, index);
       for_each_address<kTopK>(scales, [&](char* to) { scales_.store(to, index); });
     }
-    if (records && !tokens_.are_numbered && k < kTopK)
-      choice.record(numbering_.handle, token * kTopK + k);
   }
 
-  // One lane `leads` for each slot.
-  __device__ static void send_metadata(char* slot, bool leads, const Numbered& choice) {
-    const int k = lane_id();
-    // An expert that is named twice gets the sum of the weights, at its first mention.
+  // An expert that is named twice gets the sum of the weights, at its first mention.
+  __device__ static Choice as_it_travels(const Numbered& choice) {
     const u32 mentions = lanes_sharing(choice.expert);
-    const bool is_first = first_lane(mentions) == k;
+    const bool is_first = first_lane(mentions) == lane_id();
     float weight = choice.weight;
 #pragma unroll 1
     for (u32 repeats = lanes_where(choice.expert != kNone && !is_first); repeats;
@@ -163,16 +190,9 @@ struct SendTokens {
       const float repeated = from_lane(choice.weight, first_lane(repeats));
       if (mentions >> first_lane(repeats) & 1) weight += repeated;
     }
-    Choice own;
-    if (slot && is_first)
-      own = Choice::of(choice.expert - first_expert_behind(rank_of(choice.expert)), choice.position,
-                       weight);
-    for_each_address<kTopK>(leads ? slot : nullptr, [&](char* to) {
-      if (k >= kTopK) return;
-      metadata_in(to).choices[k] = to == slot ? own : Choice{};
-      if (kForwards || (leads && to == slot))
-        metadata_in(to).ordinals[kForwards ? k : 0] = choice.ordinal;
-    });
+    if (choice.expert == kNone || !is_first) return {};
+    return Choice::of(choice.expert - first_expert_behind(rank_of(choice.expert)), choice.position,
+                      weight);
   }
 
   const Call& call_;
@@ -182,6 +202,7 @@ struct SendTokens {
   const Numbering& numbering_;
   const Producer<Team, TokenSlots, HomeEnds, Codec::kUsesTma> producer_;
   Codec codec_;
-  GivenScales scales_;
-  float weight_ = 1.0f;
+  GivenScales scales_ = {};
+  Numbered choice_;
+  Choice travelling_;
 };

@@ -34,7 +34,9 @@ TMA = Tuning(
     send_sum=SumTuning(1, 2),
     home_sum=SumTuning(1, 3),
 )
-VECTORS = TMA._replace(stage_bytes=0, number_above=1000, dispatch_warps=TeamWarps(1, 3, 1, 1), network_warps=2)
+VECTORS = TMA._replace(
+    stage_bytes=0, number_above=1000, dispatch_warps=TeamWarps(1, 3, 1, 1), network_warps=2
+)
 
 
 def with_window(config, num_ranks, window):

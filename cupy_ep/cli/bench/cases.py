@@ -51,7 +51,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Mirrored:
-    """One rank of `exchange` with the whole GPU. What it sends to a peer comes back from that peer."""
+    """One rank of `exchange` with the whole GPU. What it sends to a peer comes back from there."""
 
     exchange: Exchange
     flushes_l2: bool = False

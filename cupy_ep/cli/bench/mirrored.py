@@ -1,6 +1,6 @@
 """Checks and times one rank whose peers are its own mirror image.
 
-It does one real rank's work, really waits, and has the L2 cache to itself. Only the link is missing.
+It does a real rank's work, really waits, and has the L2 cache to itself. Only the link is missing.
 """
 
 import dataclasses
