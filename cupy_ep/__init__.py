@@ -5,7 +5,7 @@ Every other module and name may change.
 """
 
 from . import experts, plots, reference
-from .buffer import Buffer, Pending
+from .buffer import Buffer
 from .cluster import LocalCluster
 from .config import Config
 from .errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
@@ -13,6 +13,7 @@ from .graph import Graph, capture
 from .group import Group, init
 from .launcher import spawn
 from .layout import get_dispatch_layout
+from .pending import Pending
 from .plan.paths import Path
 from .results import Dispatched, DispatchLayout, Handle, Statistics
 from .runtime import environment as _environment

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .calls import executor, health
 from .calls.call import Allocator, Call
@@ -11,48 +11,20 @@ from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Endpoint, cancelling
 from .calls.result import empty_result
-from .calls.turns import Start
 from .config import Config
 from .errors import Error
 from .group import Group
+from .pending import Pending
 from .plan.checks import check_choice
 from .plan.formats import Options
 from .plan.paths import Path
 from .plan.status import lost_ranks
-from .plan.steps import SPLIT_CALL, WHOLE_CALL
+from .plan.steps import DEFERRED_CALL, SPLIT_CALL, WHOLE_CALL
 from .results import Dispatched, Handle, Statistics
 from .runtime.submission import Submission
 from .runtime.symmetric import Reserve
 
-Result = TypeVar("Result")
-
 _CALLS = ("dispatch", "start_dispatch", "combine", "start_combine", "combine_weights")
-
-
-class Pending(Generic[Result]):
-    """A call whose send is enqueued. It holds no SM until `wait` enqueues the receive."""
-
-    _result: Result
-
-    def __init__(self, work: Submission, call: Call, first: Any) -> None:
-        self._start = Start.new(is_seen=work.capture is None or work.capture.is_ours)
-        executor.send(work, call, self._start)
-        self._is_captured, self._named = work.capture is not None, work.named
-        self._rest: tuple[Call, Any, Any] | None = call, work.requested, first
-
-    def wait(self) -> Result:
-        """Enqueues the receive and returns the result. The host does not wait."""
-        if self._rest is not None:
-            call, stream, first = self._rest
-            with Submission(call.endpoint.gpu, "cupy_ep.wait", stream, first) as work:
-                if (work.capture is not None) != self._is_captured:
-                    raise Error("a call's start and its wait() must both be captured, or neither")
-                call.endpoint.enter(work, resumes=self._start)
-                if work.capture and not work.capture.is_ours:
-                    self._start.is_seen = False
-                work.meet_named(self._named)
-                self._result, self._rest = executor.receive(work, call, self._start), None
-        return self._result
 
 
 class Buffer:
@@ -330,7 +302,9 @@ class Buffer:
         with Submission(endpoint.gpu, name, stream, first) as work:
             endpoint.enter(work)
             if is_split:
-                return Pending(work, make(work, endpoint, *arguments, SPLIT_CALL), first)
+                is_deferred = endpoint.siblings and endpoint.siblings.have_long_calls
+                schedule = DEFERRED_CALL if is_deferred else SPLIT_CALL
+                return Pending(work, make(work, endpoint, *arguments, schedule), first)
             return executor.run(work, make(work, endpoint, *arguments, WHOLE_CALL))
 
 

@@ -12,6 +12,7 @@ from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Endpoint
 from .calls.result import empty_result
+from .calls.siblings import Siblings
 from .calls.together import CallsTogether
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
@@ -62,6 +63,10 @@ class LocalCluster:
             Endpoint(config, gpu, rank, addresses, memory, sharers, nvshmem=False)
             for rank in range(num_ranks)
         ]
+        if num_ranks > 1 and config.max_tokens > self._endpoints[0].geometry.window:
+            siblings = Siblings(num_ranks)
+            for endpoint in self._endpoints:
+                endpoint.siblings = siblings
         self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(sharers - 1)]
         self.buffers = [Buffer._around(endpoint) for endpoint in self._endpoints]
         gpu.synchronize("making a LocalCluster")

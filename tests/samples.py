@@ -1,11 +1,13 @@
 """Random inputs, and the shapes that users bring."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupy_ep import reference
 from cupy_ep.cli.models import MODELS
+from cupy_ep.plan.sizes import Geometry
 
 LAYOUTS = ("expert", "batched", "rank")
 
@@ -77,3 +79,11 @@ def expert_outputs(rng, config, got):
     y = np.full((*got.source.shape, config.hidden), np.nan, config.dtype)
     y[got.source >= 0] = values(rng, (int(got.num_rows[0]), config.hidden), config.dtype)
     return y
+
+
+def with_window(config, num_ranks, window):
+    """The config with the `max_buffer_bytes` that gives its links so many slots."""
+    geometry = dataclasses.replace(Geometry.of(config, num_ranks), window=window)
+    config = dataclasses.replace(config, max_buffer_bytes=geometry.buffer_bytes)
+    assert Geometry.of(config, num_ranks).window == window
+    return config

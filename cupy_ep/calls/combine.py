@@ -43,7 +43,7 @@ class CombineCall(_HomewardCall):
         is_direct = share and share.holds("y", work.address_of("y", y))
         direct = share.plan if is_direct else None
         facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), schedule
-        arrays = [y, topk_weights, bias, second_bias, handle.array, None, out]
+        arrays = [y, topk_weights, bias, second_bias, handle.array, None, None, out]
         super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
 
 

@@ -74,6 +74,8 @@ class DispatchCall(Call):
         direct, arrays = share and share.plan, [*inputs, None, None, None, routing, *outputs]
         facts = endpoint.planner, options, repeats, form, direct, zero_unused, self._sync, schedule
         super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
+        if endpoint.siblings and self.program.plan.tokens > endpoint.geometry.window:
+            endpoint.siblings.have_long_calls = True
         if known is None:
             self._remember(out)
         if share:

@@ -25,6 +25,7 @@ from ..runtime.devices import Gpu
 from ..runtime.libraries import cupy
 from ..runtime.submission import Submission
 from ..runtime.waiting import Cancelling
+from .siblings import Siblings
 from .turns import WHOLE, Start, Turn, seen
 
 _identities = itertools.count()
@@ -59,6 +60,7 @@ class Endpoint:
         self.closed_ones: list[Endpoint] | None = None  # Its group's, which it joins in the end.
         self.direct_results = 0  # Made so far.
         self.turn = Turn()
+        self.siblings: Siblings | None = None  # In a LocalCluster that can have long calls.
         # Whether a call on this rank alone waits for calls that the same process has yet to make.
         self.awaits_host = not nvshmem and len(buffers) > 1
         # Reentrant, so that a Ctrl-C that skips its release does not lock the thread out.

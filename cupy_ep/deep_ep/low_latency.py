@@ -11,6 +11,7 @@ from .. import Buffer, Dispatched, Error, Pending
 from .checks import at_least
 from .natives import Natives
 from .operations import Operation
+from .sizing import LOW_LATENCY_OPTIONS
 
 Hook = Callable[[], None]
 
@@ -180,7 +181,7 @@ class LowLatency:
         """Never by turns: ranks that replay and ranks that call eagerly must choose alike."""
         if shape not in self._lanes:
             # Both at once: later a rank may be masked, and miss a collective.
-            options = {"reduction": "exact", "on_timeout": "mask" if self._masks else "raise"}
+            options = LOW_LATENCY_OPTIONS | {"on_timeout": "mask" if self._masks else "raise"}
             buffers = [self._natives.new_buffer(*shape, forward=False, **options) for _ in range(2)]
             self._lanes[shape] = [Lane(self, buffer) for buffer in buffers]
             for buffer in buffers if self._named else ():

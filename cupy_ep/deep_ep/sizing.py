@@ -1,6 +1,7 @@
 """DeepEP's tuning object and size hints. The bytes that a caller passes are reserved up front."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from .. import Config as NativeConfig
 
@@ -8,8 +9,10 @@ _HINTED_TOKENS = 1024
 _HINTED_TOP_K = 16
 # DeepEP's hints assume nodes of this size.
 _RANKS_PER_NODE = 8
-# For the tickets beside each row, and for the buffer in which weights are summed.
+# For the metadata beside each row, and for the buffer in which weights are summed.
 _EXTRA_BYTES_A_TOKEN = 1024
+# A low-latency call fits its buffer whole, so that it holds no SM before its hook.
+LOW_LATENCY_OPTIONS: dict[str, Any] = {"reduction": "exact", "max_buffer_bytes": 1 << 62}
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 4096
 
 
@@ -45,5 +48,5 @@ def tokens_for(num_nvl_bytes: int, row_bytes: int, num_ranks: int) -> int:
 def low_latency_bytes(max_tokens: int, hidden: int, num_ranks: int, num_experts: int) -> int:
     """For the two buffers that calls in flight can need."""
     shape = num_experts, min(num_experts, _HINTED_TOP_K), hidden, max_tokens
-    config = NativeConfig(*shape, reduction="exact", ranks_per_node=_RANKS_PER_NODE)
+    config = NativeConfig(*shape, ranks_per_node=_RANKS_PER_NODE, **LOW_LATENCY_OPTIONS)
     return 2 * config.buffer_bytes(num_ranks) + 2**20

@@ -116,13 +116,15 @@ def plan_combine(
     tokens = ArraySpec((count, geometry.hidden), geometry.dtype)
     biases = [operands.input(name, tokens.shape, (tokens.dtype,)) for name in ("bias", "bias[1]")]
     out = operands.output("out", tokens)
+    handle, copies = _handle(operands, planner, rows), []
+    if schedule.is_deferred and not path.fetched:
+        kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
+        copies, y, schedule = [[planner.copy(kept, y, given["y"].nbytes)]], kept, WHOLE_CALL
     early: Address = 0
     if schedule.is_split and count > geometry.window and any(biases) and not path.fetched:
         early = operands.output("kept.sums", tokens._replace(dtype="float32"))
     sums = Sums(count, out, biases, weights, weighted, early)
-    phases = planner.combine(
-        schedule, path, rows, y, sums, _handle(operands, planner, rows), direct
-    )
+    phases = [*copies, *planner.combine(schedule, path, rows, y, sums, handle, direct)]
     return Plan(operands, phases[:1], phases[1:], path, tokens=count)
 
 
@@ -196,6 +198,6 @@ _DISPATCH_ARRAYS = (
 DISPATCH = Operation(plan_dispatch, _DISPATCH_ARRAYS)
 SIZED_REST = Operation(plan_sized_rest, _DISPATCH_ARRAYS)
 COMBINE = Operation(
-    plan_combine, ("y", "topk_weights", "bias", "bias[1]", "handle", "kept.sums", "out")
+    plan_combine, ("y", "topk_weights", "bias", "bias[1]", "handle", "kept.y", "kept.sums", "out")
 )
 COMBINE_WEIGHTS = Operation(plan_combine_weights, ("values", "handle", "out"))

@@ -107,7 +107,7 @@ class Planner:
         return [QUIET.launch(1, unused=0)] if is_needed else []
 
     def copy(self, to: Address, source: Address, nbytes: int) -> Launch:
-        blocks = min(ceil_div(nbytes, 16 * COPY_BYTES.threads), self._sms.waiting)
+        blocks = min(ceil_div(nbytes + 1, 16 * COPY_BYTES.threads), self._sms.in_rounds)
         return COPY_BYTES.launch(blocks, **{"to": to, "from": source, "bytes": nbytes})
 
     def dispatch_steps(

@@ -1,4 +1,4 @@
-"""Reads plain structs and enums from the CUDA source, so that the host needs no second declaration."""
+"""Reads plain structs and enums from the CUDA source, so that the host declares none again."""
 
 import ctypes
 import enum

@@ -38,6 +38,12 @@ class Admissions:
         for kernel in [*self._borrowers]:
             self.admit(kernel)
 
+    def revoke(self) -> None:
+        """Before NVSHMEM ends."""
+        self._borrowers.clear()
+        while self._admitted:
+            nvshmem.cumodule_finalize(self._gpu.module_of(self._admitted.pop()))
+
     def _borrow(self, kernel: Kernel) -> None:
         if kernel in self._borrowers:
             return

@@ -176,9 +176,7 @@ class Heap:
             self._free_dropped_regions(ranks)
         if any(ranks.gather("counting NVSHMEM's users", len(self.groups) + len(self._sizes))):
             return
-        for module in self._modules:
-            nvshmem.cumodule_finalize(module)
-        self._modules.clear()
+        self.admissions.revoke()
         if self._start:
             self._run(ranks, "ending NVSHMEM", self._start.finalize)
         Heap.running = None

@@ -130,7 +130,7 @@ __device__ void store(const Sums& sums, const Params& p, const RowTile& tile, in
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     expert_matmul(const __grid_constant__ Params p) {
   auto* stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
-  static_assert(kStages * sizeof(Stage) == kSharedBytes);
+  static_assert(kStages * sizeof(Stage) == given::kSharedBytes);
   ptx::await_previous_kernel();
 
   for (i64 index = blockIdx.x;; index += gridDim.x) {

@@ -103,8 +103,8 @@ struct Consumer {
       if (end.is_rdma()) {
         if (token == batch.tokens.begin) count_toward_credit(end, batch.tokens, tokens);
       } else if (call.earns_credit(token, tokens)) {
-        ptx::store_release_system(&end.there->credits[call.slot_of(token, tokens)],
-                                  call.stamp(token));
+        u64* credit = &end.there->credits[call.slot_of(token, tokens)];
+        ptx::store_release_system(credit, call.stamp(token));
       }
     });
   }

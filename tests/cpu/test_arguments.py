@@ -25,7 +25,7 @@ GEOMETRY = Geometry.of(CONFIG, 2)
         ({"top_k": True}, TypeError, "top_k must be an integer"),
         ({"hidden": 100}, ValueError, "hidden must be a multiple of 8, got 100"),
         ({"hidden": 32776}, ValueError, "hidden must be from 1 to 32768"),
-        ({"max_tokens": 0}, ValueError, "max_tokens must be from 1 to 65536, got 0"),
+        ({"max_tokens": 0}, ValueError, "max_tokens must be from 1 to 262144, got 0"),
         ({"dtype": np.float64}, ValueError, "dtype must be .*, got 'float64'"),
         ({"dtype": None}, ValueError, "dtype must be"),
         ({"reduction": "sum"}, ValueError, "reduction must be 'partial' or 'exact'"),

@@ -12,7 +12,6 @@ from cupy_ep.group import _with_nodes
 from cupy_ep.plan.formats import Payload
 from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.traffic import Forecast
-from cupy_ep.plan.tuning import Tuning
 
 
 def mapped(hosts):
@@ -47,19 +46,19 @@ def test_plan_predicts_the_benchmarks_case(tmp_path, capsys):
     case = CASES["nodes-2x4-forward"].exchange
     geometry = Geometry.of(case.config, 8)
     payload = Payload.choose(geometry, None, None, "fp8", "float32")
-    forecast = Forecast(geometry, Tuning(), payload, [*map(case.routing, range(8))])
+    forecast = Forecast(geometry, payload, [*map(case.routing, range(8))])
     assert figures["buffer_bytes"] == case.config.buffer_bytes(8)
     assert figures["dispatch"]["put_bytes"] == forecast.dispatch.put_bytes.sum()
     assert figures["combine"]["put_bytes"] == forecast.combine.put_bytes.sum()
 
 
 def test_plan_on_a_case_that_can_be_done_by_hand(tmp_path):
-    """Every token goes to all of 2 x 2 ranks, and a row is 2000 bytes."""
+    """Every token goes to all of 2 x 2 ranks, a row is 2000 bytes, and an index 128."""
     shape = "--experts 4 --top-k 4 --hidden 1000 --tokens 10 --gpus 2 --network-rate 1"
     flat, forwarded = (way["combine"] for way in plan(tmp_path, *shape.split()).values())
     names = "puts", "put_bytes", "node_bytes", "puts_by_token", "puts_by_expert", "floor_us"
-    assert [flat[name] for name in names] == [8, 160_000, 80_000, 80, 8, 40]
-    assert [forwarded[name] for name in names] == [4, 80_000, 160_000, 80, 8, 20]
+    assert [flat[name] for name in names] == [8, 161_024, 80_000, 80, 8, 40.256]
+    assert [forwarded[name] for name in names] == [4, 80_512, 160_000, 80, 8, 20.128]
 
 
 def test_plan_reaches_256_ranks(tmp_path):

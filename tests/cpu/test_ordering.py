@@ -1,6 +1,7 @@
 """The scope of every ordering instruction in the emitted PTX, which the simulator cannot see."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -9,47 +10,31 @@ from cupy_ep.plan import kernels
 from cupy_ep.runtime.libraries import checked, nvrtc
 from tests.conftest import needs_nvrtc
 
-from .test_builds import kernels_of
+from .test_builds import exchange_kernels
 
 pytestmark = needs_nvrtc
 
 ACQUIRE, RELEASE, FENCE = "ld.acquire.sys", "st.release.sys", "membar.sys"
-# Between the blocks of one kernel. The last block's release then covers them all.
+# Between the blocks of one kernel.
 COUNT = "atom.acq_rel.gpu"
+# For words that guard no data.
+PEEK = "ld.relaxed.sys"
 ORDERING = re.compile(r"\b(?:\w+\.(?:acquire|release|acq_rel|relaxed|sc)|membar)\.\w+")
 
-SENDS, WAITS = {COUNT, RELEASE}, {ACQUIRE}
-NEEDED = {
-    "dispatch_announce": SENDS,
-    "dispatch_send": SENDS,
-    "dispatch_relay": SENDS,
-    "dispatch_receive": WAITS,
-    "combine_offer": SENDS,
-    "combine_relay": WAITS,
-    "combine_copy": SENDS,
-    "combine_sum": SENDS,
-    "combine_receive": WAITS,
-    "weights_send": SENDS,
-    "weights_receive": WAITS,
-    "ship": {RELEASE},
-    "collect": {ACQUIRE, RELEASE, FENCE},
-}
-
 NARROWINGS = [
-    ("common/ptx.cuh", ACQUIRE, "ld.acquire.gpu"),
-    ("common/ptx.cuh", ACQUIRE, "ld.relaxed.sys"),
-    ("common/ptx.cuh", RELEASE, "st.release.cta"),
-    ("common/ptx.cuh", RELEASE, "st.volatile"),
-    ("common/ptx.cuh", COUNT, "atom.acq_rel.cta"),
-    ("exchange/call.cuh", "__threadfence_system", "__threadfence"),
-    ("exchange/exchange.cuh", "__threadfence_system", "__threadfence_block"),
-    ("network/network.cuh", "__threadfence_system", "__threadfence"),
-    ("exchange/flags.cuh", "ptx::load_acquire_system(flag)", "*(volatile const u64*)flag"),
-    (
-        "exchange/flags.cuh",
-        "ptx::store_release_system(flag_in(buffer, source), ",
-        "*flag_in(buffer, source) = (",
-    ),
+    ("arch/ordering.cuh", ACQUIRE, "ld.acquire.gpu"),
+    ("arch/ordering.cuh", ACQUIRE, PEEK),
+    ("arch/ordering.cuh", RELEASE, "st.release.cta"),
+    ("arch/ordering.cuh", RELEASE, "st.volatile"),
+    ("arch/ordering.cuh", COUNT, "atom.acq_rel.cta"),
+    ("protocol/losses.cuh", "__threadfence_system", "__threadfence"),
+    ("protocol/producer.cuh", "__threadfence_system", "__threadfence_block"),
+    ("protocol/consumer.cuh", "__threadfence_system", "__threadfence"),
+    ("protocol/waits.cuh", "load_acquire_system(word)", "load_relaxed_system(word)"),
+    ("protocol/consumer.cuh", "ptx::load_acquire_system(", "ptx::load_relaxed_system("),
+    ("protocol/producer.cuh", "ptx::store_release_system(flag, ", "*flag = ("),
+    ("protocol/producer.cuh", "ptx::store_release_system(word, ", "*word = ("),
+    ("protocol/consumer.cuh", "ptx::store_release_system(credit, ", "*credit = ("),
 ]
 
 
@@ -57,22 +42,34 @@ def ptx_of(kernel):
     (name, source), *headers = [(k.encode(), v.encode()) for k, v in kernel.files.items()]
     names, texts = map(list, zip(*headers, strict=True))
     program = checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), texts, names))
-    checked((*nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=compute_90", b"-std=c++17"]), None))
+    options = [b"-arch=compute_90", b"-std=c++17", b"-default-device"]
+    checked((*nvrtc.nvrtcCompileProgram(program, len(options), options), None))
     text = bytearray(checked(nvrtc.nvrtcGetPTXSize(program)))
     nvrtc.nvrtcGetPTX(program, text)
     return text.decode()
 
 
+def least_counts(kernel):
+    """Each wait has a first look, quick looks and a long wait's; a loss raises an abort flag."""
+    if kernel.constants["kRelays"]:
+        return {ACQUIRE: 1, RELEASE: 1, FENCE: 1, COUNT: 1}
+    # Waits: for headers, flags and credits, and a combine's look ahead. Releases: of the same
+    # three, and the notices of a long wait and of a loss.
+    waits = 3 * 2 + 1 + (kernel.name == "combine")
+    return {ACQUIRE: waits, RELEASE: 3 + 2, FENCE: 2, COUNT: 1}
+
+
 def faults():
     """A line for each kernel that lacks an instruction, or has a weaker one."""
-    for case in ("decode-direct", "nodes-2x4-prefill-forward"):
-        for kernel in kernels_of(CASES[case], 90):
+    for case in ("prefill", "nodes-2x4-prefill-forward"):
+        whole_calls = [*exchange_kernels(getattr(CASES[case], "exchange", CASES[case]), 90)][4:6]
+        for kernel in whole_calls:
             # Anew, since a kernel keeps the files that it has read.
             text = ptx_of(kernels.Kernel(kernel.name, kernel.constants))
-            found = {name.replace("fence.sc", "membar") for name in ORDERING.findall(text)}
-            weaker = found - {ACQUIRE, RELEASE, FENCE, COUNT}
-            if wrong := weaker | NEEDED.get(kernel.name, set()) - found:
-                yield f"{kernel.name} of {case}: {sorted(wrong)}"
+            found = Counter(name.replace("fence.sc", "membar") for name in ORDERING.findall(text))
+            weaker = {*found} - {ACQUIRE, RELEASE, FENCE, COUNT, PEEK}
+            if wrong := weaker | {*Counter(least_counts(kernel)) - found}:
+                yield f"{kernel.name} of {case}: {sorted(wrong)} in {found}"
 
 
 def test_every_flag_is_released_and_acquired_at_system_scope():

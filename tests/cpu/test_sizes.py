@@ -1,10 +1,13 @@
+import dataclasses
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cupy_ep import Config
 from cupy_ep.plan.formats import Payload, Rows
-from cupy_ep.plan.sizes import Geometry, control_offsets
+from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.state import host_structs
 from cupy_ep.plan.tuning import SPARE_SMS, sm_budget
 
@@ -19,7 +22,7 @@ def geometries(draw):
         num_experts,
         draw(st.integers(1, min(32, num_experts))),
         8 * draw(st.integers(1, 4096)),
-        draw(st.integers(1, 65536)),
+        draw(st.integers(1, 1 << 18)),
         dtype=draw(st.sampled_from(["bfloat16", "float32"])),
         reduction=draw(st.sampled_from(["partial", "exact"])),
         ranks_per_node=draw(st.none() | st.integers(1, num_ranks)),
@@ -37,12 +40,42 @@ def geometries(draw):
             for size in (1, 2, 4)
             for forward in (False, True)
         ),
-        (Config(256, 8, 7168, 4096), 8, 1024 * MIB),
-        (Config(448, 8, 5120, 2048), 16, 2048 * MIB),
+        *((Config(256, 8, 7168, tokens), 8, 128 * MIB) for tokens in (1024, 4096, 1 << 18)),
+        (Config(256, 8, 7168, 4096, reduction="exact", on_timeout="mask"), 8, 128 * MIB),
+        (Config(448, 8, 5120, 2048), 16, 128 * MIB),
+        *(
+            (Config(256, 8, 7168, tokens, ranks_per_node=8, forward=forward), ranks, limit * MIB)
+            for ranks, tokens, limit in ((64, 8192, 512), (256, 4096, 1024))
+            for forward in (False, True)
+        ),
     ],
 )
 def test_a_buffer_is_within_its_bar(config, num_ranks, limit):
     assert config.buffer_bytes(num_ranks) <= limit
+
+
+@given(geometries(), st.integers(1, 1 << 32))
+def test_a_bound_is_kept_or_the_smallest_is_named(geometry, bound):
+    def bounded(nbytes):
+        shape = geometry.num_experts, geometry.top_k, geometry.hidden, geometry.max_tokens
+        config = Config(*shape, ranks_per_node=geometry.nodes.size, max_buffer_bytes=nbytes)
+        return config.buffer_bytes(geometry.num_ranks)
+
+    with pytest.raises(ValueError, match="max_buffer_bytes must be at least") as caught:
+        bounded(1)
+    least = int(re.search(r"least (\d+)", str(caught.value))[1])
+    with pytest.raises(ValueError, match=f"at least {least} "):
+        bounded(least - 1)
+    assert bounded(least) == least
+    assert bounded(least + bound) <= least + bound
+
+
+def test_a_handle_does_not_grow_with_ranks_times_tokens():
+    config = Config(256, 8, 7168, 4096, ranks_per_node=8)
+    few, many = (Geometry.of(config, ranks).handle_bytes(4096 * 8) for ranks in (8, 256))
+    assert many < 2 * few
+    longer = Geometry.of(dataclasses.replace(config, max_tokens=8192), 256)
+    assert longer.handle_bytes(4096 * 8) - many < 256 * 4096
 
 
 def test_a_buffer_hardly_grows_with_the_experts():
@@ -62,10 +95,10 @@ def test_experts_lie_in_blocks_with_the_larger_first(geometry):
 @given(geometries(), st.sampled_from([None, "fp8"]))
 def test_every_message_fits_its_mailbox(geometry, quantize):
     slot = Payload.choose(geometry, None, None, quantize, "float32").slot(geometry)
-    assert geometry.header_bytes + geometry.max_tokens * slot.nbytes <= geometry.mailbox_bytes
-    assert geometry.max_tokens * geometry.row_bytes <= geometry.mailbox_bytes
-    assert geometry.buffer_offsets["inbox"] % 128 == geometry.mailbox_bytes % 128 == 0
-    assert len(bytes(host_structs(geometry)[0]())) <= control_offsets(geometry.num_ranks)["flags"]
+    largest = max(slot.nbytes, geometry.row_bytes)
+    assert geometry.header_bytes + geometry.window * largest <= geometry.mailbox_bytes
+    assert geometry.buffer_offsets["links"] % 128 == geometry.link_bytes % 128 == 0
+    assert len(bytes(host_structs(geometry)[0]())) <= geometry.buffer_offsets["statistics"]
 
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 8), st.randoms())

@@ -11,8 +11,9 @@ from .scenarios import captured, on_ranks, replay_and_check_on_the_gpu
 
 def eager_and_replayed(connect, ranks_per_node, forward):
     shape = {"num_experts": 43, "top_k": 4, "hidden": 272, "max_tokens": 2100}
-    with connect(small_config(**shape, ranks_per_node=ranks_per_node, forward=forward)) as ranks:
-        # The long one goes in three waves, and has a tail of unused rows.
+    config = small_config(**shape, ranks_per_node=ranks_per_node, forward=forward)
+    with connect(samples.with_window(config, 8, 256)) as ranks:
+        # The long one goes in many waves, and has a tail of unused rows.
         long = RoundTrip(
             ranks, [2100, 0, 17, 1030, 5, 1, 300, 2], layout="rank", capacity=3000, quantize="fp8"
         )

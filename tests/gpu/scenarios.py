@@ -144,10 +144,10 @@ def the_call_number_wraps_around(connect):
     for blocks in (1, 64):
         config = small_config(num_sms=blocks)
         with connect(config) as ranks:
-            start = ctypes.c_uint32(2**32 - 100)
+            start = ctypes.c_uint64(2**39 - 100)
             for buffer in ranks.buffers:
                 state = buffer._endpoint.planner._endpoint["state"]
-                cupy.cuda.runtime.memcpy(state, ctypes.addressof(start), 4, 1)
+                cupy.cuda.runtime.memcpy(state, ctypes.addressof(start), 8, 1)
             rng = np.random.default_rng(0)
             ids = [samples.routing(rng, config, 128) for _ in range(2)]
             replay_and_check_on_the_gpu(ranks, ids, 10_000)
@@ -159,6 +159,21 @@ def long_messages_are_whole_when_their_flag_is(connect):
         ids = [np.full((1024, 2), (0, 1) if rank == 0 else -1) for rank in range(4)]
         for direct in (False, True):
             replay_and_check_on_the_gpu(ranks, ids, 1000, direct)
+
+
+@on_ranks(3)
+def a_small_buffer_gives_the_bits_of_a_large_one(connect):
+    for reduction, layouts in (("partial", ("rank", "expert")), ("exact", ("batched",))):
+        whole = small_config(top_k=5, max_tokens=1100, reduction=reduction)
+        results = []
+        for config in (whole, samples.with_window(whole, 3, 6)):
+            with connect(config) as ranks:
+                trips = [RoundTrip(ranks, [1100, 0, 70], layout=layout) for layout in layouts]
+                for trip in trips:
+                    trip.load("ragged").run().verify()
+                results.append([out.get().tobytes() for trip in trips for out in trip.out])
+                ranks.check()
+        assert results[0] == results[1]
 
 
 @on_ranks(4)

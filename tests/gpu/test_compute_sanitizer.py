@@ -1,4 +1,4 @@
-"""Every kernel under compute-sanitizer, in a lockstep cluster."""
+"""Every kernel under compute-sanitizer. It runs one at a time, so no rank may wait for another."""
 
 import shutil
 import subprocess
@@ -13,6 +13,7 @@ from cupy_ep.plan.kernels import kernel_files
 from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 from tests.host.support import ClusterRanks, RoundTrip, handles, small_config
+from tests.samples import with_window
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +22,7 @@ def run_every_kernel():
     cupy.cuda.set_allocator(None)  # A pool would hide an access past the end of an array.
     shape = {"num_experts": 7, "top_k": 3, "hidden": 144, "num_sms": 2, "timeout": 600}
 
-    with ClusterRanks(small_config(**shape, max_tokens=260), 2) as ranks:
+    with ClusterRanks(with_window(small_config(**shape, max_tokens=260), 2, 96), 2) as ranks:
         RoundTrip(ranks, [260, 3], layout="rank", traits={"given": "fp8"}).load().run().verify()
         RoundTrip(ranks, [9, 3], layout="rank", direct=True).load().run().verify()
         trip = RoundTrip(ranks, [9, 0], quantize="fp8", expert_alignment=4, capacity=40)
@@ -32,13 +33,22 @@ def run_every_kernel():
         ep.get_dispatch_layout(trip.inputs.topk_idx[0], 7, 2)
         ranks.check()
 
-    for changes, tokens in (
-        ({"max_tokens": 1030, "forward": True}, [1030, 2, 5]),
-        ({"reduction": "exact", "on_timeout": "mask"}, [9, 2, 5]),
-    ):
-        with ClusterRanks(small_config(**shape, ranks_per_node=2, **changes), 3) as ranks:
-            RoundTrip(ranks, tokens).load("ragged").run().verify()
+    for changes in ({"forward": True}, {"reduction": "exact", "on_timeout": "mask"}):
+        config = small_config(**shape, max_tokens=20, ranks_per_node=2, **changes)
+        with ClusterRanks(with_window(config, 3, 4), 3) as ranks:
+            RoundTrip(ranks, [20, 2, 5]).load("ragged").run().verify()
             ranks.check()
+
+    # A rank's own tokens take turns in its ring too, in one launch and with credits.
+    with ClusterRanks(with_window(small_config(**shape, max_tokens=20), 1, 4), 1) as ranks:
+        (buffer,), trip = ranks.buffers, RoundTrip(ranks, [20], quantize="fp8").load("ragged")
+        inputs, (got,) = [own[0] for own in trip.inputs[:3]], trip.got
+        buffer.start_dispatch(*inputs, quantize="fp8", out=got).wait()
+        trip.verify_dispatch()
+        buffer.dispatch(*inputs, quantize="fp8", out=got)
+        buffer.combine(trip.y[0], got.handle, out=trip.out[0])
+        trip.verify()
+        ranks.check()
 
     # These two touch no memory. Only a concurrent cluster's graph has one, and NVSHMEM the other.
     launched = {kernel.name for kernel in current_gpu()._functions} | {"junction", "quiet"}

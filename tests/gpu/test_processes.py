@@ -36,7 +36,16 @@ def disagree_then_agree(group):
         with pytest.raises(ep.ConfigMismatchError, match=f"{field} is {values[0]!r} on rank 0"):
             ep.Buffer(group, small_config(**{field: values[group.rank]}))
     with pytest.raises(ep.Error, match="no room"):
-        ep.Buffer(group, small_config(hidden=32768, max_tokens=65536, top_k=8, reduction="exact"))
+        ep.Buffer(
+            group,
+            small_config(
+                hidden=32768,
+                max_tokens=1 << 18,
+                top_k=8,
+                reduction="exact",
+                max_buffer_bytes=1 << 40,
+            ),
+        )
     return round_trip(group, timeout=30 + group.rank)
 
 
@@ -181,7 +190,7 @@ def start_late(group):
 def test_first_call_with_an_empty_cache_and_a_late_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_EP_CACHE_DIR", str(tmp_path))
     ep.spawn(start_late, 2)
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def leave_before_combine(group, ranks_per_node):

@@ -9,15 +9,17 @@ import pytest
 
 import cupy_ep as ep
 from cupy_ep.runtime.libraries import cupy
+from tests.samples import with_window
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 STEPS, WARM_UP_STEPS = 100_000, 2000
 SHAPE = {"EXPERTS": 24, "TOP_K": 4, "HIDDEN": 128, "MAX_TOKENS": 272}
+# Each one's window, which some of its steps go round several times, and its options.
 BUFFERS = {
-    "one node": {},
-    "flat": {"ranks_per_node": 2, "reduction": "exact", "on_timeout": "mask"},
-    "forwarded": {"ranks_per_node": 4, "forward": True},
+    "one node": (48, {}),
+    "flat": (4, {"ranks_per_node": 2, "reduction": "exact", "on_timeout": "mask"}),
+    "forwarded": (6, {"ranks_per_node": 4, "forward": True}),
 }
 # The buffer, the tokens, the number of combines, and the dispatch's format.
 KINDS = [
@@ -78,7 +80,8 @@ def soak(group):
     module.compile()
     tally = cupy.zeros(4, "uint64")
     buffers = {
-        name: ep.Buffer(group, ep.Config(*SHAPE.values(), **c)) for name, c in BUFFERS.items()
+        name: ep.Buffer(group, with_window(ep.Config(*SHAPE.values(), **options), 8, window))
+        for name, (window, options) in BUFFERS.items()
     }
     steps = [Step(module, tally, group.rank, buffers[name], *rest) for name, *rest in KINDS]
     graphs = []

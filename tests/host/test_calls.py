@@ -112,8 +112,8 @@ def test_nbytes_is_what_is_allocated():
 
 
 def test_a_buffer_that_does_not_fit_says_what_to_change():
-    with pytest.raises(ep.Error, match=r"no room for 64 x \d+ MiB.*lower max_tokens"):
-        ep.LocalCluster(ep.Config(64, 8, 32768, 65536), 64)
+    with pytest.raises(ep.Error, match=r"no room for 64 x \d+ MiB.*lower max_buffer_bytes"):
+        ep.LocalCluster(ep.Config(64, 8, 32768, 65536, max_buffer_bytes=1 << 40), 64)
 
 
 def test_two_micro_batches_overlap_on_two_buffers(ranks):

@@ -5,7 +5,6 @@ would be. Each play adds a comparison with the reference, which `Cluster.run` ma
 """
 
 import ctypes
-import dataclasses
 
 import numpy as np
 
@@ -37,14 +36,6 @@ TMA = Tuning(
 VECTORS = TMA._replace(
     stage_bytes=0, number_above=1000, dispatch_warps=TeamWarps(1, 3, 1, 1), network_warps=2
 )
-
-
-def with_window(config, num_ranks, window):
-    """The config with the `max_buffer_bytes` that gives its links so many slots."""
-    geometry = dataclasses.replace(Geometry.of(config, num_ranks), window=window)
-    config = dataclasses.replace(config, max_buffer_bytes=geometry.buffer_bytes)
-    assert Geometry.of(config, num_ranks).window == window
-    return config
 
 
 class Cluster:

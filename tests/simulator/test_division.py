@@ -33,5 +33,5 @@ def test_every_value_rounds_as_in_a_true_division(dtype):
 
 
 def test_the_reciprocal_alone_would_not():
-    plain = Edit("quantize.cuh", "return fmaf(-excess, reciprocal, estimate);", "return estimate;")
+    plain = Edit("fp8.cuh", "return fmaf(-excess, reciprocal, estimate);", "return estimate;")
     assert count_wrong("bfloat16", plain) > 0

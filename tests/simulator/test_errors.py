@@ -87,18 +87,14 @@ def test_a_lost_peer_is_named_and_costs_one_wait(cluster, rng, seed):
         assert set(senders) == {0, 2}
 
 
-@pytest.mark.parametrize("reads", ["kept rows", "a direct y"])
-def test_a_late_reader_is_told_that_its_peers_went_on(cluster, rng, seed, reads):
-    if reads == "kept rows":
-        call, data = dispatch(cluster, rng, ranks=[]), samples.batch(rng, CONFIG, TOKENS)
-    else:
-        call, data = Combine(dispatch(cluster, rng, layout="rank", direct=True)), rng
-        cluster.run(seed)
-    # The third play overwrites what the first left for rank 1.
+def test_a_late_reader_of_a_direct_y_is_told_that_its_peers_went_on(cluster, rng, seed):
+    call = Combine(dispatch(cluster, rng, layout="rank", direct=True))
+    cluster.run(seed)
+    # The later plays overwrite what the first left for rank 1.
     for _ in range(3):
-        call.play(data, ranks=[0, 2])
+        call.play(rng, ranks=[0, 2])
     cluster.run(seed, clock_runs=True)
-    call.play(data, ranks=[1])
+    call.play(rng, ranks=[1])
     cluster.run(seed)
     error = cluster.error(1)
     assert isinstance(error, ep.PeerTimeoutError)

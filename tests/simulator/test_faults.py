@@ -9,6 +9,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep import reference
 from cupy_ep.plan.status import lost_ranks
+from cupy_ep.plan.steps import SPLIT_CALL
 from tests import compare, samples
 
 from .cluster import Cluster, Combine, Dispatch
@@ -28,16 +29,21 @@ RAISING = {
     "direct": ({}, {"direct": True, "layout": "rank"}),
     "flat": ({"ranks_per_node": 2, "forward": False}, {}),
     "forwarded": ({"ranks_per_node": 2, "forward": True}, {}),
+    "one node, long": ({"window": 2}, {}),
+    "flat, long": ({"ranks_per_node": 2, "forward": False, "window": 2}, {}),
+    "forwarded, long": ({"ranks_per_node": 2, "forward": True, "window": 2}, {}),
 }
 MASKING = {
     "one node": {},
     "exact": {"reduction": "exact"},
     "exact, two nodes": {"reduction": "exact", "ranks_per_node": 2},
 }
+MASKING_MIDWAY = {"one node": {}, "exact, two nodes": MASKING["exact, two nodes"]}
 
 
-def four_ranks(sms=2, **changes):
-    return Cluster(ep.Config(9, 3, 16, 6, timeout=TIMEOUT, **changes), 4, sms=sms)
+def four_ranks(sms=2, window=6, **changes):
+    config = ep.Config(9, 3, 16, 6, timeout=TIMEOUT, **changes)
+    return Cluster(samples.with_window(config, 4, window), 4, sms=sms)
 
 
 class Layers:
@@ -81,7 +87,7 @@ def test_the_others_finish_and_name_a_rank_that_stops(case):
             error = cluster.error(rank)
             assert isinstance(error, ep.PeerTimeoutError), f"seed {seed}"
             # Through a relay, its whole node is under suspicion.
-            is_named = late in error.ranks if case == "forwarded" else error.ranks == [late]
+            is_named = late in error.ranks if "forwarded" in case else error.ranks == [late]
             assert is_named, f"seed {seed}: {error}"
             first_calls.add(cluster.statuses[rank].lost_in_call[late])
     assert len(first_calls) > 3, "the rank always stopped at much the same point"
@@ -117,7 +123,7 @@ def unnoticed_wrong_results(seed, *edits):
 
 def test_a_direct_send_that_lost_a_peer_fools_nobody():
     assert not any(unnoticed_wrong_results(seed) for seed in range(40))
-    unchecked = Edit("exchange.cuh", "has_lost_one |= has_lost(peer);", "")
+    unchecked = Edit("send_tokens.cuh", "lanes_where(misses_one) ? kRanks : 0", "0")
     assert any(unnoticed_wrong_results(seed, unchecked) for seed in range(40))
 
 
@@ -167,6 +173,52 @@ def test_the_others_mask_a_rank_that_stops_and_stay_right(case, until_ns):
     assert masked > len(SEEDS)
 
 
+def tokens_of(got):
+    """Each row that holds a token, by its expert and its source."""
+    return {
+        (expert, int(got["source"][expert, row])): got["x"][expert, row].tobytes()
+        for expert, row in zip(*np.nonzero(got["source"] >= 0), strict=True)
+    }
+
+
+def check_layer_masked_midway(config, late, others, batch, got, ys, out):
+    """A rank has all of a source's tokens or none, and a token all of a rank's share or none."""
+    whole = batch.reference_dispatch(config, layout="batched")
+    for rank in others:
+        ours, every = tokens_of(got[rank]), tokens_of(vars(whole[rank]))
+        without = {key: row for key, row in every.items() if key[1] // config.max_tokens != late}
+        assert ours in (every, without), f"rank {rank}'s tokens"
+        unused = got[rank]["source"] < 0
+        assert not got[rank]["topk_weights"][unused].any()
+        assert np.isfinite(out[rank].astype("float32")).all(), f"rank {rank}'s sums"
+    if all(np.array_equal(own["source"], e.source) for own, e in zip(got, whole, strict=True)):
+        silent = [np.zeros_like(y) if rank == late else y for rank, y in enumerate(ys)]
+        sums = [reference.combine(config, y, [e.handle for e in whole]) for y in (ys, silent)]
+        for rank in others:
+            is_right = [(out[rank] == e[rank]).all(axis=1) for e in sums]
+            assert np.logical_or(*is_right).all(), f"rank {rank}'s combine"
+
+
+@pytest.mark.parametrize("case", MASKING_MIDWAY)
+def test_a_rank_that_stops_in_a_long_call_is_masked(case):
+    voided = 0
+    for seed in range(32):
+        cluster = four_ranks(on_timeout="mask", window=2, **MASKING_MIDWAY[case])
+        layers = Layers(cluster, seed, layout="batched")
+        late, others, played = stop_a_rank(layers, seed, 6, NEVER)
+        for rank in others:
+            assert cluster.error(rank) is None
+            assert lost_ranks(cluster.statuses[rank]) == [late], f"seed {seed}"
+            voided += cluster.states[rank].missed_in[late] > 0
+        for layer in played:
+            check_layer_masked_midway(cluster.config, late, others, *layer)
+
+        cluster.reset()
+        layers.play(2, None)
+        cluster.run(seed)
+    assert voided, "no rank stopped between a dispatch's header and its last token"
+
+
 def test_a_handle_from_before_a_reset_gives_zeros_and_an_error():
     cluster = four_ranks()
     layers = Layers(cluster, 0)
@@ -186,7 +238,12 @@ def test_the_load_adds_up_over_replays():
     chosen = np.concatenate([ids.ravel() for batch, *_ in played for ids in batch.topk_idx])
     for rank, heap in enumerate(cluster.machine.heaps):
         experts = cluster.geometry.local_experts(rank)
-        load = np.ndarray(4 + len(experts), np.int64, heap, cluster.geometry.buffer_offsets["load"])
+        load = np.ndarray(
+            4 + len(experts),
+            np.int64,
+            heap,
+            cluster.geometry.buffer_offsets["statistics"] + 2 * 4 * 8,
+        )
         came = [[np.isin(ids, experts).any(axis=1).sum() for ids in b.topk_idx] for b, *_ in played]
         assert load[:4].tolist() == np.sum(came, axis=0).tolist()
         assert load[4:].tolist() == np.bincount(chosen, minlength=9)[experts].tolist()
@@ -201,18 +258,18 @@ def test_nonsense_from_peers_stays_in_bounds(changes):
     """test_sanitizers.py runs this again, where any access out of bounds is caught."""
     for seed in range(10):
         cluster = four_ranks(**changes)
-        layers = Layers(cluster, seed, capacity=20)
+        layers = Layers(cluster, seed, capacity=20, schedule=SPLIT_CALL)
         dispatch, machine = layers.dispatch, cluster.machine
         dispatch.launches = [[*chain(*plan.sends)] for plan in dispatch.plans]
         dispatch.play(layers._batch(), cluster.ranks)
         cluster.run(seed)
 
-        for rank, (heap, plan) in enumerate(zip(machine.heaps, dispatch.plans, strict=True)):
-            words = heap[cluster.geometry.buffer_offsets["inbox"] :].view(np.int32)
+        for rank, plan in enumerate(dispatch.plans):
+            words = cluster.links(rank)[:, -2 * cluster.geometry.mailbox_bytes :].view(np.int32)
             nonsense = layers.rng.choice(
-                [0, 1, 2, 5, 7, 65537, -1, 2**31 - 1, -(2**31)], len(words)
+                [0, 1, 2, 5, 7, 1 << 18 | 1, -1, 2**31 - 1, -(2**31)], words.shape
             )
-            words[:] = np.where(layers.rng.random(len(words)) < 0.3, nonsense, words)
+            words[:] = np.where(layers.rng.random(words.shape) < 0.3, nonsense, words)
             machine.launch(rank, *chain(*plan.receives))
         layers.combine.play(layers.rng, cluster.ranks)
         cluster.run(seed)

@@ -9,7 +9,7 @@ import cupy_ep as ep
 from cupy_ep.plan.traffic import Forecast, Traffic
 from tests import compare, samples
 
-from .cluster import BULK, Cluster, Combine, Dispatch
+from .cluster import Cluster, Combine, Dispatch
 from .machine import SimulationError
 from .toolchain import Edit, needs_compiler
 
@@ -17,14 +17,25 @@ pytestmark = needs_compiler
 
 WAYS = pytest.mark.parametrize("forward", [False, True], ids=["flat", "forwarded"])
 
-BEFORE_3_5 = Edit("wire.cuh", ">= 305", "< 305")
-NO_FENCE = Edit("wire.cuh", "  fence(peer);\n", "")
+BEFORE_3_5 = Edit("nvshmem_calls.cu", ">= 305", "< 305")
+NO_FENCE = Edit("nvshmem_calls.cu", "  fence(peer);\n", "")
 BROKEN_RULES = {
     "no fence": (False, NO_FENCE),
     "no fence, forwarded": (True, NO_FENCE),
-    "another peer's fence": (False, Edit("wire.cuh", "  fence(peer);\n", "  fence(0);\n")),
-    "no quiet": (False, Edit("quiet.cu", "wire::finish_puts();", "")),
-    "no quiet, before 3.5": (False, BEFORE_3_5, Edit("wire.cuh", "nvshmem_quiet();", ";")),
+    "another peer's fence": (False, Edit("nvshmem_calls.cu", "  fence(peer);\n", "  fence(0);\n")),
+    "no quiet at a call's end": (
+        False,
+        Edit("producer.cuh", "has_put && call.step", "false && call.step"),
+    ),
+    "no quiet between waves": (
+        False,
+        Edit("producer.cuh", "< tokens) rdma::quiet();", "< 0) rdma::quiet();"),
+    ),
+    "no quiet, before 3.5": (False, BEFORE_3_5, Edit("nvshmem_calls.cu", "nvshmem_quiet();", ";")),
+    "a wave's credit before it is read": (
+        False,
+        Edit("consumer.cuh", "+ read.size() != kWaveTokens) return;", "!= 0) return;"),
+    ),
 }
 
 
@@ -45,17 +56,33 @@ def test_8_nodes_of_8(seed, forward, edits):
     run_8_nodes_of_8(seed, forward, *edits)
 
 
+def run_in_waves(seed, forward, *edits):
+    config = samples.with_window(ep.Config(8, 3, 16, 20, ranks_per_node=2, forward=forward), 4, 4)
+    cluster, rng = Cluster(config, 4, sms=2, edits=edits), np.random.default_rng(seed)
+    for tokens in ([20, 3, 0, 13], [2, 2, 2, 2]):
+        dispatch = Dispatch(cluster, samples.batch(rng, config, tokens))
+        for _ in range(2):
+            Combine(dispatch.play(samples.batch(rng, config, tokens))).play(rng)
+    cluster.run(seed)
+
+
+@WAYS
+def test_waves_take_turns_in_a_mailbox(forward):
+    for seed in range(8):
+        run_in_waves(seed, forward)
+
+
 @pytest.mark.parametrize("rule", BROKEN_RULES)
 def test_a_broken_rule_of_nvshmem_is_caught(rule):
     """As a wrong result; or as a deadlock, when a wave's signal overtakes the last one."""
     with pytest.raises(SimulationError, match=r"call \d|deadlock"):
-        for seed in range(8):
-            run_8_nodes_of_8(seed, *BROKEN_RULES[rule])
+        for seed in range(40):
+            run_in_waves(seed, *BROKEN_RULES[rule])
 
 
-def six_ranks(**changes):
+def six_ranks(window=8, **changes):
     config = ep.Config(12, 4, 16, 8, **{"ranks_per_node": 2, "timeout": 2.5} | changes)
-    return Cluster(config, 6, sms=2)
+    return Cluster(samples.with_window(config, 6, window), 6, sms=2)
 
 
 def dispatch(cluster, rng, ranks=None, **options):
@@ -65,7 +92,12 @@ def dispatch(cluster, rng, ranks=None, **options):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"forward": False}, {"forward": True}, {"forward": True, "reduction": "exact"}],
+    [
+        {"forward": False},
+        {"forward": True},
+        {"forward": True, "reduction": "exact", "window": 2},
+        {"forward": True, "window": 2},
+    ],
     ids=str,
 )
 @given(seed=st.integers(0, 2**32), kind=st.sampled_from(["uniform", "ragged", "first experts"]))
@@ -73,7 +105,7 @@ def test_the_kernels_count_what_the_plan_predicts(changes, seed, kind):
     cluster, rng = six_ranks(**changes), np.random.default_rng(seed)
     batch = samples.batch(rng, cluster.config, rng.integers(0, 9, 6), kind)
     call = Dispatch(cluster, batch).play(batch)
-    forecast = Forecast(cluster.geometry, BULK, call.forms[0].payload, batch.topk_idx)
+    forecast = Forecast(cluster.geometry, call.forms[0].payload, batch.topk_idx)
     cluster.run(seed)
     first = [*map(Traffic.counted_in, cluster.states)]
     assert first == [*map(forecast.dispatch.traffic_of, cluster.ranks)]

@@ -10,50 +10,51 @@ from cupy_ep import Config
 from tests import samples
 from tests.manual import snippet
 
-from .cluster import BULK, Cluster, Combine, Dispatch
+from .cluster import TMA, Cluster, Combine, Dispatch
 from .machine import SimulationError
 from .toolchain import Edit, needs_compiler, scheduler
 
 pytestmark = needs_compiler
 
 SEEDS = range(40)
-CONFIG = Config(9, 3, 264, 140)
+CONFIG = samples.with_window(Config(9, 3, 264, 60), 3, 6)
 
 # The host's parity travels in the lowest bit of the timeout.
-HOST_PARITY = Edit("call.cuh", "return call & 1;", "return self.timeout_ns & 1;")
-SKIPPED_SIGNAL = Edit(
-    "dispatch_send.cu",
-    "  if (is_last_wave) send.publish<kDirect>();",
-    "  if (p.ids.rows > 0) return send.publish();\n  if (threadIdx.x == 0) p.self.state->call++;",
-)
-SLOT_OFF_BY_ONE = Edit(
-    "route.cuh", "offset_of_slot(hop_slot_index)", "offset_of_slot(hop_slot_index + 1)"
-)
+HOST_PARITY = Edit("call.cuh", "return number & 1;", "return self.timeout_ns & 1;")
+NO_CREDIT = Edit("call.cuh", "token + step.ring < tokens", "token + step.ring < tokens - 1")
+SLOT_OFF_BY_ONE = Edit("link.cuh", "+ slot * kSlotBytes", "+ (slot + 1) * kSlotBytes")
 
 FAULTS = {
     "parity from the host": HOST_PARITY,
-    "no barrier before a block counts itself": Edit(
-        "exchange.cuh", "its count.\n    __syncthreads();", "its count."
+    "a credit that never comes": NO_CREDIT,
+    "a credit before the read, in a dispatch": Edit(
+        "receive_tokens.cuh",
+        "    // Not earlier:",
+        "    consumer_.release(batch, is_long);\n    // Not earlier:",
     ),
-    "no barrier after the wait": Edit(
-        "exchange.cuh", "on to the block.\n    __syncthreads();", "on to the block."
+    "a credit before the read, in a combine": Edit(
+        "replies.cuh",
+        "drain(wanted, job);\n    consumer.release(batch, is_long);",
+        "consumer.release(batch, is_long);\n    drain(wanted, job);",
     ),
-    "no barrier before the window slides": Edit(
-        "tally.cuh", "slide() {\n    __syncthreads();", "slide() {"
+    "a credit before all warps have read": Edit(
+        "consumer.cuh", "before the credits.\n    Team::sync();", "before the credits."
     ),
-    "flag before the data": Edit(
-        "combine_sum.cu",
-        "  send.publish();",
-        "  if (blockIdx.x == 0 && threadIdx.x < kRanks) ptx::store_release_system(send.flag_in("
-        "p.self.state->buffer_of[threadIdx.x], p.self.rank), send.flag_value());\n"
-        "  send.publish();",
+    "no wait for a credit": Edit("call.cuh", "token >= step.ring;", "token >= 2 * step.ring;"),
+    "a flag before all warps have written": Edit(
+        "producer.cuh", "that release them.\n    Team::sync();", "that release them."
     ),
-    "no signal from an idle rank": SKIPPED_SIGNAL,
-    "no signal to an idle peer": Edit(
-        "exchange.cuh",
-        "if (buffer) raise_flag(buffer, self.rank, reason)",
-        "if (buffer && *reinterpret_cast<int*>(mailbox_in(buffer, self.rank)))"
-        "  raise_flag(buffer, self.rank)",
+    "no flag for a token that goes elsewhere": Edit(
+        "producer.cuh", "if (cell.tag < 0) return;", "if (cell.tag <= 0) return;"
+    ),
+    "no header from an idle rank": Edit(
+        "producer.cuh", "if (part.begin > 0) return;", "if (ends.tokens_on(0) == 0) return;"
+    ),
+    "no barrier after the headers": Edit(
+        "consumer.cuh", "on to the team.\n    Team::sync();", "on to the team."
+    ),
+    "a new number before all blocks have the old": Edit(
+        "call.cuh", "1) != gridDim.x - 1) return;", "1) != 0) return;"
     ),
     "slot off by one": SLOT_OFF_BY_ONE,
     "no fence after bulk stores": Edit(
@@ -61,8 +62,8 @@ FAULTS = {
         "await_bulk_stores();\n    ptx::fence_bulk_copies();",
         "await_bulk_stores();",
     ),
-    "a line dropped with the ticket in it": Edit(
-        "cache.cuh", "byte + kCacheLineBytes <= kBytes", "byte < kBytes"
+    "a line dropped with the metadata in it": Edit(
+        "piece.cuh", "byte + kCacheLineBytes <= kBytes", "byte < kBytes"
     ),
     "a stage reused while stores read it": Edit("row_copy.cuh", "ptx::await_bulk_reads();", ""),
 }
@@ -71,7 +72,7 @@ FAULTS = {
 def run_program(seed, *edits):
     """A graph with an odd number of calls, replayed between eager calls, and an idle rank."""
     rng = np.random.default_rng(seed)
-    cluster = Cluster(CONFIG, 3, sms=2, tuning=BULK._replace(count_above=1000), edits=edits)
+    cluster = Cluster(CONFIG, 3, sms=2, tuning=TMA._replace(ring_bytes=1 << 20), edits=edits)
 
     def planned(call, number):
         for launches in call.launches:
@@ -85,7 +86,7 @@ def run_program(seed, *edits):
     graph = planned(Dispatch(cluster, batch([5, 0, 3])), 0)
     for kind in ("ragged", "first experts", "ragged"):
         graph.play(batch([5, 0, 3], kind))
-    eager = planned(Dispatch(cluster, batch([140, 2, 9])), 1).play(batch([140, 2, 9]))
+    eager = planned(Dispatch(cluster, batch([60, 2, 9])), 1).play(batch([60, 2, 9]))
     planned(Combine(eager), 2).play(rng)
     cluster.run(seed)
 
@@ -123,8 +124,6 @@ def test_fault_is_caught_and_the_seed_repeats_it(fault):
 
 def test_a_deadlock_says_who_waits_for_what():
     with pytest.raises(SimulationError, match="deadlock") as caught:
-        run_program(0, SKIPPED_SIGNAL)
-    assert caught.match(
-        r"rank 0, dispatch_receive, block \d.* waits for the flag of rank 1 in half 1"
-    )
+        run_program(0, NO_CREDIT)
+    assert caught.match(r"rank 0, dispatch, block \d.* waits for the credit of slot 5 on link \d")
     assert set(snippet("testing.md", "text").splitlines()) <= set(str(caught.value).splitlines())

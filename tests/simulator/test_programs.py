@@ -10,7 +10,7 @@ from cupy_ep.plan.steps import SPLIT_CALL, WHOLE_CALL, Schedule
 from cupy_ep.plan.tuning import Tuning
 from tests import samples
 
-from .cluster import TMA, VECTORS, Cluster, Combine, CombineWeights, Dispatch, with_window
+from .cluster import TMA, VECTORS, Cluster, Combine, CombineWeights, Dispatch
 from .toolchain import needs_compiler
 
 pytestmark = needs_compiler
@@ -61,9 +61,9 @@ for name, window in {
     "masking": 4,
 }.items():
     ranks, config, payloads, tuning = SHAPES[name]
-    SHAPES[f"{name}, window {window}"] = (
+    SHAPES[f"{name}-window-{window}"] = (
         ranks,
-        with_window(config, ranks, window),
+        samples.with_window(config, ranks, window),
         payloads[:1],
         tuning,
     )
@@ -177,7 +177,7 @@ def test_any_shape(data):
         forward=draw(st.booleans()),
     )
     if (window := 2 * draw(st.integers(1, 8))) < config.max_tokens - 2:
-        config = with_window(config, num_ranks, window)
+        config = samples.with_window(config, num_ranks, window)
     payload = draw(st.sampled_from([PLAIN, FP8]))
     run_program(draw, num_ranks, config, [payload], draw(st.sampled_from([TMA, VECTORS])))
 

@@ -23,14 +23,10 @@ FAULTS = {
     "one bin too many": (
         Edit(
             "tally.cuh",
-            "< kBins; bin += kThreads) restart(bin, 0)",
-            "<= kBins; ++bin) restart(bin, 0)",
+            "(kBins, [&](int bin) { restart(bin, 0)",
+            "(kBins + 1, [&](int bin) { restart(bin, 0)",
         ),
         "out of bounds for type",
-    ),
-    "no barrier after the row map": (
-        Edit("row_map.cuh", "number_arrivals();\n    __syncthreads();", "number_arrivals();"),
-        "an invalid address",
     ),
 }
 
@@ -59,7 +55,7 @@ def run_sanitized(*arguments):
 
 
 def test_programs_touch_only_their_own_memory():
-    chosen = "replays[uneven] or replays[exact] or replays[forwarded] or windows"
+    chosen = "replays and (uneven-window or exact-window-4 or forwarded-window)"
     chosen += " or a_lost_peer or unfilled or nonsense"
     result = run_sanitized("-m", "pytest", "-qs", "tests/simulator", "-k", chosen)
     assert result.returncode == 0, result.stdout

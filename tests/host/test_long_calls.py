@@ -1,0 +1,136 @@
+"""Calls with more tokens than a link has slots."""
+
+import numpy as np
+import pytest
+
+import cupy_ep as ep
+from cupy_ep import reference
+from cupy_ep.runtime.libraries import cupy
+from tests import compare, samples
+from tests.samples import with_window
+
+from .support import (
+    ClusterRanks,
+    ProcessRanks,
+    RoundTrip,
+    fetch,
+    handles,
+    poison,
+    small_config,
+    to_gpu,
+)
+
+CONFIG = with_window(small_config(hidden=64, max_tokens=24, num_sms=2), 2, 4)
+TOKENS = [[24, 3], [0, 13], [4, 2]]
+
+
+@pytest.mark.parametrize("schedule", ["lockstep", "concurrent"])
+def test_a_cluster_passes_any_batch_through_its_buffers(schedule):
+    with ClusterRanks(CONFIG, 2, schedule) as ranks:
+        assert ranks.buffers[0].nbytes <= CONFIG.max_buffer_bytes
+        for tokens, layout in zip(TOKENS, samples.LAYOUTS, strict=True):
+            trip = RoundTrip(ranks, tokens, layout=layout, traits={"live": layout == "expert"})
+            with ep.capture() as graph:
+                trip.run()
+            trip.load("ragged").run().verify()
+            trip.load()
+            graph.launch()
+            trip.verify()
+        ranks.check()
+
+
+def size_a_result(ranks):
+    trip = RoundTrip(ranks, TOKENS[0], layout="rank").load("ragged")
+    sized = ranks.dispatch(*trip.inputs[:3], layout="rank", sync=True)
+    rows = [int(own.num_rows[0]) for own in trip.expected]
+    expected = trip.batch.reference_dispatch(CONFIG, layout="rank", capacity=rows)
+    compare.dispatches([*map(fetch, sized)], trip.mine(expected))
+    ys = [samples.expert_outputs(trip.rng, CONFIG, own) for own in expected]
+    out = ranks.combine([*map(to_gpu, trip.mine(ys))], handles(sized))
+    sums = reference.combine(CONFIG, ys, handles(expected))
+    compare.combines([own.get() for own in out], trip.mine(sums))
+    ranks.check()
+
+
+@pytest.mark.parametrize("schedule", ["lockstep", "concurrent"])
+def test_sync_sizes_a_long_result(schedule):
+    with ClusterRanks(CONFIG, 2, schedule) as ranks:
+        size_a_result(ranks)
+
+
+def start_and_spoil(trip, bias):
+    """Every rank's start, then every rank's wait, with the inputs overwritten in between."""
+    buffers, inputs = trip.ranks.buffers, trip.inputs[:3]
+    started = []
+    for buffer, got, *own in zip(buffers, trip.got, *inputs, strict=True):
+        started.append(buffer.start_dispatch(*own, out=got))
+        for array in own:
+            poison(array)
+    for pending in started:
+        pending.wait()
+    started = []
+    for buffer, got, y, out, own in zip(buffers, trip.got, trip.y, trip.out, bias, strict=True):
+        started.append(buffer.start_combine(y, got.handle, bias=own, out=out))
+        poison(y)
+    for pending in reversed(started):
+        pending.wait()
+
+
+def reuse_inputs_after_starts(ranks):
+    for tokens, layout in zip(TOKENS, ("rank", "expert", "expert"), strict=True):
+        trip = RoundTrip(ranks, tokens, layout=layout)
+        biases = [samples.values(trip.rng, (count, 64), "bfloat16") for count in tokens]
+        bias = [*map(to_gpu, trip.mine(biases))]
+        with ep.capture() as graph:
+            start_and_spoil(trip, bias)
+        for run in (graph.launch, lambda trip=trip, bias=bias: start_and_spoil(trip, bias)):
+            trip.load("ragged")
+            run()
+            trip.verify_dispatch()
+            sums = reference.combine(CONFIG, trip.host_y, handles(trip.expected), bias=biases)
+            compare.combines([out.get() for out in trip.out], trip.mine(sums))
+    ranks.check()
+
+
+def test_a_clusters_ranks_may_start_long_calls_on_one_stream():
+    with ClusterRanks(CONFIG, 2) as ranks:
+        reuse_inputs_after_starts(ranks)
+
+
+def in_a_process(group, program):
+    with ProcessRanks(CONFIG, group) as ranks:
+        program(ranks)
+
+
+@pytest.mark.parametrize("program", [reuse_inputs_after_starts, size_a_result])
+@pytest.mark.gpu
+def test_long_calls_between_processes(spawn, program):
+    spawn(in_a_process, 2, program)
+
+
+def test_a_reset_ends_a_long_call_that_was_only_started():
+    with ClusterRanks(CONFIG, 2) as ranks:
+        trip = RoundTrip(ranks, TOKENS[0]).load()
+        dropped = ranks.buffers[0].start_dispatch(*(own[0] for own in trip.inputs[:3]))
+        ranks.reset()
+        trip.load().run().verify()
+        with pytest.raises(ep.Error, match="ended by a reset"):
+            dropped.wait()
+        ranks.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", ["lockstep", "concurrent"])
+def test_200_000_tokens_on_one_rank_and_none_on_its_peer(schedule):
+    config, rng = small_config(max_tokens=200_000), np.random.default_rng(0)
+    with ep.LocalCluster(config, 2, schedule=schedule) as cluster:
+        assert cluster.buffers[0].nbytes <= 128 << 20
+        x = rng.integers(-64, 64, (200_000, 256), np.int8).astype("bfloat16")
+        ids = np.stack([rng.integers(0, 4, len(x)), rng.integers(4, 8, len(x))], axis=1)
+        inputs = ([cupy.asarray(array), cupy.asarray(array[:0])] for array in (x, ids))
+        got = cluster.dispatch(*inputs, layout="rank", capacity=len(x))
+        out = cluster.combine([own.x for own in got], handles(got))
+        cluster.check()
+        for own in got:
+            compare.same_bits(own.x.get(), x)
+        compare.same_bits(out[0].get(), x + x)
