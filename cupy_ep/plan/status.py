@@ -46,6 +46,12 @@ def lost_peer_error(status: Any, rank: int, geometry: Geometry, timeout: float) 
     peers = [peer for peer, theirs in enumerate(reasons) if theirs == reason]
     first = min(peers, key=status.lost_in_call.__getitem__)
     call = f"call {status.lost_in_call[first]} ({Phase(status.lost_in_phase[first]).name.lower()})"
+    if geometry.relays_sum and status.lost_in_phase[first] == Phase.COMBINE:
+        # A relay's whole node is under suspicion, whichever news of each rank came first.
+        node, at = geometry.nodes.neighbours(first), status.lost_in_call
+        peers = sorted(
+            {*peers, *(peer for peer in node if reasons[peer] and at[peer] == at[first])}
+        )
     named = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers))}"
     problem = _PROBLEMS[reason].format(peers=named, call=call, timeout=timeout)
     message = f"rank {rank}: {problem}; this buffer is of no use until all ranks reset() it"

@@ -158,7 +158,7 @@ def send_nothing(patch):
     make = Gpu.launcher
 
     def launcher(gpu, launch, names):
-        is_send = launch.kernel.name == "combine_sum"
+        is_send = launch.kernel.name == "combine" and launch.kernel.constants["kSenders"]
         return (lambda addresses: lambda *where: None) if is_send else make(gpu, launch, names)
 
     patch.setattr(Gpu, "launcher", launcher)

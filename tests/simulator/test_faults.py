@@ -21,7 +21,7 @@ pytestmark = needs_compiler
 TOKENS = [6, 3, 5, 6]
 TIMEOUT = 4.5
 NEVER = 2**63
-DEADLINE_NS = 6 * 10**9
+DEADLINE_NS = 5 * 10**9
 SEEDS = range(16)
 
 RAISING = {
@@ -71,7 +71,7 @@ def stop_a_rank(layers, seed, count, until_ns):
     """Returns that rank, the others, and what was played."""
     cluster, late = layers.cluster, seed % 4
     played = layers.play(count, cluster.ranks)
-    turns = int(2 ** layers.rng.uniform(3, 10))
+    turns = int(2 ** layers.rng.uniform(3, 10 if cluster.geometry.window == 6 else 11.5))
     cluster.run(seed, clock_runs=True, stall=Stall(late, turns, until_ns))
     return late, [rank for rank in cluster.ranks if rank != late], played
 

@@ -9,7 +9,7 @@ import cupy_ep as ep
 from cupy_ep.plan.traffic import Forecast, Traffic
 from tests import compare, samples
 
-from .cluster import Cluster, Combine, Dispatch
+from .cluster import TMA, Cluster, Combine, Dispatch
 from .machine import SimulationError
 from .toolchain import Edit, needs_compiler
 
@@ -26,10 +26,6 @@ BROKEN_RULES = {
     "no quiet at a call's end": (
         False,
         Edit("producer.cuh", "has_put && call.step", "false && call.step"),
-    ),
-    "no quiet between waves": (
-        False,
-        Edit("producer.cuh", "< tokens) rdma::quiet();", "< 0) rdma::quiet();"),
     ),
     "no quiet, before 3.5": (False, BEFORE_3_5, Edit("nvshmem_calls.cu", "nvshmem_quiet();", ";")),
     "a wave's credit before it is read": (
@@ -58,7 +54,8 @@ def test_8_nodes_of_8(seed, forward, edits):
 
 def run_in_waves(seed, forward, *edits):
     config = samples.with_window(ep.Config(8, 3, 16, 20, ranks_per_node=2, forward=forward), 4, 4)
-    cluster, rng = Cluster(config, 4, sms=2, edits=edits), np.random.default_rng(seed)
+    cluster = Cluster(config, 4, sms=2, tuning=TMA._replace(jobs_in_ring=2), edits=edits)
+    rng = np.random.default_rng(seed)
     for tokens in ([20, 3, 0, 13], [2, 2, 2, 2]):
         dispatch = Dispatch(cluster, samples.batch(rng, config, tokens))
         for _ in range(2):

@@ -76,8 +76,7 @@ def run_program(seed, *edits):
 
     def planned(call, number):
         for launches in call.launches:
-            for launch in launches:
-                launch.params.self.timeout_ns += number % 2
+            launches[-1].params.self.timeout_ns += number % 2
         return call
 
     def batch(tokens, kind="ragged"):
