@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--node-rate", default=450, help="a GPU's, each way; default: 450 (NVLink 4)", **rate)
     add("--dispatch", choices=("fp8", "bfloat16"), default="fp8", help="default: fp8")
     add("--reduction", choices=("partial", "exact"), default="partial", help="default: partial")
+    add("--max-buffer-bytes", type=int, metavar="N", help="a rank's; default: as in Config")
     add(
         "--json",
         metavar="FILE",
@@ -77,6 +78,7 @@ def run(options: argparse.Namespace) -> int:
     print(_COLUMNS.format("For one rank, on average", *ways))
     mebibytes = [f"{way['buffer_bytes'] / 2**20:.0f}" for way in ways.values()]
     print(_COLUMNS.format("buffer MiB", *mebibytes))
+    print(_COLUMNS.format("window, tokens", *(way["window"] for way in ways.values())))
     for step in ("dispatch", "combine"):
         figures = [way[step] for way in ways.values()]
         print(
@@ -109,7 +111,8 @@ def _read_cluster(options: argparse.Namespace) -> tuple[Config, int]:
     check_integer("--nodes times --gpus", num_ranks, 1, min(MAX_RANKS, max(1, model.experts)))
     tokens = check_integer("--tokens", options.tokens, 1, MAX_TOKENS)
     shape = model.experts, model.top_k, model.hidden, tokens
-    return Config(*shape, reduction=options.reduction, ranks_per_node=gpus), num_ranks
+    chosen = {"reduction": options.reduction, "max_buffer_bytes": options.max_buffer_bytes}
+    return Config(*shape, ranks_per_node=gpus, **chosen), num_ranks
 
 
 def _draw_routing(config: Config, num_ranks: int) -> list[Any]:
@@ -138,4 +141,4 @@ def _calculate(config: Config, ids: list[Any], options: argparse.Namespace) -> d
         return {"floor_us": floor_ns / 1000, **sums}
 
     steps = {"dispatch": figures(forecast.dispatch), "combine": figures(forecast.combine)}
-    return {"buffer_bytes": geometry.buffer_bytes, **steps}
+    return {"buffer_bytes": geometry.buffer_bytes, "window": geometry.window, **steps}

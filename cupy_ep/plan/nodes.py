@@ -30,9 +30,9 @@ class Nodes(NamedTuple):
 
     @property
     def most_relay_links(self) -> int:
-        """For each of its clients, one to each rank of its node and one to the client."""
+        """For each of its clients, one to each rank of its node."""
         others = len(self.spans) - 1
-        return max(others * -(-self.size // len(node)) * (len(node) + 1) for node in self.spans)
+        return max(others * -(-self.size // len(node)) * len(node) for node in self.spans)
 
     def neighbours(self, rank: int) -> range:
         """With `rank` itself."""

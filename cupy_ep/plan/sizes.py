@@ -172,9 +172,8 @@ class Geometry:
     @cached_property
     def header_bytes(self) -> int:
         """See message.cuh for this and the next two."""
-        header = 4 * (2 + self.most_local_experts)
-        direct = header + 4 * self.bins * self.is_p2p_only
-        return round_up(self.nodes.size * header if self.forwards else direct, CACHE_LINE_BYTES)
+        header = 4 * (2 + (self.bins if self.is_p2p_only else self.most_local_experts))
+        return round_up(header * (self.nodes.size if self.forwards else 1), CACHE_LINE_BYTES)
 
     @cached_property
     def metadata_bytes(self) -> int:

@@ -6,13 +6,12 @@
 
 #include "protocol/call.cuh"
 
-// A relay has a link for each rank of its node and each client, then one to that client itself.
+// A relay has a link for each rank of its node and each client.
 __device__ inline int relay_link(int relay, int client, int member) {
-  return kRanks + client_index(relay, client) * (ranks_beside(relay).size() + 1) + member;
+  return kRanks + client_index(relay, client) * ranks_beside(relay).size() + member;
 }
-__device__ inline int client_link(int relay, int client) {
-  return relay_link(relay, client, ranks_beside(relay).size());
-}
+// Those links' mailboxes hold only replies, so the first can take the client's own dispatches.
+__device__ inline int client_link(int relay, int client) { return relay_link(relay, client, 0); }
 
 constexpr int kMostRdmaPeers = (kNodes - 1) * kRanksPerNode;
 

@@ -9,7 +9,7 @@
 // The whole warp calls this.
 __device__ inline void write_header(Header& header, int rank, const Numbering& numbering,
                                     int tokens) {
-  for_each_lane<kMostLocalExperts>(experts_on(rank), [&](int expert) {
+  for_each_lane<kMostLocalExperts>(kDirect ? 0 : experts_on(rank), [&](int expert) {
     header.tokens_per_expert[expert] = numbering.total(first_expert_of(rank) + expert);
   });
   const int slots = numbering.total(bin_of_rank(rank));
@@ -34,7 +34,7 @@ __device__ inline void announce_tokens(const Call& call, AnnouncerShared<Team, H
     }
 #pragma unroll 4
     for (int bin = lane_id(); kDirect && bin < kBins; bin += kLanes) {
-      reinterpret_cast<DirectHeader*>(mailbox)->totals[bin] = numbering.total(bin);
+      reinterpret_cast<int*>(mailbox)[field_of_bin(end.peer, bin)] = numbering.total(bin);
     }
   });
 

@@ -29,7 +29,7 @@ struct DirectRows {
       for (int source = 0; source < kRanks; ++source) {
         if (source == self) count.before_us = count.total;
         count.total +=
-            clamp(headers.header_field(source, sizeof(Header) / sizeof(int) + bin), 0, kMaxTokens);
+            clamp(headers.header_field(source, field_of_bin(self, bin)), 0, kMaxTokens);
       }
       return count;
     };

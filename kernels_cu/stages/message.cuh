@@ -18,10 +18,15 @@ struct Header {
   int tokens_per_expert[kMostLocalExperts];
 };
 
-// In a direct dispatch every rank lays out every result.
-struct DirectHeader : Header {
-  int totals[kBins];
-};
+// In a direct dispatch every rank lays out every result. So there the counts go on past the
+// receiver's own experts, through all bins, and wrap around.
+constexpr int kFirstCountField = 2;
+constexpr int kDirectHeaderBytes = (kFirstCountField + kBins) * sizeof(int);
+
+__device__ inline int field_of_bin(int receiver, int bin) {
+  const int first = first_expert_of(receiver);
+  return kFirstCountField + bin - first + (bin < first ? kBins : 0);
+}
 
 // Experts are numbered from the first that a link can lead to: a rank's, or with relays a node's.
 __device__ inline int first_expert_behind(int rank) {
@@ -63,7 +68,7 @@ constexpr int kFilledSlotBytes = round_up(kMetadataOffset + sizeof(TokenMetadata
 using TokenSlots = Slots<round_up(kFilledSlotBytes, kCacheLineBytes)>;
 
 static_assert(TokenSlots::kSlotBytes == given::kSlotBytes);
-static_assert((kDirect ? sizeof(DirectHeader)
+static_assert((kDirect ? kDirectHeaderBytes
                        : sizeof(Header) * (given::kForwards ? kRanksPerNode : 1)) <= kHeaderBytes);
 
 __device__ inline TokenMetadata& metadata_in(char* slot) {

@@ -23,7 +23,7 @@ pytestmark = needs_nvrtc
 
 STEPS = Step(sent=EVERYTHING), Step(received=EVERYTHING), in_one_launch(False)
 # What a block may have, in KiB.
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def exchange_kernels(case, architecture, nvshmem=False):
@@ -72,7 +72,7 @@ def assert_shared_memory_fits(built, architecture):
         assert static + kernel.shared_bytes <= SHARED_MEMORY[architecture] * 1024, kernel.name
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
 def test_every_kernel_builds_without_a_warning(architecture):
     cases = [
         CASES[name] for name in ("decode-direct", "nodes-2x4-prefill-forward", "layout", "experts")

@@ -62,9 +62,14 @@ def test_plan_on_a_case_that_can_be_done_by_hand(tmp_path):
 
 
 def test_plan_reaches_256_ranks(tmp_path):
-    figures = plan(tmp_path, "kimi-k2", "--nodes", "32")
+    figures = plan(tmp_path, "kimi-k2", "--nodes", "32", "--max-buffer-bytes", str(2 << 30))
     assert [way["dispatch"]["puts"] for way in figures.values()] == [256 * 248, 256 * 31]
     assert np.isfinite(figures["flat"]["combine"]["floor_us"])
+
+
+def test_plan_counts_a_put_for_each_wave(tmp_path):
+    flat = plan(tmp_path, "--tokens", "100", "--gpus", "1", "--max-buffer-bytes", "1500000")["flat"]
+    assert (flat["window"], flat["dispatch"]["puts"]) == (20, 2 * 10)
 
 
 @pytest.mark.parametrize(

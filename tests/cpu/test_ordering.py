@@ -50,12 +50,12 @@ def ptx_of(kernel):
 
 
 def least_counts(kernel):
-    """Each wait has a first look, quick looks and a long wait's; a loss raises an abort flag."""
+    """Each wait has a first look and a loop of looks."""
     if kernel.constants["kRelays"]:
         return {ACQUIRE: 1, RELEASE: 1, FENCE: 1, COUNT: 1}
-    # Waits: for headers, flags and credits, and a combine's look ahead. Releases: of the same
-    # three, and the notices of a long wait and of a loss.
-    waits = 3 * 2 + 1 + (kernel.name == "combine")
+    # Waits: for headers, flags and credits, the long one, and a combine's look ahead. Releases: of
+    # the first three, and the notices of a long wait and of a loss.
+    waits = 4 * 2 + (kernel.name == "combine")
     return {ACQUIRE: waits, RELEASE: 3 + 2, FENCE: 2, COUNT: 1}
 
 

@@ -57,7 +57,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
 
     result = python("-m", "cupy_ep", "demo", "-n", "3", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    for words in ("No GPU here", "NVRTC compiled dispatch_send", "The NumPy reference matches"):
+    for words in ("No GPU here", "NVRTC compiled dispatch for", "The NumPy reference matches"):
         assert words in result.stdout
 
 

@@ -22,7 +22,8 @@ MIB = 1 << 20
 
 
 def of_size(group, mebibytes, **changes):
-    config = small_config(hidden=8192, max_tokens=round(32 * mebibytes / group.size), **changes)
+    tokens = round(32 * mebibytes / group.size)
+    config = small_config(hidden=8192, max_tokens=tokens, max_buffer_bytes=1 << 40, **changes)
     assert abs(config.buffer_bytes(group.size) / MIB - mebibytes) < 0.02 * mebibytes + 1
     return config
 

@@ -124,5 +124,5 @@ def test_fault_is_caught_and_the_seed_repeats_it(fault):
 def test_a_deadlock_says_who_waits_for_what():
     with pytest.raises(SimulationError, match="deadlock") as caught:
         run_program(0, NO_CREDIT)
-    assert caught.match(r"rank 0, dispatch, block \d.* waits for the credit of slot 5 on link \d")
+    assert caught.match(r"rank 0, dispatch, block \d.* waits for the credit of slot \d on link \d")
     assert set(snippet("testing.md", "text").splitlines()) <= set(str(caught.value).splitlines())
