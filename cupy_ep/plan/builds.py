@@ -149,9 +149,13 @@ def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: i
     """`more_bytes` is the shared memory that its stages need beside their cells."""
     geometry = builds.geometry
     # An upper bound, which the kernel checks. A relay has cells on both sides, and for headers.
-    with_cells = filter(None, (*teams, teams.relays, teams.relays))
-    cells = sum(max(threads, geometry.links) for threads in with_cells)
-    small_parts = 32 * geometry.links + 8 * CACHE_LINE_BYTES
+    others = filter(None, teams._replace(relays=0))
+    cells = sum(max(threads, geometry.num_ranks) for threads in others)
+    small_parts = 32 * geometry.num_ranks + 8 * CACHE_LINE_BYTES
+    if teams.relays:
+        links = geometry.nodes.most_relay_links
+        cells += 2 * max(teams.relays, geometry.nodes.size) + max(teams.relays, links)
+        small_parts += 8 * links
     constants = {
         "kThreads": teams.block_threads,
         "kAnnouncers": teams.announcers,

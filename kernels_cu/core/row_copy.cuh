@@ -10,7 +10,8 @@
 // Through the warp's registers.
 template <int kBytes>
 struct VectorCopy {
-  static constexpr int kUnits = 7;  // Rows of 7168 bytes, or twice that, are then whole chunks.
+  // A chunk is whole cache lines. With 7 units, rows of 7168 bytes are also whole chunks.
+  static constexpr int kUnits = kBytes % 4 == 0 ? 7 : 8;
   static constexpr int kChunkBytes = Piece<kBytes, kUnits>::kPieceBytes;
   static constexpr int kChunks = Piece<kBytes, kUnits>::kPerRow;
   static constexpr bool kUsesTma = false;

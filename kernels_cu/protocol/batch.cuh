@@ -61,6 +61,19 @@ struct Batch {
     }
   }
 
+  // kWidth lanes for each cell, and the last warps first: visit(cell, token, link). The whole warp
+  // makes each call, so some lanes' cells may have no slot.
+  template <int kWidth, class Visit>
+  __device__ void for_each_slot_by_lanes(Visit visit) const {
+    constexpr int kEach = kLanes / kWidth;
+    const int first = (Team::kWarps - 1 - Team::warp()) * kEach;
+    for_each_step<kCells, Team::kWarps * kEach>(first, end(), [&](int base) {
+      const int own = base + lane_id() / kWidth;
+      const Cell cell = own < end() && link_of(own) < links.end ? cells[own] : Cell{};
+      if (lanes_where(cell.slot)) visit(cell, token_of(own), link_of(own));
+    });
+  }
+
   // The whole warp calls this. Lane k gets the token's cell whose tag is k + 1, or an empty one.
   __device__ Cell by_tag(int token) const {
     const Cell* own = cells + index_of(token, links.begin);

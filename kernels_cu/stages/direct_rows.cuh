@@ -28,8 +28,7 @@ struct DirectRows {
 #pragma unroll 8
       for (int source = 0; source < kRanks; ++source) {
         if (source == self) count.before_us = count.total;
-        count.total +=
-            clamp(headers.header_field(source, field_of_bin(self, bin)), 0, kMaxTokens);
+        count.total += clamp(headers.header_field(source, field_of_bin(self, bin)), 0, kMaxTokens);
       }
       return count;
     };

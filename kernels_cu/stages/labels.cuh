@@ -79,32 +79,49 @@ struct Labels {
     }
   }
 
-  // The whole warp calls this. Lane k has the token's choice number k, and the row for that.
-  __device__ void label(const Delivery& delivery, int token, int index, const Choice& choice,
-                        int row) const {
-    const int k = lane_id();
-    const bool by_rank = out.layout.is_by_rank();
-    const short rows = __popc(lanes_where(row != kNone));
-    const short tag = lanes_where(row >= 0) ? delivery.tag : 0;
-    const int only_row = by_rank ? from_lane(row, 0) : kNone;
-    if (k >= kTopK || !in_range(index, handle.most_arrivals)) return;
-    Arrival& arrival = handle.arrivals()[index];
-    arrival.terms[k] = {row, choice.weight};
-    if (k == 0) {
-      arrival.source = delivery.source;
-      arrival.tag = tag;
-      arrival.rows = rows;
-    }
-    if (row >= 0) out.source[row] = delivery.source * kMaxTokens + token;
-    if (row >= 0 && !by_rank) out.topk_weights[row] = choice.weight;
-    if (only_row < 0) return;
-    const bool is_here = delivery.expert_row(choice) != kNone;
-    out.topk_idx[i64(only_row) * kTopK + k] =
-        is_here ? choice.expert() - delivery.first_expert : kNone;
-    out.topk_weights[i64(only_row) * kTopK + k] = is_here ? choice.weight : 0.0f;
+  // A lane for each choice of each token in a slot.
+  template <class Batch>
+  __device__ void label(const Batch& batch) const {
+    batch.template for_each_slot_by_lanes<kChoiceLanes>(
+        [&](const Cell& cell, int token, int source) { label(cell, token, source); });
   }
 
  private:
+  static constexpr int kChoiceLanes = kTopK <= 4 ? 4 : kTopK <= 8 ? 8 : kTopK <= 16 ? 16 : 32;
+
+  __device__ void label(const Cell& cell, int token, int source) const {
+    const int k = lane_id() % kChoiceLanes;
+    const bool is_choice = cell.slot && k < kTopK, by_rank = out.layout.is_by_rank();
+    int row = kNone, local_expert = kNone;
+    float weight = 0.0f;
+    if (is_choice) {
+      const Delivery own = delivery(cell, source);
+      const Choice choice = own.metadata.choices[k];
+      row = own.row(k, choice);
+      weight = choice.weight;
+      if (by_rank && own.expert_row(choice) != kNone)
+        local_expert = choice.expert() - own.first_expert;
+    }
+    const u32 same_token = kWholeWarp >> (kLanes - kChoiceLanes) << (lane_id() - k);
+    const short rows = __popc(lanes_where(row != kNone) & same_token);
+    const short tag = lanes_where(row >= 0) & same_token ? cell.tag : 0;
+    const int only_row = by_rank ? from_lane(row, lane_id() - k) : kNone;
+    if (!is_choice || !in_range(cell.note, handle.most_arrivals)) return;
+
+    Arrival& arrival = handle.arrivals()[cell.note];
+    arrival.terms[k] = {row, weight};
+    if (k == 0) {
+      arrival.source = source;
+      arrival.tag = tag;
+      arrival.rows = rows;
+    }
+    if (row >= 0) out.source[row] = source * kMaxTokens + token;
+    if (row >= 0 && !by_rank) out.topk_weights[row] = weight;
+    if (only_row < 0) return;
+    out.topk_idx[i64(only_row) * kTopK + k] = local_expert;
+    out.topk_weights[i64(only_row) * kTopK + k] = local_expert == kNone ? 0.0f : weight;
+  }
+
   // A token whose rows were all dropped takes no room in the handle, and gets no reply.
   __device__ bool is_kept(const Cell& cell, int source) const {
     if (!cell.slot) return false;

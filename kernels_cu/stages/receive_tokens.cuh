@@ -93,12 +93,16 @@ struct ReceiveTokens {
       }
       Team::sync();
     }
-    batch.template for_each_slot<Copy::kChunks>(
-        [&](const Cell& cell, int token, int source, int chunk) {
-          place(cell, token, source, chunk);
-          if (!kDirect && is_long)
-            discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
-        });
+    const bool are_in_place = kDirect && !kScalesInSlot && out_.layout.is_by_rank();
+    if (!are_in_place) {
+      batch.template for_each_slot<Copy::kChunks>(
+          [&](const Cell& cell, int, int source, int chunk) {
+            place(cell, source, chunk);
+            if (!kDirect && is_long)
+              discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
+          });
+    }
+    labels_.label(batch);
     consumer_.release(batch, is_long);
   }
 
@@ -107,18 +111,16 @@ struct ReceiveTokens {
   }
 
   // Lane k fills the row of the token's choice number k.
-  __device__ void place(const Cell& cell, int token, int source, int chunk) {
+  __device__ void place(const Cell& cell, int source, int chunk) {
     const int k = lane_id();
     const Delivery delivery = labels_.delivery(cell, source);
     const Choice choice = delivery.metadata.choices[min(k, kTopK - 1)];
     ScaleCopy scales;
     if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
     if constexpr (!kDirect) copy_.start(cell.slot, chunk, true);
-    const int wanted_row = k < kTopK ? delivery.row(k, choice) : kNone;
-    int row = max(wanted_row, kNone);
+    int row = k < kTopK ? max(delivery.row(k, choice), kNone) : kNone;
     if constexpr (!kDirect) copy_.finish(payload_of(row), chunk, true);
     if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
-    if (chunk == Copy::kChunks - 1) labels_.label(delivery, token, cell.note, choice, wanted_row);
 
     if constexpr (kDirect) {
       const u32 rows = lanes_where(row != kNone);
