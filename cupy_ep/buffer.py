@@ -301,11 +301,14 @@ class Buffer:
         endpoint = self._endpoint
         with Submission(endpoint.gpu, name, stream, first) as work:
             endpoint.enter(work)
+            schedule = WHOLE_CALL
             if is_split:
                 is_deferred = endpoint.siblings and endpoint.siblings.have_long_calls
                 schedule = DEFERRED_CALL if is_deferred else SPLIT_CALL
-                return Pending(work, make(work, endpoint, *arguments, schedule), first)
-            return executor.run(work, make(work, endpoint, *arguments, WHOLE_CALL))
+            call = make(work, endpoint, *arguments, schedule)
+            if endpoint.awaits_host:
+                endpoint.load_counterparts()
+            return Pending(work, call, first) if is_split else executor.run(work, call)
 
 
 class _Rehearsal(Buffer):

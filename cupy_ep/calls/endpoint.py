@@ -23,6 +23,7 @@ from ..plan.traffic import Traffic
 from ..plan.tuning import Tuning, sm_budget
 from ..runtime.devices import Gpu
 from ..runtime.libraries import cupy
+from ..runtime.streams import RelaxedCapture
 from ..runtime.submission import Submission
 from ..runtime.waiting import Cancelling
 from .siblings import Siblings
@@ -142,6 +143,13 @@ class Endpoint:
         if self.awaits_host:
             work.awaits_host = True
         return turn
+
+    def load_counterparts(self) -> None:
+        """For a rank whose kernels wait for calls that this process has yet to make. A later load
+        would wait for such a kernel, and so keep the host from those calls."""
+        with RelaxedCapture():
+            while self.planner.counterparts:
+                self.gpu.load(self.planner.counterparts.pop())
 
     def take_error(self) -> Error | None:
         """What the kernels have recorded. The GPU must be idle."""

@@ -1,7 +1,7 @@
 """The launches of one rank's dispatches and combines."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ from .builds import COPY_BYTES, QUIET, Builds, InPlace
 from .codes import Half, LayoutKind
 from .direct import DirectMemory
 from .formats import RESULT_FIELDS, ArraySpec, Payload, ResultFormat, Rows
-from .kernels import Launch, Phase
+from .kernels import Kernel, Launch, Phase
 from .paths import Path, choose_path
 from .sizes import DISPATCH_NUMBER_OFFSET, NUM_TOKENS_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
-from .steps import EVERYTHING, ONLY_HEADERS, Part, Schedule, Step, in_one_launch, in_rounds
+from .steps import EVERYTHING, FORMS, ONLY_HEADERS, Part, Schedule, Step, in_one_launch, in_rounds
 from .structs import START, Address
 
 # Eight of them still fit in the kernels' 64 bits.
@@ -78,7 +78,11 @@ def _digest(*facts: object) -> int:
 
 
 class Planner:
-    """Its methods return a launch for each step, as a phase that others can be put into."""
+    """Its methods return a launch for each step, as a phase that others can be put into.
+
+    Attributes:
+        counterparts: The kernels of the calls that it has planned, both whole and in halves.
+    """
 
     def __init__(
         self, builds: Builds, rank: int, buffer: int, status: int, timeout: float, sms: Sms
@@ -92,6 +96,7 @@ class Planner:
             "rank": rank,
         }
         self.path = partial(choose_path, self.geometry)
+        self.counterparts: set[Kernel] = set()
 
     def handle_spec(self, capacity: int) -> ArraySpec:
         """A dispatch's scratch ends the handle, so that a call needs no memory but its result."""
@@ -180,18 +185,19 @@ class Planner:
             "handle": self._handle(to.handle, form.rows.capacity if to.arrays else 0),
             "zeroes_unused": to.zero_unused,
         }
+        build = partial(self._builds.dispatch, payload=form.payload, in_place=_in_place(path, form))
+        self.counterparts.update(map(build, FORMS))
         phases: list[Phase] = []
         for number, step in enumerate(steps):
             if step.sent.begin >= max(tokens.rows, 1):
                 phases.append([])  # A round for other ranks' tokens.
                 continue
-            kernel = self._builds.dispatch(step, form.payload, _in_place(path, form))
             most = geometry.max_tokens if step.received.runs or step.relayed.runs else tokens.rows
             most = most if max(part.end for part in step) else 0
             blocks = self._blocks(schedule, max(most, 1) * geometry.num_ranks)
             edges = opens and number == 0, closes and number == len(steps) - 1
             phases.append(
-                [kernel.launch(blocks, step=self._step(step, ring, blocks, *edges), **params)]
+                [build(step).launch(blocks, step=self._step(step, ring, blocks, *edges), **params)]
             )
         return phases
 
@@ -224,33 +230,30 @@ class Planner:
             schedule = schedule._replace(rounds=min(schedule.rounds, 1))
             params |= {"y_of": direct.table + 8 * geometry.num_ranks}
             params |= {"capacity": direct.layout.capacity}
+            build: Callable[[Step], Kernel] = self._builds.combine_direct
         else:
             # The caller of a start may reuse y before the wait.
             leaves_own_rows = rows.layout == "rank" and not schedule.is_split
             outputs = {"y": y, "capacity": rows.capacity, "is_weighted": sums.weighted}
             params |= {"outputs": outputs | {"leaves_own_rows": leaves_own_rows}}
             params |= {"early_sums": sums.early}
+            sums_rows = not path.exact and rows.layout != "rank"
+            build = partial(
+                self._builds.combine, sums_rows=sums_rows, row_for_each_expert=path.exact
+            )
+        self.counterparts.update(map(build, FORMS))
 
         steps, phases = self._homeward_steps(schedule, path), []
         for number, step in enumerate(steps):
             jobs = max(step.received.runs * pieces, geometry.num_ranks)
-            if direct:
-                kernel, own = self._builds.combine_direct(step), {}
-            else:
-                sums_rows = not path.exact and rows.layout != "rank"
-                kernel = self._builds.combine(
-                    step, sums_rows=sums_rows, row_for_each_expert=path.exact
-                )
-                own = {
-                    "half": (Half.START, Half.WAIT)[number]
-                    if schedule.is_split
-                    else Half.BOTH_HALVES
-                }
+            if not direct:
+                halves = Half.START, Half.WAIT
+                params["half"] = halves[number] if schedule.is_split else Half.BOTH_HALVES
                 if step.sent.runs or step.relayed.runs:
                     jobs = max(jobs, geometry.most_arrivals)
             blocks = self._blocks(schedule, jobs)
             when = self._step(step, ring, blocks, number == 0, number == len(steps) - 1)
-            phases.append([kernel.launch(blocks, step=when, **params, **own)])
+            phases.append([build(step).launch(blocks, step=when, **params)])
         return phases
 
     def combine_weights(

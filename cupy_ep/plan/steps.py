@@ -50,6 +50,10 @@ def in_one_launch(forwards: bool) -> Step:
     return Step.receiving(EVERYTHING, forwards)._replace(sent=EVERYTHING)
 
 
+# On one node each of these has a kernel of its own.
+FORMS = Step(sent=EVERYTHING), Step(received=EVERYTHING), in_one_launch(False)
+
+
 def in_rounds(geometry: Geometry, rounds: int, forwards: bool) -> list[Step]:
     steps = []
     for begin in range(0, rounds * geometry.window, geometry.window):

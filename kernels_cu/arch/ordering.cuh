@@ -36,9 +36,15 @@ __device__ inline u32 add_acquire_release(u32* counter, u32 amount) {
 // that a branch on it keeps the warp together.
 __device__ inline u32 warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// A team's threads all come to the same call. Only the block's barrier, 0, is met from several.
 template <int kBarrier, int kCount>
 __device__ inline void sync_named_barrier() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
+  __syncwarp();
+  if constexpr (kBarrier == 0) {
+    asm volatile("barrier.sync 0, %0;" ::"n"(kCount) : "memory");
+  } else {
+    asm volatile("barrier.sync.aligned %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
+  }
 }
 
 // From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.

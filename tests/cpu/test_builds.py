@@ -14,14 +14,13 @@ from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.sizes import FP8, Geometry
-from cupy_ep.plan.steps import EVERYTHING, Step, in_one_launch
+from cupy_ep.plan.steps import FORMS
 from cupy_ep.plan.tuning import Tuning
 from cupy_ep.runtime import compiler, linker
 from tests.conftest import needs_nvrtc
 
 pytestmark = needs_nvrtc
 
-STEPS = Step(sent=EVERYTHING), Step(received=EVERYTHING), in_one_launch(False)
 # What a block may have, in KiB.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
@@ -34,7 +33,7 @@ def exchange_kernels(case, architecture, nvshmem=False):
     arrays = given if case.payload == "given" else (None, None)
     quantize = "fp8" if case.payload == "cast" else None
     payload = Payload.choose(geometry, *arrays, quantize, "float32")
-    for step in STEPS:
+    for step in FORMS:
         yield builds.dispatch(step, payload, InPlace(case.direct, case.direct))
         yield builds.combine(step, sums_rows=case.layout != "rank", row_for_each_expert=False)
         if case.direct:
