@@ -25,7 +25,7 @@ class Pending(Generic[Result]):
         executor.send(work, call, self._start)
         self._is_captured, self._named = work.capture is not None, work.named
         self._rest: tuple[Call, Any, Any] | None = call, work.requested, first
-        self._stream = work.stream.ptr
+        self._stream, self._has_to_join = work.stream.ptr, call.program.plan.joint > 0
         if siblings := call.endpoint.siblings:
             siblings.note_start(call.endpoint.rank, self._stream, self)
 
@@ -36,9 +36,11 @@ class Pending(Generic[Result]):
             with Submission(call.endpoint.gpu, "cupy_ep.wait", stream, first) as work:
                 self._enter(work, call)
                 siblings = call.endpoint.siblings
-                if siblings and siblings.have_long_calls:
-                    self._receive_beside_siblings(work, call, siblings)
-                else:
+                if siblings and (
+                    self._has_to_join or siblings.is_in_long_dispatch(call.program.plan)
+                ):
+                    self._advance_with_siblings(work, call, siblings)
+                if self._rest is not None:
                     self._receive(work, call)
         return self._result
 
@@ -60,7 +62,15 @@ class Pending(Generic[Result]):
     def _receive(self, work: Submission, call: Call) -> None:
         self._result, self._rest = executor.receive(work, call, self._start), None
 
-    def _receive_beside_siblings(self, work: Submission, call: Call, siblings: Siblings) -> None:
+    def _advance(self, work: Submission, call: Call) -> None:
+        """A combine's result is left to its own wait. A dispatch's rows have no other place."""
+        if not call.program.plan.joint:
+            self._receive(work, call)
+        elif self._has_to_join:
+            self._has_to_join = False
+            executor.join(work, call, self._start)
+
+    def _advance_with_siblings(self, work: Submission, call: Call, siblings: Siblings) -> None:
         others = [
             (other, stream)
             for other, stream in siblings.started_beside(call.endpoint.rank, self._stream)
@@ -72,5 +82,5 @@ class Pending(Generic[Result]):
                 its_call, _, first = other._rest
                 with Submission(work.gpu, "cupy_ep.wait", stream, first) as its_work:
                     other._enter(its_work, its_call)
-                    other._receive(its_work, its_call)
-            self._receive(work, call)
+                    other._advance(its_work, its_call)
+            self._advance(work, call)

@@ -12,6 +12,7 @@ from ..plan.formats import RESULT_FIELDS, ResultFormat
 from ..plan.sizes import ROWS_NEEDED_OFFSET
 from ..plan.steps import Schedule
 from ..results import Dispatched, Handle, HandleFacts
+from ..runtime.footprints import Footprint
 from ..runtime.readings import NO_ARRAY, RESULT, of_results
 from ..runtime.submission import Submission
 from ..runtime.waiting import wait_for_stream
@@ -74,12 +75,17 @@ class DispatchCall(Call):
         direct, arrays = share and share.plan, [*inputs, None, None, None, routing, *outputs]
         facts = endpoint.planner, options, repeats, form, direct, zero_unused, self._sync, schedule
         super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
-        if endpoint.siblings and self.program.plan.tokens > endpoint.geometry.window:
-            endpoint.siblings.have_long_calls = True
         if known is None:
             self._remember(out)
         if share:
             self._require_own_arrays(share)
+
+    def prepare(self, work: Submission) -> Footprint:
+        endpoint = self.endpoint
+        if endpoint.siblings:
+            is_long = self.program.plan.tokens > endpoint.geometry.window
+            endpoint.siblings.note_dispatch(endpoint.rank, is_long)
+        return Call.prepare(self, work)
 
     def _remember(self, out: Dispatched) -> None:
         readings = self._bindings.given[_FIRST_FIELD:]

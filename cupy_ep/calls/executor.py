@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..runtime.footprints import Footprint
-from ..runtime.programs import BOTH, RECEIVE, SEND
+from ..runtime.programs import BOTH, JOINT, RECEIVE, REST, SEND
 from ..runtime.submission import Submission
 from .call import Call
 from .together import CallsTogether
@@ -22,10 +22,15 @@ def send(work: Submission, call: Call, start: Start) -> None:
     _enqueue(work, call, call.prepare(work), SEND, start)
 
 
+def join(work: Submission, call: Call, start: Start) -> None:
+    """As much of the second half as the peers cannot do without."""
+    _enqueue(work, call, call.footprint, JOINT, start)
+
+
 def receive(work: Submission, call: Call, start: Start) -> Any:
-    """The second half, and the result."""
+    """The second half, less what `join` is for, and the result."""
     call.start = start.number
-    _enqueue(work, call, call.footprint, RECEIVE, start)
+    _enqueue(work, call, call.footprint, REST, start)
     return _finish(work, call, start)
 
 
@@ -46,7 +51,7 @@ def _enqueue(
             turn.started = start
         for launch in launches:
             launch(stream, start.number)
-        for turn in work.turns if part != SEND else ():
+        for turn in work.turns if part not in (SEND, JOINT) else ():
             turn.started = None
     finally:
         work.record(footprint, *call.held(work))

@@ -1,12 +1,13 @@
 """The ranks of a LocalCluster, when a program starts their calls one by one on one stream.
 
 A call that is longer than the window can only end while its peers' calls run. So the first wait()
-enqueues the second halves of all that were started on its stream, side by side.
+enqueues that part of all that were started on its stream, side by side.
 """
 
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ..plan.plans import Plan
 from ..runtime.libraries import cupy
 
 
@@ -20,9 +21,16 @@ class Siblings:
     """
 
     def __init__(self, num_ranks: int) -> None:
-        self.have_long_calls = False
+        self.have_long_calls, self._is_latest_long = False, [False] * num_ranks
         self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(num_ranks)]
         self._started: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
+
+    def note_dispatch(self, rank: int, is_long: bool) -> None:
+        self._is_latest_long[rank] = is_long
+        self.have_long_calls |= is_long
+
+    def is_in_long_dispatch(self, plan: Plan) -> bool:
+        return plan.form is not None and any(self._is_latest_long)
 
     def note_start(self, rank: int, stream: int, pending: Any) -> None:
         self._started[rank, stream] = pending

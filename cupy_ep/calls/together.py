@@ -17,6 +17,8 @@ class CallsTogether:
     def __init__(self, calls: Sequence[Call], side_streams: Sequence[Any]) -> None:
         if len({len(call.program.plan.sends) for call in calls}) > 1:
             raise ValueError("out must be direct on all ranks or on none, got a mix")
+        if len({len(call.program.plan.receives) for call in calls}) > 1:
+            raise ValueError("y must be a direct result's on all ranks or on none, got a mix")
         self._calls, self._side_streams = calls, side_streams
 
     def prepare(self, work: Submission) -> Footprint:

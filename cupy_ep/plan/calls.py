@@ -116,16 +116,18 @@ def plan_combine(
     tokens = ArraySpec((count, geometry.hidden), geometry.dtype)
     biases = [operands.input(name, tokens.shape, (tokens.dtype,)) for name in ("bias", "bias[1]")]
     out = operands.output("out", tokens)
-    handle, copies = _handle(operands, planner, rows), []
+    handle = _handle(operands, planner, rows)
+    early: Address = 0
+    # Until the wait, the caller may still write the biases and read its `out`.
+    is_in_use = any(biases) or "out" in given
+    if schedule.is_split and count > geometry.window and is_in_use and not path.fetched:
+        early = operands.output("kept.sums", tokens._replace(dtype="float32"))
+    sums, copies = Sums(count, out, biases, weights, weighted, early), []
     if schedule.is_deferred and not path.fetched:
         kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
-        copies, y, schedule = [[planner.copy(kept, y, given["y"].nbytes)]], kept, WHOLE_CALL
-    early: Address = 0
-    if schedule.is_split and count > geometry.window and any(biases) and not path.fetched:
-        early = operands.output("kept.sums", tokens._replace(dtype="float32"))
-    sums = Sums(count, out, biases, weights, weighted, early)
-    phases = [*copies, *planner.combine(schedule, path, rows, y, sums, handle, direct)]
-    return Plan(operands, phases[:1], phases[1:], path, tokens=count)
+        copies, y = [planner.copy(kept, y, given["y"].nbytes)], kept
+    first, *rest = planner.combine(schedule, path, rows, y, sums, handle, direct)
+    return Plan(operands, [copies + first], rest, path, tokens=count, joint=len(copies))
 
 
 def plan_combine_weights(

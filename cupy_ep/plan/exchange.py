@@ -60,7 +60,7 @@ class Sums(NamedTuple):
     biases: Sequence[Address]
     weights: Address
     weighted: bool
-    early: Address  # Room for float32 sums that a start makes, and its wait adds the biases to.
+    early: Address  # Room for float32 sums that a start makes, and its wait finishes.
 
 
 class Sms(NamedTuple):
@@ -244,11 +244,14 @@ class Planner:
         self.counterparts.update(map(build, FORMS))
 
         steps, phases = self._homeward_steps(schedule, path), []
+        halves = [Half.START, Half.WAIT] if schedule.is_split else [Half.BOTH_HALVES] * len(steps)
+        if schedule.is_deferred and not direct:
+            steps = [Step(sent=Part(0, geometry.window)), *steps]
+            halves = [Half.START_IF_SHORT, Half.START_IF_LONG, Half.WAIT]
         for number, step in enumerate(steps):
             jobs = max(step.received.runs * pieces, geometry.num_ranks)
             if not direct:
-                halves = Half.START, Half.WAIT
-                params["half"] = halves[number] if schedule.is_split else Half.BOTH_HALVES
+                params["half"] = halves[number]
                 if step.sent.runs or step.relayed.runs:
                     jobs = max(jobs, geometry.most_arrivals)
             blocks = self._blocks(schedule, jobs)

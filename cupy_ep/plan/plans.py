@@ -62,6 +62,7 @@ class Plan(NamedTuple):
     path: Path | None = None
     form: Any = None  # The ResultFormat of a dispatch.
     tokens: int = 0  # The rows of its x.
+    joint: int = 0  # So many of the first `receives` can only end beside the peers'.
 
     @property
     def launches(self) -> list[Launch]:

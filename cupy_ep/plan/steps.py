@@ -12,7 +12,7 @@ class Schedule(NamedTuple):
         is_split: The caller enqueues a start and a wait.
         rounds: If not 0, all ranks' launches take turns, so that none ever waits for another. Each
             of so many rounds sends, relays and receives one window of tokens.
-        is_deferred: The start of a split call must never wait, so a combine's only copies `y`.
+        is_deferred: The start of a split call must never wait, so a long combine's only copies `y`.
     """
 
     is_split: bool = False

@@ -14,7 +14,8 @@ from .devices import BoundLaunch, Gpu, Launcher
 from .readings import CUPY, RESULT, Kind
 from .streams import RelaxedCapture
 
-SEND, RECEIVE, BOTH = range(3)
+# RECEIVE is JOINT, then REST.
+SEND, RECEIVE, BOTH, JOINT, REST = range(5)
 
 
 class Program:
@@ -25,7 +26,7 @@ class Program:
         storages, cupys_storages: The shapes and dtypes of the contiguous arrays that hold them.
         views: The place and the spec of those that may be more than their storage.
         extents, follows, leads: As in a Footprint, but for the frameworks of new arrays.
-        phases, parts: Which of its launches are each phase's, and those of SEND, RECEIVE and BOTH.
+        phases, parts: Which of its launches are each phase's, and those of SEND and the like.
     """
 
     def __init__(
@@ -51,8 +52,9 @@ class Program:
             self.leads |= 0 if is_field and framework == CUPY | RESULT else framework
         edges = [0, *accumulate(map(len, (*plan.sends, *plan.receives)))]
         self.phases = [*starmap(slice, pairwise(edges))]
-        first_receive = edges[len(plan.sends)]
-        self.parts = slice(first_receive), slice(first_receive, None), slice(None)
+        receive, rest = edges[len(plan.sends)], edges[len(plan.sends) + plan.joint]
+        cuts = (0, receive), (receive, None), (0, None), (receive, rest), (rest, None)
+        self.parts = [*starmap(slice, cuts)]
 
     @cached_property
     def _launchers(self) -> list[Launcher]:

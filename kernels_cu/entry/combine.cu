@@ -4,8 +4,8 @@
 
 // The caller of start_combine may reuse `y` at once. If a rank has more tokens than the window, the
 // send can only end if that rank receives, so then that too happens in the start. Only the handle
-// tells.
-enum Half { kBothHalves = 0, kStart = 1, kWait = 2 };
+// tells. A start that must never wait is two launches, of which one finds nothing to do.
+enum Half { kBothHalves = 0, kStart = 1, kWait = 2, kStartIfShort = 3, kStartIfLong = 4 };
 
 struct Params {
   Endpoint self;
@@ -13,7 +13,7 @@ struct Params {
   Signature signature;
   ExpertOutputs outputs;
   Sums sums;
-  float* early_sums;  // [rows, hidden], if the biases are to be added in the wait; else null.
+  float* early_sums;  // [rows, hidden], if it is for the wait to write `out`; else null.
   Handle handle;
   int half;
 };
@@ -81,7 +81,7 @@ __device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<T
           return Reply{cell.slot, 1.0f, cell.rows > 0};
         },
         [&](HomeSum& sum, int token) {
-          if (p.half == kStart && p.early_sums) return sum.save(early_sum_of(p, token));
+          if (p.half != kWait && p.early_sums) return sum.save(early_sum_of(p, token));
           p.sums.finish(sum, token);
         });
   };
@@ -102,7 +102,12 @@ __device__ void finish_early_sums(const Params& p) {
 
 // For a stage that has to run in the start if so many tokens take turns.
 __device__ bool runs_now(const Params& p, int tokens) {
-  return p.half == kBothHalves || Call::is_long(tokens) == (p.half == kStart);
+  return p.half == kBothHalves || Call::is_long(tokens) == (p.half != kWait);
+}
+
+__device__ bool sends_now(const Params& p, const TokenCounts& counts) {
+  if (kMaxTokens <= kWindow || p.half < kStartIfShort) return true;
+  return Call::is_long(largest_of(counts.of_rank)) == (p.half == kStartIfLong);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -117,9 +122,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.sums.rows); });
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
+    if (p.half == kStartIfLong) return;
     announce_replies<ReplySlots>(call, own, shared.counts, idle_link(p, p.self.rank));
   });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
+    if (!sends_now(p, shared.counts)) return;
     Rows rows(own.rows);
     send_replies<Senders, ReplySlots, Rows::kUsesTma, kRowForEachExpert>(
         call, own.replies, p.handle, shared.counts, idle_link(p, p.self.rank),

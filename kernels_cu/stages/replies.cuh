@@ -112,8 +112,9 @@ __device__ inline void receive_replies(const Call& call, ReplyReceiverShared<Tea
                                        Drain drain) {
   Consumer<Team, Slots, HomeEnds, false> consumer{call, ends, shared.has_come};
   const bool is_long = Call::is_long(ends.tokens);
+  // With masks, blocks that shared a row could disagree on whether a reply has come.
   const Work work{call.step.received, max(ends.tokens, rows), is_long,
-                  Homecoming<Team>::kMostTokens, is_long ? 1 : most_shares};
+                  Homecoming<Team>::kMostTokens, is_long || kMasks ? 1 : most_shares};
   const Jobs<Team> jobs(call, work, dealing_of_receivers(work));
   consumer.look_ahead(Homecoming<Team>{jobs.first_tokens(), {0, ends.size()}, shared.cells});
   consumer.await_headers(true);

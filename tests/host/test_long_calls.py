@@ -1,5 +1,7 @@
 """Calls with more tokens than a link has slots."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -58,8 +60,9 @@ def test_sync_sizes_a_long_result(schedule):
         size_a_result(ranks)
 
 
-def start_and_spoil(trip, bias):
-    """Every rank's start, then every rank's wait, with the inputs overwritten in between."""
+def start_and_spoil(trip, biases, seen):
+    """Every rank's start, then every rank's wait. In between the inputs are overwritten, the bias
+    is made, and `out` is copied to `seen`."""
     buffers, inputs = trip.ranks.buffers, trip.inputs[:3]
     started = []
     for buffer, got, *own in zip(buffers, trip.got, *inputs, strict=True):
@@ -69,27 +72,63 @@ def start_and_spoil(trip, bias):
     for pending in started:
         pending.wait()
     started = []
-    for buffer, got, y, out, own in zip(buffers, trip.got, trip.y, trip.out, bias, strict=True):
-        started.append(buffer.start_combine(y, got.handle, bias=own, out=out))
+    for buffer, got, y, out, (bias, _) in zip(
+        buffers, trip.got, trip.y, trip.out, biases, strict=True
+    ):
+        for array in (out, bias) if bias is not None else (out,):
+            poison(array)
+        started.append(buffer.start_combine(y, got.handle, bias=bias, out=out))
         poison(y)
-    for pending in reversed(started):
+    for pending, out, copy, (bias, values) in [*zip(started, trip.out, seen, biases, strict=True)][
+        ::-1
+    ]:
+        copy[...] = out
+        if bias is not None:
+            bias[...] = values
         pending.wait()
 
 
 def reuse_inputs_after_starts(ranks):
     for tokens, layout in zip(TOKENS, ("rank", "expert", "expert"), strict=True):
-        trip = RoundTrip(ranks, tokens, layout=layout)
-        biases = [samples.values(trip.rng, (count, 64), "bfloat16") for count in tokens]
-        bias = [*map(to_gpu, trip.mine(biases))]
+        trip, has_bias = RoundTrip(ranks, tokens, layout=layout), tokens != TOKENS[1]
+        values = [samples.values(trip.rng, (count, 64), "bfloat16") for count in tokens]
+        biases = [(to_gpu(own) if has_bias else None, to_gpu(own)) for own in trip.mine(values)]
+        seen, untouched = ([*map(to_gpu, trip.mine(values))] for _ in range(2))
+        for array in untouched:
+            poison(array)
+        program = partial(start_and_spoil, trip, biases, seen)
         with ep.capture() as graph:
-            start_and_spoil(trip, bias)
-        for run in (graph.launch, lambda trip=trip, bias=bias: start_and_spoil(trip, bias)):
+            program()
+        for run in (graph.launch, program):
             trip.load("ragged")
             run()
             trip.verify_dispatch()
-            sums = reference.combine(CONFIG, trip.host_y, handles(trip.expected), bias=biases)
+            bias = values if has_bias else None
+            sums = reference.combine(CONFIG, trip.host_y, handles(trip.expected), bias=bias)
             compare.combines([out.get() for out in trip.out], trip.mine(sums))
+            for copy, wanted in zip(seen, untouched, strict=True):
+                assert copy.get().tobytes() == wanted.get().tobytes()
     ranks.check()
+
+
+def test_a_short_start_sends_at_once_after_a_long_call():
+    with ClusterRanks(CONFIG, 2) as ranks:
+        RoundTrip(ranks, TOKENS[0]).load().run()
+        trip, (first, second) = RoundTrip(ranks, TOKENS[2]).load().dispatch(), ranks.buffers
+        pending = first.start_combine(trip.y[0], trip.got[0].handle, out=trip.out[0])
+        second.combine(trip.y[1], trip.got[1].handle, out=trip.out[1])
+        pending.wait()
+        ranks.check()
+        trip.verify()
+
+
+def test_a_long_combine_that_is_direct_on_one_rank_is_refused():
+    with ClusterRanks(CONFIG, 2) as ranks:
+        trip = RoundTrip(ranks, TOKENS[0], layout="rank", direct=True).load().dispatch()
+        with pytest.raises(ValueError, match="y must be a direct result's on all ranks"):
+            ranks.combine(
+                [trip.got[0].y, cupy.empty(trip.got[1].y.shape, "bfloat16")], handles(trip.got)
+            )
 
 
 def test_a_clusters_ranks_may_start_long_calls_on_one_stream():
