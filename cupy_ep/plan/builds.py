@@ -141,7 +141,7 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
 
 @cache
 def _numbering(builds: Builds, name: str) -> Kernel:
-    threads = 32 * builds.tuning.dispatch_warps.lone_senders
+    threads = 32 * builds.tuning.dispatch_warps.lone_receivers
     return Kernel(name, _buffer_constants(builds) | {"kThreads": threads})
 
 
@@ -200,6 +200,7 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
     )
     nbytes = _stage_bytes(tuning, 0 if payload.cast else teams.senders, payload.row_bytes)
     nbytes += _stage_bytes(tuning, teams.relays, slot.filled_bytes)
+    nbytes += _stage_bytes(tuning, teams.receivers, payload.row_bytes)
     nbytes += _tally(builds)["kSharedBytes"] + in_place.rows * (4 * geometry.bins + 8 * ranks)
     if teams.receivers:
         nbytes += 4 * (ranks + 1) * (geometry.most_local_experts + 2)

@@ -10,13 +10,13 @@
 
 template <class Team>
 struct ReceiveTokens {
-  // The slots are in the L2 cache, from where registers are quicker than the TMA.
-  using Copy = VectorCopy<kPayloadBytes>;
+  using Copy = RowCopy<Team, kPayloadBytes>;
   // They lay the result out while the first warps wait for flags, and fill in what no token does.
   using Mappers = typename Team::template UpperHalf<kSpareBarrier>;
   using Incoming = Batch<Team, kRanks>;
 
   struct Shared {
+    typename Copy::Shared copy;
     typename Incoming::Cells cells;
     RowMap map;
     int tokens_from[kRanks];
@@ -31,7 +31,8 @@ struct ReceiveTokens {
         shared_(shared),
         out_(out),
         consumer_{call, {call, shared.tokens_from}, shared.has_come},
-        labels_{call, shared.map, out, handle} {}
+        labels_{call, shared.map, out, handle},
+        copy_(shared.copy) {}
 
   // Given no tokens to receive, it only works out the rows needed.
   __device__ void run(bool zeroes_unused) {
@@ -70,6 +71,7 @@ struct ReceiveTokens {
       }
     }
     void_missed_sources();
+    copy_.precede_exit();
   }
 
  private:
@@ -113,12 +115,11 @@ struct ReceiveTokens {
     const int k = lane_id();
     const Delivery delivery = labels_.delivery(cell, source);
     const Choice choice = delivery.metadata.choices[min(k, kTopK - 1)];
-    Copy copy;
     ScaleCopy scales;
     if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
-    if constexpr (!kDirect) copy.start(cell.slot, chunk, true);
+    if constexpr (!kDirect) copy_.start(cell.slot, chunk, true);
     int row = k < kTopK ? max(delivery.row(k, choice), kNone) : kNone;
-    if constexpr (!kDirect) copy.finish(payload_of(row), chunk, true);
+    if constexpr (!kDirect) copy_.finish(payload_of(row), chunk, true);
     if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
 
     if constexpr (kDirect) {
@@ -126,12 +127,12 @@ struct ReceiveTokens {
       if (!without_first(rows)) return;
       const int filled = from_lane(row, first_lane(rows));
       if (k == first_lane(rows)) row = kNone;
-      copy.start(payload_of(filled), chunk, false);
+      copy_.start(payload_of(filled), chunk, false);
       if (!kScalesInSlot && chunk == 0) {
         scales.start(out_.scales + i64(filled) * kScaleBytes);
         scales.finish(out_, row);
       }
-      copy.finish(payload_of(row), chunk, true);
+      copy_.finish(payload_of(row), chunk, true);
     }
   }
 
@@ -161,6 +162,7 @@ struct ReceiveTokens {
   // Without, an error is raised, and it is enough that no row keeps a wild label.
   __device__ void void_missed_sources() {
     if constexpr (kMasks) {
+      copy_.precede_release();
       Team::sync();
       if (Team::thread() == 0) {
         u32& finished = call_.state().finished_blocks;
@@ -184,6 +186,7 @@ struct ReceiveTokens {
   const Call& call_;
   Shared& shared_;
   const Result& out_;
-  const Consumer<Team, TokenSlots, ExpertEnds, false> consumer_;
+  const Consumer<Team, TokenSlots, ExpertEnds, Copy::kUsesTma> consumer_;
   const Labels labels_;
+  Copy copy_;
 };
