@@ -31,6 +31,7 @@ class Teams(NamedTuple):
     senders: int
     relays: int
     receivers: int
+    mappers: int = 0
 
     @classmethod
     def of_warps(cls, senders: int, relays: int, receivers: int) -> "Teams":
@@ -56,7 +57,7 @@ def tally_constants(nodes: Nodes, num_experts: int, top_k: int, most_tokens: int
         "kExperts": num_experts,
         "kTopK": top_k,
         "kTallyTokens": tokens,
-        "kSharedBytes": 4 * bins * (1 + tokens // 32) + 2 * tokens * top_k,
+        "kSharedBytes": round_up(4 * bins * (1 + tokens // 32), 16) + 2 * tokens * top_k,
     }
 
 
@@ -77,7 +78,8 @@ class Builds(NamedTuple):
 
     def dispatch(self, step: Step, payload: Payload, in_place: InPlace) -> Kernel:
         teams = self._teams(step, self.tuning.dispatch_warps, self.geometry.forwards)
-        return _dispatch(self, teams, payload, in_place)
+        mappers = 32 * self.tuning.mapper_warps * (teams.receivers > 0)
+        return _dispatch(self, teams._replace(mappers=mappers), payload, in_place)
 
     def combine(self, step: Step, *, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
         teams = self._teams(step, self.tuning.combine_warps, self.geometry.relays_sum)
@@ -141,7 +143,7 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
 
 @cache
 def _numbering(builds: Builds, name: str) -> Kernel:
-    threads = 32 * builds.tuning.dispatch_warps.lone_receivers
+    threads = 32 * builds.tuning.dispatch_warps.lone_senders
     return Kernel(name, _buffer_constants(builds) | {"kThreads": threads})
 
 
@@ -149,7 +151,7 @@ def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: i
     """`more_bytes` is the shared memory that its stages need beside their cells."""
     geometry = builds.geometry
     # An upper bound, which the kernel checks. A relay has cells on both sides, and for headers.
-    others = filter(None, teams._replace(relays=0))
+    others = filter(None, teams._replace(relays=0, mappers=0))
     cells = sum(max(threads, geometry.num_ranks) for threads in others)
     small_parts = 32 * geometry.num_ranks + 8 * CACHE_LINE_BYTES
     if teams.relays:
@@ -161,6 +163,7 @@ def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: i
         "kAnnouncers": teams.announcers,
         "kSenders": teams.senders,
         "kRelays": teams.relays,
+        "kMappers": teams.mappers,
         "kReceivers": teams.receivers,
         "kForwards": teams.relays > 0,
         "kSharedBytes": _CELL_BYTES * cells + small_parts + more_bytes,
@@ -200,7 +203,6 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
     )
     nbytes = _stage_bytes(tuning, 0 if payload.cast else teams.senders, payload.row_bytes)
     nbytes += _stage_bytes(tuning, teams.relays, slot.filled_bytes)
-    nbytes += _stage_bytes(tuning, teams.receivers, payload.row_bytes)
     nbytes += _tally(builds)["kSharedBytes"] + in_place.rows * (4 * geometry.bins + 8 * ranks)
     if teams.receivers:
         nbytes += 4 * (ranks + 1) * (geometry.most_local_experts + 2)

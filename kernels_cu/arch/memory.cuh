@@ -53,13 +53,15 @@ __device__ inline void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-__device__ inline char* dynamic_shared() {
-  extern __shared__ __align__(128) char memory[];
-  return memory;
-}
-
 __device__ inline u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
+}
+
+// The whole warp calls this. The shuffle keeps the address in a register: otherwise each use reads
+// a slow special register again.
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(128) char memory[];
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
 }
 
 }  // namespace ptx

@@ -36,15 +36,29 @@ __device__ inline u32 add_acquire_release(u32* counter, u32 amount) {
 // that a branch on it keeps the warp together.
 __device__ inline u32 warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// A team's threads all come to the same call. Only the block's barrier, 0, is met from several.
+// All warps come to the same call.
 template <int kBarrier, int kCount>
 __device__ inline void sync_named_barrier() {
   __syncwarp();
-  if constexpr (kBarrier == 0) {
-    asm volatile("barrier.sync 0, %0;" ::"n"(kCount) : "memory");
-  } else {
-    asm volatile("barrier.sync.aligned %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
-  }
+  asm volatile("barrier.sync.aligned %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
+}
+
+// These two are for a barrier that warps come to from several places.
+template <int kBarrier, int kCount>
+__device__ inline void arrive_at_barrier() {
+  __syncwarp();
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
+}
+
+template <int kBarrier, int kCount>
+__device__ inline void await_barrier() {
+  __syncwarp();
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
+}
+
+// The compiler works the values out here, and does not put that off until their first use.
+__device__ inline void evaluate_now(int& a, int& b, int& c, int& d) {
+  asm volatile("" : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
 }
 
 // From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.

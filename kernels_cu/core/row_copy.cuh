@@ -17,6 +17,7 @@ struct VectorCopy {
   static constexpr bool kUsesTma = false;
   struct Shared {};
 
+  VectorCopy() = default;
   __device__ VectorCopy(Shared&) {}
 
   __device__ void start(const char* row, int chunk, bool) { piece_.load(row, chunk); }
@@ -24,7 +25,6 @@ struct VectorCopy {
     for_each_address<kTopK>(row, [&](char* to) { piece_.store(to, chunk); });
   }
   __device__ void precede_release() {}
-  __device__ void precede_exit() {}
 
  private:
   Piece<kBytes, kUnits> piece_;
@@ -71,9 +71,6 @@ struct TmaCopy {
     ptx::await_bulk_stores();
     ptx::fence_bulk_copies();
   }
-
-  // The stage must outlive the stores that read it.
-  __device__ void precede_exit() { ptx::await_bulk_stores(); }
 
  private:
   __device__ static int bytes_of(int chunk) {

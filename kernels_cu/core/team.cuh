@@ -16,7 +16,11 @@ struct Team {
   __device__ static int thread() { return threadIdx.x - kFirstThread; }
   __device__ static int warp() { return ptx::warp_in_block() - kFirstThread / kLanes; }
   __device__ static bool has_this_warp() { return in_range(warp(), kWarps); }
-  __device__ static void sync() { ptx::sync_named_barrier<kBarrier, kThreads>(); }
+  // The block's barrier is met from the code of several teams.
+  __device__ static void sync() {
+    kBarrier == 0 ? ptx::await_barrier<0, kThreads>()
+                  : ptx::sync_named_barrier<kBarrier, kThreads>();
+  }
 
   // A thread for each index below `count`, which is at most kMost.
   template <int kMost, class Visit>
@@ -37,11 +41,16 @@ struct Team {
     const u32 byte = (thread() * gridDim.x + blockIdx.x) * kCacheLineBytes;
     if (array && byte < bytes) ptx::prefetch(static_cast<const char*>(array) + byte);
   }
-
-  // Its last warps, for work beside that of the first.
-  template <int kOtherBarrier>
-  using UpperHalf =
-      Team<kFirstThread + kWarps / 2 * kLanes, (kWarps - kWarps / 2) * kLanes, kOtherBarrier>;
 };
 
 using Block = Team<0, kThreads, 0>;
+
+// One team passes what it has written on to another, and does not wait for that one. Every warp of
+// each makes its call once.
+template <class Givers, class Takers, int kBarrier>
+struct Handoff {
+  static constexpr int kBoth = Givers::kThreads + Takers::kThreads;
+
+  __device__ static void give() { ptx::arrive_at_barrier<kBarrier, kBoth>(); }
+  __device__ static void take() { ptx::await_barrier<kBarrier, kBoth>(); }
+};

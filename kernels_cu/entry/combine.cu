@@ -19,10 +19,12 @@ struct Params {
 };
 
 using Rows = Select<given::kSumsRows, SumRows<Senders>, CopyRows<Senders>>::Type;
+using Send = SendReplies<Senders, ReplySlots, kRowForEachExpert>;
+using Receive = ReceiveReplies<Receivers, ReplySlots>;
 
 struct SenderShared {
   Rows::Shared rows;
-  Replies<Senders>::Shared replies;
+  Send::Shared replies;
 };
 
 struct Shared {
@@ -61,8 +63,8 @@ __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch,
 }
 
 template <class Team>
-__device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<Team>& shared,
-                        int tokens) {
+__device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, ReplySlots>& receive,
+                       ReplyReceiverShared<Team>& shared, int tokens) {
   HomeEnds ends{call, tokens};
   ends.idle_link = idle_link(p, ends.link_to(p.self.rank));
   const auto take_own_row = [&](Cell& cell, int token, int link) {
@@ -74,7 +76,7 @@ __device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<T
   };
   const auto sum_replies = [&](const Homecoming<Team>& batch, const Job& job) {
     reduce<Team, false>(
-        batch.tokens, job.share_of(HomeSum::kPerRow),
+        batch.tokens, job.share,
         [&](int token) {
           if constexpr (kRowForEachExpert) return reply_of_expert(p, batch, token);
           const Cell cell = batch.by_tag(token);
@@ -85,8 +87,7 @@ __device__ void receive(const Params& p, const Call& call, ReplyReceiverShared<T
           p.sums.finish(sum, token);
         });
   };
-  receive_replies<Team, ReplySlots>(call, shared, ends, p.sums.rows, HomeSum::kPerRow, take_own_row,
-                                    sum_replies);
+  receive.run(shared, ends, take_own_row, sum_replies);
 }
 
 template <class Team>
@@ -115,21 +116,27 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   Call::prefetch(p.self);
   TokenCounts::prefetch(p.handle);
+  Call call{p.self, p.step, shared.call, kCombine};
+  const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
+  Send send(call, p.handle, p.sums.rows);
+  Receive receive(call, p.sums.rows, HomeSum::kPerRow);
+
   ptx::await_previous_kernel();
   if (!p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
-
-  Call call{p.self, p.step, shared.call, kCombine};
-  call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.sums.rows); });
+  call.begin(p.signature, [&] {
+    shared.counts.load(p.self, p.handle, p.sums.rows);
+    as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { send.start(own.replies); });
+  });
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
     if (p.half == kStartIfLong) return;
-    announce_replies<ReplySlots>(call, own, shared.counts, idle_link(p, p.self.rank));
+    announce_replies<ReplySlots>(call, headers, own, shared.counts, idle_link(p, p.self.rank));
   });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
     if (!sends_now(p, shared.counts)) return;
     Rows rows(own.rows);
-    send_replies<Senders, ReplySlots, Rows::kUsesTma, kRowForEachExpert>(
-        call, own.replies, p.handle, shared.counts, idle_link(p, p.self.rank),
+    send.run<Rows::kUsesTma>(
+        own.replies, shared.counts, idle_link(p, p.self.rank),
         [&](const auto& replies) { rows.fill(replies, p.outputs, p.self.rank); });
   });
   as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) {
@@ -139,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);
     if (runs_now(p, shared.counts.own)) {
-      receive(p, call, own, shared.counts.own);
+      sum_up(p, call, receive, own, shared.counts.own);
     } else if (p.half == kWait && p.early_sums) {
       finish_early_sums<Receivers>(p);
     }

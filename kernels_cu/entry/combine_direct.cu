@@ -32,7 +32,8 @@ struct Shared {
 template <class Team>
 __device__ void offer(const Params& p, const Call& call, AnnouncerShared<Team, HomeEnds>& shared) {
   const Producer<Team, NoSlots, HomeEnds, false> producer{call, {call, 0}};
-  producer.announce(p.step.sent, &call.work().announcing, shared, [&](int home, char* header) {
+  const auto jobs = header_jobs<Team>(p.step, p.step.sent, kRanks);
+  producer.announce(jobs, &call.work().announcing, shared, [&](int home, char* header) {
     if (lane_id() == 0) *reinterpret_cast<int*>(header) = p.handle->first_arrival[home];
   });
 }

@@ -53,23 +53,28 @@ __device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_weights(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
-  ptx::await_previous_kernel();
-
   Call call{p.self, p.step, shared.call, kCombine};
-  call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.rows); });
+  const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
+  SendReplies<Senders, NumberSlots, false> send(call, p.handle, p.rows);
+  ReceiveReplies<Receivers, NumberSlots> receive(call, p.rows, 1);
+
+  ptx::await_previous_kernel();
+  call.begin(p.signature, [&] {
+    shared.counts.load(p.self, p.handle, p.rows);
+    as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { send.start(own); });
+  });
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
-    announce_replies<NumberSlots>(call, own, shared.counts, kNone);
+    announce_replies<NumberSlots>(call, headers, own, shared.counts, kNone);
   });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
-    send_replies<Senders, NumberSlots, false, false>(
-        call, own, p.handle, shared.counts, kNone,
-        [&](const auto& replies) { send_numbers(p, replies); });
+    send.run<false>(own, shared.counts, kNone,
+                    [&](const auto& replies) { send_numbers(p, replies); });
   });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);
-    receive_replies<Receivers, NumberSlots>(
-        call, own, {call, shared.counts.own}, p.rows, 1, [](Cell&, int, int) {},
+    receive.run(
+        own, {call, shared.counts.own}, [](Cell&, int, int) {},
         [&](const auto& batch, const Job&) { take_numbers(p, batch); });
   });
 }

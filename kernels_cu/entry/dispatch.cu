@@ -57,14 +57,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       Send(call, own, p.tokens, p.targets, numbering).run(begin);
     });
   }
+  const auto headers = header_jobs<Announcers>(p.step, p.step.sent, HomeEnds{call}.size());
+  // Most often all ranks have as many tokens as this one.
+  const auto arrivals = Receive::jobs_for(p.step, p.tokens.routing.ids.rows);
   begin([] {});
 
   as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
-    announce_tokens(call, own, numbering, p.signature.dispatch);
+    announce_tokens(call, headers, own, numbering, p.signature.dispatch);
   });
   as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
+  as_team<Mappers>(shared.receive, p.step.received, [&](auto& own) {
+    MapRows<Mappers>{call, own.sources, p.out, p.handle}.run(p.zeroes_unused);
+  });
   as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);
-    Receive(call, own, p.out, p.handle).run(p.zeroes_unused);
+    Receive(call, own, p.out, p.handle).run(arrivals);
   });
 }

@@ -31,7 +31,8 @@ struct Divider {
   }
 };
 
-// A warp casts piece number `index` of a row.
+// A warp casts piece number `index` of a row, which is taken kTogether pieces at a time.
+template <int kTogether>
 struct Fp8Piece {
   static constexpr int kLaneChannels = kHidden % 16 == 0 ? 16 : 8;
   static constexpr int kPerRow = ceil_div(kHidden, kLaneChannels* kLanes);
@@ -41,7 +42,7 @@ struct Fp8Piece {
     const auto* from = reinterpret_cast<const Vector*>(row + first * kElementBytes);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i)
-      loaded_[i] = first < kHidden ? ptx::load<true>(from + i) : Vector{};
+      loaded_[i] = is_in_row(first) ? ptx::load<true>(from + i) : Vector{};
   }
 
   __device__ void encode() {
@@ -64,7 +65,7 @@ struct Fp8Piece {
 
   __device__ void store(char* row, int index) const {
     const int first = first_channel(index);
-    if (first < kHidden)
+    if (is_in_row(first))
       store_unit<false>(reinterpret_cast<decltype(fp8_.unit)*>(row + first), fp8_.unit);
   }
 
@@ -75,7 +76,7 @@ struct Fp8Piece {
     for (int base = 0; base < kTopK; base += kLanesPerScale) {
       auto* to = reinterpret_cast<float*>(from_lane(scales, base + lane_id() % kLanesPerScale));
       const int scale = index * kPieceScales + lane_id() / kLanesPerScale;
-      if (to && scale * kScaleChannels < kHidden) to[scale] = scale_;
+      if (to && is_in_row(scale * kScaleChannels)) to[scale] = scale_;
     }
   }
 
@@ -86,6 +87,10 @@ struct Fp8Piece {
 
   __device__ static int first_channel(int index) {
     return (index * kLanes + lane_id()) * kLaneChannels;
+  }
+
+  __device__ static bool is_in_row(int channel) {
+    return kHidden % (kTogether * kLanes * kLaneChannels) == 0 || channel < kHidden;
   }
 
   __device__ float channel(int i) const {
@@ -103,7 +108,7 @@ struct Fp8Piece {
 // The codec of a send that casts: see Verbatim for what one has. A warp has kPieces in flight.
 template <int kPieces>
 struct CastToFp8 {
-  static constexpr int kChunks = ceil_div(Fp8Piece::kPerRow, kPieces);
+  static constexpr int kChunks = ceil_div(Fp8Piece<kPieces>::kPerRow, kPieces);
   static constexpr bool kUsesTma = false;
   static constexpr bool kMakesScales = true;
   struct Shared {};
@@ -117,7 +122,7 @@ struct CastToFp8 {
 
   __device__ void encode() {
 #pragma unroll
-    for (Fp8Piece& piece : pieces_) piece.encode();
+    for (auto& piece : pieces_) piece.encode();
   }
 
   __device__ void finish(char* row, char* scales, int chunk) const {
@@ -132,5 +137,5 @@ struct CastToFp8 {
   __device__ void precede_release() {}
 
  private:
-  Fp8Piece pieces_[kPieces];
+  Fp8Piece<kPieces> pieces_[kPieces];
 };

@@ -5,12 +5,14 @@
 #include "core/team.cuh"
 #include "protocol/link.cuh"
 
-// A launch has up to four teams. One of no threads is left out. The announcers send the headers.
+// A launch has up to five teams. One of no threads is left out. The announcers send the headers,
+// and a dispatch's mappers turn those that come into rows.
 using Announcers = Team<0, given::kAnnouncers, 1>;
 using Senders = Team<Announcers::kEnd, given::kSenders, 2>;
 using Relays = Team<Senders::kEnd, given::kRelays, 3>;
-using Receivers = Team<Relays::kEnd, given::kReceivers, 4>;
-constexpr int kSpareBarrier = 5;
+using Mappers = Team<Relays::kEnd, given::kMappers, 4>;
+using Receivers = Team<Mappers::kEnd, given::kReceivers, 5>;
+constexpr int kFirstSpareBarrier = 6;
 // The last warp counts its block, which takes long. With no receivers it is in no team.
 static_assert(Receivers::kEnd + (Receivers::kThreads == 0) * kLanes == kThreads);
 

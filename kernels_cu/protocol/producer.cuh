@@ -22,16 +22,12 @@ struct Producer {
   const Call& call;
   Ends ends;
 
-  // Sends the headers, if the part is a call's first. A warp calls write(link, header) for each.
+  // Sends the headers. A warp calls write(link, header) for each.
   template <class Write>
-  __device__ void announce(const Part& part, u32* counter, AnnouncerShared<Team, Ends>& shared,
-                           Write write) const {
-    if (part.begin > 0) return;
-    const Work work{{0, max(part.end, 1)}, 1, false, 1, ends.size()};
-    const auto dealing = dealing_of_senders(call, work, kCountsWaves);
-    Jobs<Team>(call, work, dealing).for_each(counter, shared.claimed, [&](const Job& job) {
-      const typename AnnouncerShared<Team, Ends>::Links links{job.tokens, job.share_of(ends.size()),
-                                                              shared.cells};
+  __device__ void announce(const Jobs<Team>& jobs, u32* counter,
+                           AnnouncerShared<Team, Ends>& shared, Write write) const {
+    jobs.for_each(call, counter, shared.claimed, [&](const Job& job) {
+      const typename AnnouncerShared<Team, Ends>::Links links{{0, 1}, job.share, shared.cells};
 #pragma unroll 1
       for (int link = links.links.begin + Team::warp(); link < links.links.end;
            link += Team::kWarps) {

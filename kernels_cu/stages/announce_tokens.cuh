@@ -20,10 +20,11 @@ __device__ inline void write_header(Header& header, int rank, const Numbering& n
 
 // `repeated` is the origin of the routing, if that comes from a handle.
 template <class Team>
-__device__ inline void announce_tokens(const Call& call, AnnouncerShared<Team, HomeEnds>& shared,
+__device__ inline void announce_tokens(const Call& call, const Jobs<Team>& jobs,
+                                       AnnouncerShared<Team, HomeEnds>& shared,
                                        const Numbering& numbering, const u32* repeated) {
   const Producer<Team, TokenSlots, HomeEnds, false> producer{call, {call, numbering.num_tokens()}};
-  producer.announce(call.step.sent, &call.work().announcing, shared, [&](int link, char* mailbox) {
+  producer.announce(jobs, &call.work().announcing, shared, [&](int link, char* mailbox) {
     const End end = producer.ends[link];
     const Run ranks =
         kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};

@@ -79,26 +79,29 @@ struct Labels {
     }
   }
 
-  // A lane for each choice of each token in a slot.
-  template <class Batch>
-  __device__ void label(const Batch& batch) const {
-    batch.template for_each_slot_by_lanes<kChoiceLanes>(
-        [&](const Cell& cell, int token, int source) { label(cell, token, source); });
+  // A lane for each choice of each token in a slot. The map is not read before await_map().
+  template <class Batch, class AwaitMap>
+  __device__ void label(const Batch& batch, AwaitMap await_map) const {
+    batch.template for_each_slot_by_lanes<kChoiceLanes>([&](const Cell& cell, int token,
+                                                            int source) {
+      const int k = lane_id() % kChoiceLanes;
+      const Choice choice = cell.slot && k < kTopK ? metadata_in(cell.slot).choices[k] : Choice{};
+      await_map();
+      label(cell, token, source, choice);
+    });
   }
 
  private:
   static constexpr int kChoiceLanes = kTopK <= 4 ? 4 : kTopK <= 8 ? 8 : kTopK <= 16 ? 16 : 32;
 
-  __device__ void label(const Cell& cell, int token, int source) const {
+  __device__ void label(const Cell& cell, int token, int source, const Choice& choice) const {
     const int k = lane_id() % kChoiceLanes;
     const bool is_choice = cell.slot && k < kTopK, by_rank = out.layout.is_by_rank();
     int row = kNone, local_expert = kNone;
-    float weight = 0.0f;
+    const float weight = choice.weight;
     if (is_choice) {
       const Delivery own = delivery(cell, source);
-      const Choice choice = own.metadata.choices[k];
       row = own.row(k, choice);
-      weight = choice.weight;
       if (by_rank && own.expert_row(choice) != kNone)
         local_expert = choice.expert() - own.first_expert;
     }

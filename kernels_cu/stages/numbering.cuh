@@ -87,6 +87,20 @@ struct Numbering {
     return is_in_handle ? handle->experts[token * kTopK + k] : tally.experts[token * kTopK + k];
   }
 
+  // 1 + the first of the token's choices for which is_wanted(expert), or 0.
+  template <class IsWanted>
+  __device__ short tag(int token, IsWanted is_wanted) const {
+    const auto among = [&](const auto* experts) {
+      short found = 0;
+#pragma unroll 8
+      for (int k = kTopK - 1; k >= 0; --k) {
+        if (is_wanted(experts[token * kTopK + k])) found = k + 1;
+      }
+      return found;
+    };
+    return is_in_handle ? among(handle->experts) : among(tally.experts);
+  }
+
   __device__ Numbered choice(int token, int k, float weight) const {
     return is_in_handle ? Numbered::from(handle, token * kTopK + k)
                         : Numbered::from(tally, token, k, weight);

@@ -30,19 +30,18 @@ struct RelayReplies {
     });
     // So a relay's header also says that all ranks of its node have begun this call.
     members.await_headers(false);
-    clients.announce(call.step.relayed, &call.work().relaying_headers, shared.announcer,
-                     [](int, char*) {});
+    clients.announce(header_jobs<Team>(call.step, call.step.relayed, num_clients),
+                     &call.work().relaying_headers, shared.announcer, [](int, char*) {});
 
     const int longest = largest_of(shared.tokens_from, num_clients);
     const Work work{call.step.relayed,     longest,     Call::is_long(longest),
-                    Incoming::kMostTokens, num_clients, num_clients};
-    const auto dealing = dealing_of_senders(call, work, true);
-    Jobs<Team>(call, work, dealing)
-        .for_each(&call.work().relaying, shared.claimed, [&](const Job& job) {
-          const int client = job.share;
-          if (client >= num_clients) return Team::sync();
+                    Incoming::kMostTokens, num_clients, Sharing::kAlways};
+    jobs_of_senders<Team>(call.step, work, true)
+        .for_each(call, &call.work().relaying, shared.claimed, [&](const Job& job) {
+          if (job.share.size() == 0) return Team::sync();
+          const int client = job.share.begin;
           const Incoming incoming{job.tokens, members.ends.links_for(client), shared.incoming};
-          const Outgoing outgoing{job.tokens, {client, client + 1}, shared.outgoing};
+          const Outgoing outgoing{job.tokens, job.share, shared.outgoing};
           members.open(incoming);
           clients.open(outgoing,
                        [&](int token, int) { return Cell{nullptr, first_tag(incoming, token)}; });

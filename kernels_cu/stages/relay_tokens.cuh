@@ -37,12 +37,11 @@ struct RelayTokens {
     forward_headers();
     const int longest = largest_of(shared_.tokens_from, clients);
     const Work work{call_.step.relayed,    longest, Call::is_long(longest),
-                    Outgoing::kMostTokens, clients, clients};
-    const auto dealing = dealing_of_senders(call_, work, true);
-    Jobs<Team>(call_, work, dealing)
-        .for_each(&call_.work().relaying, shared_.claimed, [&](const Job& job) {
-          if (job.share >= clients) return Team::sync();
-          forward(job, work.is_long);
+                    Outgoing::kMostTokens, clients, Sharing::kAlways};
+    jobs_of_senders<Team>(call_.step, work, true)
+        .for_each(call_, &call_.work().relaying, shared_.claimed, [&](const Job& job) {
+          if (job.share.size() == 0) return Team::sync();
+          forward(job);
         });
   }
 
@@ -50,15 +49,15 @@ struct RelayTokens {
   __device__ void forward_headers() const {
     const int members = members_.ends.members();
     // A client whose header has not come is lost, and so its links are left out.
-    members_.announce(call_.step.relayed, &call_.work().relaying_headers, shared_.announcer,
-                      [&](int link, char* mailbox) {
-                        const auto* headers =
-                            reinterpret_cast<const Header*>(clients_.header_on(link / members));
-                        const auto* from = reinterpret_cast<const int*>(&headers[link % members]);
-                        constexpr int kFields = sizeof(Header) / sizeof(int);
-                        for_each_lane<kFields>(
-                            kFields, [&](int i) { reinterpret_cast<int*>(mailbox)[i] = from[i]; });
-                      });
+    const auto jobs = header_jobs<Team>(call_.step, call_.step.relayed, members_.ends.size());
+    members_.announce(
+        jobs, &call_.work().relaying_headers, shared_.announcer, [&](int link, char* mailbox) {
+          const auto* headers = reinterpret_cast<const Header*>(clients_.header_on(link / members));
+          const auto* from = reinterpret_cast<const int*>(&headers[link % members]);
+          constexpr int kFields = sizeof(Header) / sizeof(int);
+          for_each_lane<kFields>(kFields,
+                                 [&](int i) { reinterpret_cast<int*>(mailbox)[i] = from[i]; });
+        });
   }
 
   __device__ int link_for(int client, const Choice& choice) const {
@@ -68,9 +67,9 @@ struct RelayTokens {
     return members_.ends.links_for(client).begin + rank - node.begin;
   }
 
-  __device__ void forward(const Job& job, bool is_long) {
-    const int client = job.share;
-    const Incoming incoming{job.tokens, {client, client + 1}, shared_.incoming};
+  __device__ void forward(const Job& job) {
+    const int client = job.share.begin;
+    const Incoming incoming{job.tokens, job.share, shared_.incoming};
     const Outgoing outgoing{job.tokens, members_.ends.links_for(client), shared_.outgoing};
     clients_.open(incoming);
     members_.open(outgoing, [&](int token, int link) {
@@ -92,7 +91,7 @@ struct RelayTokens {
         });
     copy_.precede_release();
     members_.publish(outgoing);
-    clients_.release(incoming, is_long);
+    clients_.release(incoming, job.is_long);
   }
 
   const Call& call_;

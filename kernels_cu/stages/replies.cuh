@@ -35,10 +35,11 @@ struct TokenCounts {
 
 // A reply's header has nothing in it.
 template <class Slots, class Team>
-__device__ inline void announce_replies(const Call& call, AnnouncerShared<Team, ExpertEnds>& shared,
+__device__ inline void announce_replies(const Call& call, const Jobs<Team>& jobs,
+                                        AnnouncerShared<Team, ExpertEnds>& shared,
                                         const TokenCounts& counts, int idle_link) {
   const Producer<Team, Slots, ExpertEnds, false> producer{call, {call, counts.of_rank, idle_link}};
-  producer.announce(call.step.sent, &call.work().announcing, shared, [](int, char*) {});
+  producer.announce(jobs, &call.work().announcing, shared, [](int, char*) {});
 }
 
 // The replies of one job. A cell's note is its own index.
@@ -61,39 +62,72 @@ struct Replies {
   }
 };
 
-// fill(replies) writes them. A slot holds one unit, or if kRowForEachTerm one for each term.
-template <class Team, class Slots, bool kUsesTma, bool kRowForEachTerm, class Fill>
-__device__ inline void send_replies(const Call& call, typename Replies<Team>::Shared& shared,
-                                    const Handle& handle, const TokenCounts& counts, int idle_link,
-                                    Fill fill) {
+// A slot holds one unit, or if kRowForEachTerm one for each term.
+template <class Team, class Slots, bool kRowForEachTerm>
+struct SendReplies {
+  using Shared = typename Replies<Team>::Shared;
+
+  // Before the previous kernel has ended. Most often all ranks have as many tokens as this one.
+  __device__ SendReplies(const Call& call, const Handle& handle, int expected_tokens)
+      : call_(call), handle_(handle), jobs_(jobs_for(min(expected_tokens, kMaxTokens))) {}
+
+  // While the Call begins, so that the counts and the first arrivals take one round trip in all.
+  __device__ void start(Shared& shared) const { recall(shared, jobs_.first); }
+
+  // fill(replies) writes them.
+  template <bool kUsesTma, class Fill>
+  __device__ void run(Shared& shared, const TokenCounts& counts, int idle_link, Fill fill) {
+    const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{call_,
+                                                               {call_, counts.of_rank, idle_link}};
+    const int longest = largest_of(counts.of_rank);
+    const bool are_jobs_kept = jobs_.suit(longest);
+    if (!are_jobs_kept) jobs_ = jobs_for(longest);
+    bool is_recalled = are_jobs_kept && jobs_.first.tokens.size() > 0;
+    jobs_.for_each(call_, &call_.work().sending, shared.claimed, [&](const Job& job) {
+      if (!is_recalled) recall(shared, job);
+      is_recalled = false;
+      const Outgoing batch{job.tokens, job.share, shared.cells};
+      producer.open(batch,
+                    [&](int token, int home) { return shared.cells[batch.index_of(token, home)]; });
+      fill(Replies<Team>{batch, shared});
+      producer.publish(batch);
+    });
+  }
+
+ private:
   using Outgoing = typename Replies<Team>::Outgoing;
-  const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{call,
-                                                             {call, counts.of_rank, idle_link}};
-  const int longest = largest_of(counts.of_rank);
-  const bool is_long = Call::is_long(longest);
-  const Work work{call.step.sent, longest, is_long, Outgoing::kMostTokens, is_long ? 1 : kRanks};
-  const auto dealing = dealing_of_senders(call, work, kCountsWaves);
-  Jobs<Team>(call, work, dealing)
-      .for_each(&call.work().sending, shared.claimed, [&](const Job& job) {
-        const Outgoing batch{job.tokens, job.share_of(kRanks), shared.cells};
-        producer.open(batch, [&](int token, int home) {
-          const int index = handle.find(home, token);
-          if (index == kNone) return Cell{};
-          // Arrivals lie roughly in the order of their tokens, so a later job will want these.
-          constexpr int kAhead = 512;
-          if (is_long && index + kAhead < handle.most_arrivals)
-            ptx::prefetch(&handle.arrivals()[index + kAhead]);
-          const Arrival arrival = handle.arrivals()[index];
-          const int cell = batch.index_of(token, home);
+
+  __device__ Jobs<Team> jobs_for(int tokens) const {
+    const bool is_long = Call::is_long(tokens);
+    const auto sharing = is_long ? Sharing::kNever : Sharing::kIfBlocksAreIdle;
+    const Work work{call_.step.sent, tokens, is_long, Outgoing::kMostTokens, kRanks, sharing};
+    return jobs_of_senders<Team>(call_.step, work, kCountsWaves);
+  }
+
+  // Reads the job's arrivals from the handle. That of a token which its rank did not have is never
+  // used.
+  __device__ void recall(Shared& shared, const Job& job) const {
+    const Outgoing batch{job.tokens, job.share, shared.cells};
+    batch.for_each_cell([&](Cell& cell, int token, int home) {
+      const int index = handle_.find(home, token);
+      if (index == kNone) return void(cell = {});
+      // Arrivals lie roughly in the order of their tokens, so a later job will want these.
+      constexpr int kAhead = 512;
+      if (job.is_long && index + kAhead < handle_.most_arrivals)
+        ptx::prefetch(&handle_.arrivals()[index + kAhead]);
+      const Arrival arrival = handle_.arrivals()[index];
+      const int own = batch.index_of(token, home);
 #pragma unroll
-          for (int k = 0; k < kTopK; ++k) shared.terms[cell][k] = arrival.terms[k];
-          const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
-          return Cell{nullptr, short(clamp(arrival.tag, 0, kTopK)), rows, cell};
-        });
-        fill(Replies<Team>{batch, shared});
-        producer.publish(batch);
-      });
-}
+      for (int k = 0; k < kTopK; ++k) shared.terms[own][k] = arrival.terms[k];
+      const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
+      cell = {nullptr, short(clamp(arrival.tag, 0, kTopK)), rows, own};
+    });
+  }
+
+  const Call& call_;
+  const Handle& handle_;
+  Jobs<Team> jobs_;
+};
 
 template <class Team>
 using Homecoming = Batch<Team, HomeEnds::kMost>;
@@ -105,27 +139,44 @@ struct ReplyReceiverShared {
   bool has_come[HomeEnds::kMost];
 };
 
-// drain(batch, job) reads the replies to the first `rows` tokens. For `amend` see Consumer::open.
-template <class Team, class Slots, class Amend, class Drain>
-__device__ inline void receive_replies(const Call& call, ReplyReceiverShared<Team>& shared,
-                                       const HomeEnds& ends, int rows, int most_shares, Amend amend,
-                                       Drain drain) {
-  Consumer<Team, Slots, HomeEnds, false> consumer{call, ends, shared.has_come};
-  const bool is_long = Call::is_long(ends.tokens);
-  // With masks, blocks that shared a row could disagree on whether a reply has come.
-  const Work work{call.step.received, max(ends.tokens, rows), is_long,
-                  Homecoming<Team>::kMostTokens, is_long || kMasks ? 1 : most_shares};
-  const Jobs<Team> jobs(call, work, dealing_of_receivers(work));
-  consumer.look_ahead(Homecoming<Team>{jobs.first_tokens(), {0, ends.size()}, shared.cells});
-  consumer.await_headers(true);
-  jobs.for_each(&call.work().receiving, shared.claimed, [&](const Job& job) {
-    const Homecoming<Team> batch{job.tokens, {0, ends.size()}, shared.cells};
-    consumer.open(batch, amend);
-    // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
-    if (job.is_last) ptx::admit_next_kernel();
-    Homecoming<Team> wanted = batch;
-    wanted.tokens.end = clamp(rows, batch.tokens.begin, batch.tokens.end);
-    drain(wanted, job);
-    consumer.release(batch, is_long);
-  });
-}
+// Reads the replies to the first `rows` tokens. Jobs may share out the `pieces` of a reply.
+template <class Team, class Slots>
+struct ReceiveReplies {
+  // Before the previous kernel has ended.
+  __device__ ReceiveReplies(const Call& call, int rows, int pieces)
+      : call_(call), rows_(rows), pieces_(pieces), jobs_(jobs_for(rows)) {}
+
+  // drain(batch, job) does the reading. For `amend` see Consumer::open.
+  template <class Amend, class Drain>
+  __device__ void run(ReplyReceiverShared<Team>& shared, const HomeEnds& ends, Amend amend,
+                      Drain drain) {
+    Consumer<Team, Slots, HomeEnds, false> consumer{call_, ends, shared.has_come};
+    if (!jobs_.suit(ends.tokens)) jobs_ = jobs_for(ends.tokens);
+    consumer.look_ahead(Homecoming<Team>{jobs_.first.tokens, {0, ends.size()}, shared.cells});
+    consumer.await_headers(true);
+    jobs_.for_each(call_, &call_.work().receiving, shared.claimed, [&](const Job& job) {
+      const Homecoming<Team> batch{job.tokens, {0, ends.size()}, shared.cells};
+      consumer.open(batch, amend);
+      // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
+      if (job.is_last) ptx::admit_next_kernel();
+      Homecoming<Team> wanted = batch;
+      wanted.tokens.end = clamp(rows_, batch.tokens.begin, batch.tokens.end);
+      drain(wanted, job);
+      consumer.release(batch, job.is_long);
+    });
+  }
+
+ private:
+  __device__ Jobs<Team> jobs_for(int tokens) const {
+    const bool is_long = Call::is_long(tokens);
+    // With masks, blocks that shared a row could disagree on whether a reply has come.
+    const auto sharing = is_long || kMasks ? Sharing::kNever : Sharing::kIfBlocksAreIdle;
+    return jobs_of_receivers<Team>(call_.step, {call_.step.received, max(tokens, rows_), is_long,
+                                                Homecoming<Team>::kMostTokens, pieces_, sharing});
+  }
+
+  const Call& call_;
+  const int rows_;
+  const int pieces_;
+  Jobs<Team> jobs_;
+};

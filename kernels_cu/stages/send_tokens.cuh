@@ -51,16 +51,17 @@ struct SendTokens {
   __device__ void run(Begin begin) {
     const HomeEnds& ends = producer_.ends;
     const bool is_long = Call::is_long(ends.tokens);
-    const Work work{call_.step.sent, ends.tokens, is_long, Outgoing::kMostTokens,
-                    is_long ? 1 : ends.size()};
-    const Jobs<Team> jobs(call_, work, dealing_of_senders(call_, work, kCountsWaves || kDirect));
+    const auto sharing = is_long ? Sharing::kNever : Sharing::kIfBlocksAreIdle;
+    const Work work{call_.step.sent,       ends.tokens, is_long,
+                    Outgoing::kMostTokens, ends.size(), sharing};
+    const auto jobs = jobs_of_senders<Team>(call_.step, work, kCountsWaves || kDirect);
     // From the far end of the team, since its first warps find the slots.
     const u32 first_item = Team::kWarps - 1 - Team::warp();
-    bool is_started = jobs.first_tokens().size() > 0;
-    begin([&] { start(jobs.first_tokens(), first_item); });
+    bool is_started = jobs.first.tokens.size() > 0;
+    begin([&] { start(jobs.first.tokens, first_item); });
 
     bool knows_rows = false;
-    jobs.for_each(&call_.work().sending, shared_.claimed, [&](const Job& job) {
+    jobs.for_each(call_, &call_.work().sending, shared_.claimed, [&](const Job& job) {
       if (!is_started) start(job.tokens, first_item);
       if constexpr (kDirect) {
         if (!knows_rows) find_rows();
@@ -98,21 +99,17 @@ struct SendTokens {
 
   // An item is one part of one token. It is started, then prepared, then finished in its slots.
   __device__ void send(const Job& job, u32 item) {
-    const Outgoing batch{job.tokens, job.share_of(producer_.ends.size()), shared_.cells};
-    const auto describe = [&](int token, int link) {
-      short tag = 0;
-#pragma unroll 8
-      for (int k = kTopK - 1; k >= 0; --k) {
-        if (link_for(numbering_.expert(token, k)) == link) tag = k + 1;
-      }
-      return Cell{nullptr, tag};
-    };
-    producer_.reserve(batch, describe);
+    const Outgoing batch{job.tokens, job.share, shared_.cells};
+    producer_.reserve(batch, [&](int token, int link) {
+      return Cell{nullptr,
+                  numbering_.tag(token, [&](int expert) { return link_for(expert) == link; })};
+    });
+    const bool records = job.share.has(0);
     bool has_slots = false;
 #pragma unroll 1
     do {
       const int token = job.tokens.begin + item / kParts;
-      if (token < job.tokens.end) prepare(token, item % kParts, job.share == 0);
+      if (token < job.tokens.end) prepare(token, item % kParts, records);
       if (!has_slots) Team::sync();
       has_slots = true;
       if (token < job.tokens.end) finish(batch, token, item % kParts);

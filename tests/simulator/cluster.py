@@ -25,6 +25,7 @@ from .machine import Machine, SimulationError, address, bound, describe, garbage
 TMA = Tuning(
     dispatch_warps=TeamWarps(2, 2, 2, 2),
     combine_warps=TeamWarps(2, 2, 2, 2),
+    mapper_warps=2,
     network_warps=1,
     stage_bytes=256,
     number_above=8,
@@ -34,7 +35,11 @@ TMA = Tuning(
     home_sum=SumTuning(1, 3),
 )
 VECTORS = TMA._replace(
-    stage_bytes=0, number_above=1000, dispatch_warps=TeamWarps(1, 3, 1, 1), network_warps=2
+    stage_bytes=0,
+    number_above=1000,
+    dispatch_warps=TeamWarps(1, 3, 1, 1),
+    mapper_warps=1,
+    network_warps=2,
 )
 
 

@@ -30,12 +30,12 @@ FAULTS = {
     "a credit before the read, in a dispatch": Edit(
         "receive_tokens.cuh",
         "    // Not earlier:",
-        "    consumer_.release(batch, is_long);\n    // Not earlier:",
+        "    consumer_.release(batch, job.is_long);\n    // Not earlier:",
     ),
     "a credit before the read, in a combine": Edit(
         "replies.cuh",
-        "drain(wanted, job);\n    consumer.release(batch, is_long);",
-        "consumer.release(batch, is_long);\n    drain(wanted, job);",
+        "drain(wanted, job);\n      consumer.release(batch, job.is_long);",
+        "consumer.release(batch, job.is_long);\n      drain(wanted, job);",
     ),
     "a credit before all warps have read": Edit(
         "consumer.cuh", "before the credits.\n    Team::sync();", "before the credits."
@@ -48,7 +48,10 @@ FAULTS = {
         "producer.cuh", "if (cell.tag < 0) return;", "if (cell.tag <= 0) return;"
     ),
     "no header from an idle rank": Edit(
-        "producer.cuh", "if (part.begin > 0) return;", "if (ends.tokens_on(0) == 0) return;"
+        "producer.cuh", "    jobs.for_each(call,", "    if (ends.tokens_on(0)) jobs.for_each(call,"
+    ),
+    "rows placed before the map is there": Edit(
+        "receive_tokens.cuh", "    await_map();\n    int row =", "    int row ="
     ),
     "no barrier after the headers": Edit(
         "consumer.cuh", "on to the team.\n    Team::sync();", "on to the team."

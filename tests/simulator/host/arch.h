@@ -17,6 +17,19 @@ inline void sync_named_barrier() {
   sim::meet_at_barrier(kBarrier, kCount);
 }
 
+template <int kBarrier, int kCount>
+inline void arrive_at_barrier() {
+  sim::meet_warp(sim::Collective::kSync, 0);
+  sim::arrive_at_barrier(kBarrier, kCount);
+}
+
+template <int kBarrier, int kCount>
+inline void await_barrier() {
+  sim::meet_at_barrier(kBarrier, kCount);
+}
+
+inline void evaluate_now(int&, int&, int&, int&) {}
+
 // A rank's kernels run strictly one after another.
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}

@@ -82,10 +82,17 @@ class Machine {
     return warp.shared;
   }
 
+  void arrive_at_barrier(int barrier, int threads) {
+    if (++thread_->warp->block->met[barrier] < threads) return;
+    full_barrier_ = barrier;
+    // The scheduler opens the barrier before this thread can fill another.
+    thread_->warp->ready.push_back(thread_);
+    leave(Waiting::kNot);
+  }
+
   void meet_at_barrier(int barrier, int threads) {
-    Block& block = *thread_->warp->block;
     thread_->barrier = barrier;
-    if (++block.met[barrier] == threads) full_barrier_ = barrier;
+    if (++thread_->warp->block->met[barrier] == threads) full_barrier_ = barrier;
     leave(Waiting::kForBlock);
   }
 
@@ -419,6 +426,9 @@ const u64* meet_warp(Collective kind, u64 value) {
 }
 void meet_at_barrier(int barrier, int threads) {
   Machine::current->meet_at_barrier(barrier, threads);
+}
+void arrive_at_barrier(int barrier, int threads) {
+  Machine::current->arrive_at_barrier(barrier, threads);
 }
 void step() { Machine::current->step(); }
 u64 peek(const u64* word) { return Machine::current->peek(word); }

@@ -19,6 +19,8 @@ enum class Collective { kSync, kShuffle, kBallot, kMatch, kReduce, kBulkLoad };
 const unsigned long long* meet_warp(Collective kind, unsigned long long value);
 // Waits for so many threads of the block.
 void meet_at_barrier(int barrier, int threads);
+// Counts as one of them, and goes on.
+void arrive_at_barrier(int barrier, int threads);
 
 // The scheduler may run other warps here.
 void step();

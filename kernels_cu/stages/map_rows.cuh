@@ -1,0 +1,74 @@
+// Dispatch's mappers: wait for the sources' headers and lay the result out from them, while the
+// receivers wait for tokens. Then they fill in all that no token does.
+#pragma once
+
+#include "protocol/consumer.cuh"
+#include "protocol/ends.cuh"
+#include "stages/result.cuh"
+
+// What the mappers find out for the receivers. Lives in shared memory.
+struct Sources {
+  int tokens_from[kRanks];  // These two are handed over first, and the map later.
+  bool has_come[kRanks];
+  RowMap map;
+};
+
+using CountsHandoff = Handoff<Mappers, Receivers, kFirstSpareBarrier>;
+using MapHandoff = Handoff<Mappers, Receivers, kFirstSpareBarrier + 1>;
+
+template <class Team>
+struct MapRows {
+  const Call& call;
+  Sources& sources;
+  const Result& out;
+  const Handle& handle;
+
+  // Given no tokens to receive, it only works out the rows needed.
+  __device__ void run(bool zeroes_unused) const {
+    const Consumer<Team, TokenSlots, ExpertEnds, false> headers{
+        call, {call, sources.tokens_from}, sources.has_come};
+    const int local_experts = experts_on(call.self.rank);
+    RowMap& map = sources.map;
+    headers.await_counts(true, sources.tokens_from);
+    CountsHandoff::give();
+    map.build<Team>(out.layout, local_experts, headers);
+    MapHandoff::give();
+
+    const Part part = call.step.received;
+    if (part.begin > 0) return;
+    Team::sync();
+    if (part.end == 0) {
+      if (Team::thread() == 0) handle->summary.rows_needed = map.rows_needed(out.layout);
+      return;
+    }
+    if (Team::spare_warp() == 0) summarize(local_experts);
+    label_unused_rows<Team>(out, map);
+    if (zeroes_unused) {
+      zero_unused_rows<Team>(out, map);
+    } else {
+      zero_padding<Team>(out, map, local_experts);
+    }
+  }
+
+ private:
+  // One warp records the totals, and adds them to the statistics.
+  __device__ void summarize(int local_experts) const {
+    const RowMap& map = sources.map;
+    const int needed = map.rows_needed(out.layout);
+    if (lane_id() == 0 && needed > out.layout.capacity) {
+      call.status().rows_needed = max(+call.status().rows_needed, needed);
+    }
+    for_each_lane<kRanks>(kRanks, [&](int source) {
+      const int count = map.first_arrival[source + 1] - map.first_arrival[source];
+      atomicAdd(&call.statistics().tokens_from[source], u64(count));
+      if (out.source_counts) out.source_counts[source] = count;
+      handle->tokens_from[source] = sources.tokens_from[source];
+      handle->first_arrival[source] = map.first_arrival[source];
+    });
+    write_counts(out, map, local_experts);
+    for_each_lane<kMostLocalExperts>(local_experts, [&](int expert) {
+      atomicAdd(&call.statistics().tokens_for[expert],
+                u64(map.end_of(expert) - map.begin_of(expert)));
+    });
+  }
+};
