@@ -6,16 +6,20 @@ Every other module and name may change.
 
 from . import experts, plots, reference
 from .buffer import Buffer
+from .checkpoint import Checkpoint
 from .cluster import LocalCluster
 from .config import Config
 from .errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
+from .experts import Experts
 from .graph import Graph, capture
 from .group import Group, init
 from .launcher import spawn
 from .layout import get_dispatch_layout
+from .moe import MoE
 from .pending import Pending
 from .plan.paths import Path
 from .results import Dispatched, DispatchLayout, Handle, Statistics
+from .router import Router
 from .runtime import environment as _environment
 from .runtime.dlpack import Fp8Array
 
@@ -29,19 +33,23 @@ __version__ = "0.1.0"
 __all__ = [
     "Buffer",
     "CapacityError",
+    "Checkpoint",
     "Config",
     "ConfigMismatchError",
     "DispatchLayout",
     "Dispatched",
     "Error",
+    "Experts",
     "Fp8Array",
     "Graph",
     "Group",
     "Handle",
     "LocalCluster",
+    "MoE",
     "Path",
     "PeerTimeoutError",
     "Pending",
+    "Router",
     "RoutingError",
     "Statistics",
     "capture",

@@ -11,6 +11,7 @@ class HandleFacts(NamedTuple):
     form: ResultFormat
     num_tokens: int | None  # Of the latest dispatch that is known to have run.
     direct: Any  # The DirectShare of a direct result, or None.
+    dtype: str  # The buffer's.
 
 
 class Handle:

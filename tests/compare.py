@@ -52,3 +52,12 @@ def combine(got, expected, what=""):
 def combines(got, expected):
     for rank, pair in enumerate(zip(got, expected, strict=True)):
         combine(*pair, f"rank {rank}")
+
+
+def rows_are_near(rows, wanted, is_fp8=False):
+    """Up to the order of the sums, which makes some values round the other way."""
+    rows, wanted = rows.astype("float32"), wanted.astype("float32")
+    errors, norms = np.linalg.norm(rows - wanted, axis=-1), np.linalg.norm(wanted, axis=-1)
+    # One step of e4m3 is up to an eighth, and in a short row one value can be most of the norm.
+    assert (errors <= (2**-3 if is_fp8 else 2**-7) * norms).all()
+    assert np.linalg.norm(errors) <= (2**-6 if is_fp8 else 2**-7) * np.linalg.norm(norms)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupy_ep import reference
+from cupy_ep import Experts, reference
 from cupy_ep.cli.models import MODELS
 from cupy_ep.plan.sizes import Geometry
 
@@ -87,3 +87,24 @@ def with_window(config, num_ranks, window):
     config = dataclasses.replace(config, max_buffer_bytes=geometry.buffer_bytes)
     assert Geometry.of(config, num_ranks).window == window
     return config
+
+
+def experts(rng, config, count, intermediate, *, is_fp8=False, has_bias=False, limit=None):
+    """FP8 blocks differ in scale by up to eight times, so that a wrong scale shows."""
+    arrays = {}
+    shapes = {"gate_up": (2 * intermediate, config.hidden), "down": (config.hidden, intermediate)}
+    for name, (rows, columns) in shapes.items():
+        normal = rng.standard_normal((count, rows, columns), "float32")
+        arrays[name] = (normal / columns**0.5).astype(config.dtype)
+        if is_fp8:
+            scales = 2 ** rng.uniform(-2, 1, (count, -(-rows // 128), -(-columns // 128)))
+            arrays[name] = (32 * normal).astype("float8_e4m3fn")
+            arrays[f"{name}_scales"] = (scales / 32 / columns**0.5).astype("float32")
+        if has_bias:
+            arrays[f"{name}_bias"] = rng.standard_normal((count, rows)).astype(config.dtype)
+    return Experts(**arrays, limit=limit)
+
+
+def on_grid(rng, shape, step, dtype):
+    """Sums of their products are exact in any order, so the GPU and NumPy choose alike."""
+    return (rng.integers(-7, 8, shape) * step).astype(dtype)

@@ -69,7 +69,7 @@ class DispatchCall(Call):
             if not isinstance(out, Dispatched):
                 raise TypeError(f"out must be a Dispatched, got {type(out).__name__}")
             check_handle("out", out.handle, endpoint)
-            _, form, _, share = out.handle.facts
+            _, form, _, share, _ = out.handle.facts
             outputs, known = _outputs_of(out), of_results.get(out)
 
         direct, arrays = share and share.plan, [*inputs, None, None, None, routing, *outputs]
@@ -104,7 +104,8 @@ class DispatchCall(Call):
         result, tokens = self._out, self.program.plan.tokens
         if result is None:
             call = self._sized if self._sync else self
-            facts = HandleFacts(self.endpoint.identity, call.program.plan.form, tokens, None)
+            endpoint, form = self.endpoint, call.program.plan.form
+            facts = HandleFacts(endpoint.identity, form, tokens, None, endpoint.geometry.dtype)
             by_name = dict(zip(RESULT_FIELDS, call.arrays[_FIRST_FIELD:], strict=True))
             result = Dispatched(**by_name, handle=Handle(call.arrays[_NEW_HANDLE], facts))
         note_dispatch(result.handle, tokens, work)

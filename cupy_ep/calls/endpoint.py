@@ -61,6 +61,8 @@ class Endpoint:
         self.closed_ones: list[Endpoint] | None = None  # Its group's, which it joins in the end.
         self.direct_results = 0  # Made so far.
         self.turn = Turn()
+        self.scratch: Any = None  # That all its layers share.
+        self.hardware = gpu.hardware._replace(sms=max(1, gpu.sms // sharers))
         self.siblings: Siblings | None = None  # In a LocalCluster that can have long calls.
         # Whether a call on this rank alone waits for calls that the same process has yet to make.
         self.awaits_host = not nvshmem and len(buffers) > 1
@@ -202,7 +204,7 @@ class Endpoint:
     def close(self) -> None:
         """Enqueued work and graphs hold the memory for as long as they need it."""
         if self.memory:
-            self.memory = ()
+            self.memory, self.scratch = (), None
             if self.closed_ones is not None:
                 self.closed_ones.append(self)
                 self.closed_ones = None

@@ -54,7 +54,8 @@ def empty_result(
                 return new_array(storage, pointers.get(name))
 
         arrays = {name: spec.within(make(name, spec.storage)) for name, spec in specs.items()}
-    arrays["handle"] = Handle(arrays["handle"], HandleFacts(endpoint.identity, form, None, direct))
+    facts = HandleFacts(endpoint.identity, form, None, direct, geometry.dtype)
+    arrays["handle"] = Handle(arrays["handle"], facts)
     return Dispatched(**arrays)
 
 

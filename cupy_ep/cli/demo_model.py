@@ -1,64 +1,92 @@
-"""The demo's MoE layer: seeded weights and tokens, a router, and the dense computation."""
+"""The layer that the demo runs: a checkpoint's, or one with seeded weights."""
 
-from typing import Any
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import reference
+from ..buffer import Buffer
+from ..checkpoint import Checkpoint
+from ..checkpoint.files import INDEX
 from ..config import Config
+from ..errors import Error
+from ..experts import Experts
+from ..moe import MoE
+from ..router import Router
 
-HIDDEN, INTERMEDIATE, TOP_K, TOKENS = 1024, 512, 4, 64
-FEWEST_EXPERTS = 32
+TOKENS = 64
+_HIDDEN, _INTERMEDIATE, _TOP_K, _FEWEST_EXPERTS = 1024, 512, 4, 32
 
-
-def config_for(num_ranks: int) -> Config:
-    return Config(max(FEWEST_EXPERTS, num_ranks), TOP_K, HIDDEN, TOKENS)
-
-
-def _on_grid(seed: tuple[int, ...], shape: tuple[int, ...], step: float) -> Any:
-    """On a coarse grid the router's sums are exact, so that host and GPU choose alike."""
-    return np.random.default_rng(seed).integers(-31, 32, shape, np.int8) * np.float32(step)
+Parts = tuple[Router, Experts, Experts | None]
 
 
-def tokens(rank: int, step: int) -> Any:
-    return _on_grid((0, rank, step), (TOKENS, HIDDEN), 2**-4).astype("bfloat16")
+def _normal(seed: tuple[int, ...], rows: int, columns: int, spread: float = 1.0) -> Any:
+    return spread * np.random.default_rng(seed).standard_normal((rows, columns), np.float32)
 
 
-def router_weights(config: Config) -> Any:
-    return _on_grid((1,), (config.num_experts, HIDDEN), 2**-9)
+def tokens(config: Config, rank: int, step: int) -> Any:
+    return _normal((0, rank, step), TOKENS, config.hidden).astype(config.dtype)
 
 
-def expert_weights(experts: range) -> tuple[Any, Any]:
-    gate_up = [_on_grid((2, e), (2 * INTERMEDIATE, HIDDEN), 2**-9) for e in experts]
-    down = [_on_grid((3, e), (HIDDEN, INTERMEDIATE), 2**-9) for e in experts]
-    return np.stack(gate_up).astype("bfloat16"), np.stack(down).astype("bfloat16")
+class SeededLayer(NamedTuple):
+    config: Config
+    name: str = "A layer with random weights"
+
+    @classmethod
+    def for_ranks(cls, num_ranks: int) -> "SeededLayer":
+        return cls(Config(max(_FEWEST_EXPERTS, num_ranks), _TOP_K, _HIDDEN, TOKENS))
+
+    def read(self, experts: Sequence[int]) -> Parts:
+        def matrix(seed: tuple[int, ...], rows: int, columns: int) -> Any:
+            return _normal(seed, rows, columns, columns**-0.5).astype("bfloat16")
+
+        gate_up = np.stack([matrix((2, e), 2 * _INTERMEDIATE, _HIDDEN) for e in experts])
+        down = np.stack([matrix((3, e), _HIDDEN, _INTERMEDIATE) for e in experts])
+        router = Router(matrix((1,), self.config.num_experts, _HIDDEN), _TOP_K)
+        return router, Experts(gate_up, down), None
+
+    def load(self, buffer: Buffer) -> MoE:
+        return MoE(buffer, *self.read(buffer.local_experts))
 
 
-def route(xp: Any, x: Any, router: Any) -> tuple[Any, Any]:
-    """The top-k experts and their softmax weights. `xp` is NumPy or CuPy.
+class TrainedLayer(NamedTuple):
+    config: Config
+    name: str
+    checkpoint: Checkpoint
+    number: int
 
-    There is no matrix product and no sort here, since CuPy can capture neither.
-    """
-    logits = (x.astype("float32")[:, None, :] * router).sum(axis=2)
-    experts = xp.arange(len(router))
-    ids, chosen = [], []
-    for _ in range(TOP_K):
-        ids.append(logits.argmax(axis=1)[:, None])
-        chosen.append(logits.max(axis=1)[:, None])
-        logits = xp.where(experts == ids[-1], -xp.inf, logits)
-    scores = xp.exp(xp.concatenate(chosen, axis=1) - chosen[0])
-    return xp.concatenate(ids, axis=1), scores / scores.sum(axis=1, keepdims=True)
+    @classmethod
+    def of(cls, model: str, number: int | None) -> "TrainedLayer":
+        """`model` is a folder, or a name on the Hugging Face Hub."""
+        is_local = Path(model).expanduser().exists() or model.startswith((".", "/", "~"))
+        folder = model if is_local else _download(model, "config.json", INDEX, "model.safetensors")
+        checkpoint = Checkpoint(folder)
+        number = next(iter(checkpoint.layers), 0) if number is None else number
+        if number not in checkpoint.layers:
+            raise ValueError(
+                f"--layer must be one with experts, of {checkpoint.layers}, got {number}"
+            )
+        if not is_local:
+            _download(model, "config.json", *checkpoint._files_of(number))
+        return cls(
+            checkpoint.config(max_tokens=TOKENS), f"Layer {number} of {model}", checkpoint, number
+        )
+
+    def read(self, experts: Sequence[int]) -> Parts:
+        return self.checkpoint.read(self.number, experts)
+
+    def load(self, buffer: Buffer) -> MoE:
+        return MoE.load(buffer, self.checkpoint, self.number)
 
 
-def dense(config: Config, batches: list[Any]) -> Any:
-    """The whole layer on one rank in float32, with no dispatch. Experts see the FP8 tokens."""
-    router = router_weights(config)
-    ids, weights = map(np.concatenate, zip(*(route(np, x, router) for x in batches), strict=True))
-    x = reference.dequantize(*reference.quantize(np.concatenate(batches)))
-    out = np.zeros_like(x)
-    for expert in range(config.num_experts):
-        gate_up, down = (w[0].astype("float32") for w in expert_weights(range(expert, expert + 1)))
-        token, k = np.nonzero(ids == expert)
-        gate, up = np.split(x[token] @ gate_up.T, 2, axis=1)
-        out[token] += weights[token, k, None] * ((gate / (1 + np.exp(-gate)) * up) @ down.T)
-    return out
+def _download(name: str, *files: str) -> str:
+    try:
+        hub = importlib.import_module("huggingface_hub")
+    except ImportError:
+        raise Error(f'{name} is no folder, and downloading it needs the "hub" extra') from None
+    try:
+        return hub.snapshot_download(name, allow_patterns=[*files])
+    except Exception as error:  # Its HTTP library's, too.
+        raise Error(f"{name} is no folder, and cannot be downloaded: {error}") from None

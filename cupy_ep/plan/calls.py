@@ -6,13 +6,13 @@ Nothing here knows an array's address, so a plan serves every call with the same
 from collections.abc import Mapping
 from typing import Any
 
-from .checks import check_array
 from .direct import DirectMemory
-from .exchange import Destination, Planner, Sums, Tokens
+from .exchange import Destination, Planner, Sums
 from .formats import RESULT_FIELDS, ArraySpec, Options, ResultFormat, Rows, result_arrays
 from .plans import Description, Operands, Operation, Plan
 from .steps import ONLY_HEADERS, WHOLE_CALL, Schedule, Step
 from .structs import Address, Argument
+from .tokens import Tokens
 
 Given = Mapping[str, Description]
 
@@ -155,28 +155,16 @@ def _handle(operands: Operands, planner: Planner, rows: Rows) -> Address:
 def _check_tokens(
     operands: Operands, planner: Planner, repeats: tuple[ResultFormat, int] | None
 ) -> Tokens:
-    geometry, given = planner.geometry, operands.given
-    count = given["x"].shape[0]
-    if count > geometry.max_tokens:
-        raise ValueError(f"x must have at most max_tokens={geometry.max_tokens} rows, got {count}")
-    x, scales, choices = operands.input("x"), operands.input("scales"), (count, geometry.top_k)
-    ids = operands.input("topk_idx", choices, ("int32", "int64"), any_offset=True)
-    weights = operands.input("topk_weights", choices, ("float32",), any_offset=True)
-    if live := given.get("num_tokens"):
-        check_array("num_tokens", live._replace(shape=live.shape or (1,)), (1,), ("int32",))
-    live_count = operands.input("num_tokens", any_offset=True)
-
+    tokens = Tokens.checked(operands, planner.geometry)
     if repeats is None:
-        if not ids:
+        if not tokens.ids:
             raise TypeError("dispatch needs topk_idx or handle, got neither")
-        wide = given["topk_idx"].dtype == "int64"
-        return Tokens(count, x, scales, ids, wide, weights, live_count)
-    if ids or live_count:
+        return tokens
+    if tokens.ids or tokens.live_count:
         raise ValueError("topk_idx and num_tokens must be None with handle, which has both")
-    if count != repeats[1]:
-        raise ValueError(f"x must have the handle's {repeats[1]} rows, got {count}")
-    handle = _handle(operands, planner, repeats[0].rows)
-    return Tokens(count, x, scales, weights=weights).routed_as(geometry, handle)
+    if tokens.rows != repeats[1]:
+        raise ValueError(f"x must have the handle's {repeats[1]} rows, got {tokens.rows}")
+    return tokens.routed_as(planner.geometry, _handle(operands, planner, repeats[0].rows))
 
 
 def _result(

@@ -1,5 +1,7 @@
 """Checks whose errors name the argument, what was expected and what came."""
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -29,6 +31,14 @@ def check_integer(name: str, value: Any, low: int, high: int | None) -> int:
         limits = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be {limits}, got {number}")
     return number
+
+
+def check_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:

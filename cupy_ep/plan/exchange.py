@@ -1,5 +1,6 @@
 """The launches of one rank's dispatches and combines."""
 
+import copy
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -11,35 +12,15 @@ from .direct import DirectMemory
 from .formats import RESULT_FIELDS, ArraySpec, Payload, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .paths import Path, choose_path
-from .sizes import DISPATCH_NUMBER_OFFSET, NUM_TOKENS_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
+from .sizes import DISPATCH_NUMBER_OFFSET, ORIGIN_OFFSET, ceil_div
 from .steps import EVERYTHING, FORMS, ONLY_HEADERS, Part, Schedule, Step, in_one_launch, in_rounds
 from .structs import START, Address
+from .tokens import Tokens
 
 # Eight of them still fit in the kernels' 64 bits.
 _LONGEST_TIMEOUT_NS = 1 << 60
-
-
-class Tokens(NamedTuple):
-    """The inputs of a dispatch."""
-
-    rows: int
-    x: Address
-    scales: Address
-    ids: Address = 0
-    ids_are_wide: bool = False
-    weights: Address = 0
-    live_count: Address = 0
-    repeated: Address = 0  # The handle that routes them, if one does.
-
-    def routed_as(self, geometry: Geometry, handle: Address) -> "Tokens":
-        """With the ids, and by default the weights, which a handle has kept."""
-        at = geometry.handle_offsets
-        return self._replace(
-            ids=handle + at["experts"],
-            weights=self.weights or handle + at["weights"],
-            live_count=handle + NUM_TOKENS_OFFSET,
-            repeated=handle,
-        )
+# The blocks that number a long dispatch's tokens.
+_MOST_RUNS = 128
 
 
 class Destination(NamedTuple):
@@ -50,6 +31,7 @@ class Destination(NamedTuple):
     handle: Address
     zero_unused: bool
     direct: DirectMemory | None = None
+    agreed: tuple[int, ...] = ()  # More that must be the same on all ranks.
 
 
 class Sums(NamedTuple):
@@ -61,6 +43,7 @@ class Sums(NamedTuple):
     weights: Address
     weighted: bool
     early: Address  # Room for float32 sums that a start makes, and its wait finishes.
+    biases_only_tokens: bool = False
 
 
 class Sms(NamedTuple):
@@ -106,6 +89,17 @@ class Planner:
         )
         return ArraySpec((geometry.handle_bytes(capacity) // 4 + runs * geometry.bins,), "int32")
 
+    def most_handle_bytes(self, capacity: int) -> int:
+        """With its scratch, on any GPU."""
+        runs = ceil_div(self.geometry.max_tokens, self._builds.most_unnumbered)
+        return self.geometry.handle_bytes(capacity) + 4 * min(runs, _MOST_RUNS) * self.geometry.bins
+
+    def narrowed(self, sms: int) -> "Planner":
+        """For calls on no more than so many SMs."""
+        narrow, own = copy.copy(self), self._sms
+        narrow._sms = own._replace(waiting=min(own.waiting, sms), in_rounds=min(own.in_rounds, sms))
+        return narrow
+
     def quiet(self) -> Phase:
         """Takes the place of a receive that will never run."""
         is_needed = self._builds.nvshmem and self.geometry.nodes.has_network
@@ -137,7 +131,7 @@ class Planner:
             return []
         capacity = to.form.rows.capacity if to.arrays else 0
         blocks, counts = self._runs(tokens.rows), to.handle + self.geometry.handle_bytes(capacity)
-        routing, handle = _routing(tokens), self._handle(to.handle, capacity)
+        routing, handle = tokens.routing, self._handle(to.handle, capacity)
         return [
             self._builds.numbering("count_runs").launch(blocks, ids=routing["ids"], counts=counts),
             self._builds.numbering("number_tokens").launch(
@@ -159,7 +153,7 @@ class Planner:
         geometry, form = self.geometry, to.form
         direct = to.direct if path.name == "direct" else None
         ring = self._ring(schedule, path, form.payload.slot(geometry).nbytes)
-        facts = geometry, ring, form.payload, path.exact, direct and direct.number
+        facts = geometry, ring, form.payload, path.exact, direct and direct.number, to.agreed
         params = {
             "self": self._endpoint,
             "signature": {
@@ -169,7 +163,7 @@ class Planner:
             "tokens": {
                 "x": tokens.x,
                 "scales": tokens.scales,
-                "routing": _routing(tokens),
+                "routing": tokens.routing,
                 "are_numbered": tokens.rows > self._builds.most_unnumbered,
             },
             "targets": {
@@ -223,6 +217,7 @@ class Planner:
                 "second_bias": sums.biases[1],
                 "weights": sums.weights or handle + geometry.handle_offsets["weights"],
                 "rows": sums.rows,
+                "biases_only_tokens": sums.biases_only_tokens,
             }
         }
         pieces = sums.rows * ceil_div(geometry.row_bytes, 1024)
@@ -334,17 +329,7 @@ class Planner:
         return max(1, min(jobs, self._sms.in_rounds if schedule.rounds else self._sms.waiting))
 
     def _runs(self, rows: int) -> int:
-        return min(ceil_div(rows, self._builds.most_unnumbered), self._sms.in_rounds)
-
-
-def _routing(tokens: Tokens) -> dict[str, Any]:
-    ids = {
-        "data": tokens.ids,
-        "live_count": tokens.live_count,
-        "rows": tokens.rows,
-        "are_wide": tokens.ids_are_wide,
-    }
-    return {"ids": ids, "weights": tokens.weights}
+        return min(ceil_div(rows, self._builds.most_unnumbered), self._sms.in_rounds, _MOST_RUNS)
 
 
 def _in_place(path: Path, form: ResultFormat) -> InPlace:

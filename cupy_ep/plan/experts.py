@@ -6,133 +6,162 @@ from functools import cache
 from typing import NamedTuple
 
 from .builds import element_constants
-from .checks import Shaped, check_array
+from .checks import check_array
 from .formats import ArraySpec
+from .gemm import Activations, Gemm, Groups, Hardware, Matrices, launch_gemm
 from .kernels import Kernel, Launch
 from .plans import Description, Operands, Operation, Plan
-from .sizes import FP8, SCALE_CHANNELS, VECTOR_BYTES, ceil_div
-from .structs import Address
+from .sizes import FP8, SCALE_CHANNELS, VECTOR_BYTES, ceil_div, round_up
+from .structs import Address, Argument
 
-# Four stages take 96 KiB: two blocks fit on an H100's SM, and one on any GPU from sm_80 on.
-_TILE_ROWS, _TILE_WEIGHTS, _STEP_VECTORS, _STAGES = 64, 128, 8, 4
-_MATMUL_BLOCKS_PER_SM = 2
-_DEQUANTIZE_BLOCKS_PER_SM = 8
+HALF_DTYPES = ("bfloat16", "float16")
+EXPERT_ARRAYS = ("gate_up", "down", "gate_up_scales", "down_scales", "gate_up_bias", "down_bias")
+_CAST_BLOCKS_PER_SM = 8
 
 
-class ExpertShape(NamedTuple):
-    num_experts: int
-    hidden: int
-    intermediate: int
-    dtype: str
+class FeedForward(NamedTuple):
+    """Some experts' checked weights, and the two GEMMs on them."""
+
+    first: Gemm
+    second: Gemm
+    gate_up: Matrices
+    down: Matrices
+    limit: float
 
     @classmethod
-    def of(cls, gate_up: Shaped, down: Shaped, num_experts: int, hidden: int) -> "ExpertShape":
-        check_array("down", down, (num_experts, hidden, None), ("bfloat16", "float16"))
-        intermediate = down.shape[2]
-        if not (intermediate and hidden) or intermediate % 8 or hidden % 8:
+    def of(
+        cls,
+        operands: Operands,
+        prefix: str,
+        hidden: int,
+        dtype: str,
+        limit: float | None,
+        count: int,
+        first_used: int = 0,
+    ) -> "FeedForward":
+        """The arrays' names have that `prefix`, and each holds `count` experts."""
+        down = operands.required(f"{prefix}down")
+        operands.required(f"{prefix}gate_up")
+        is_fp8 = down.dtype == FP8 or f"{prefix}down_scales" in operands.given
+        dtypes = (FP8, "uint8") if is_fp8 else (dtype,)
+        check_array(f"{prefix}down", down, (count, hidden, None), dtypes)
+        intermediate, multiple = down.shape[2], VECTOR_BYTES // down.item_bytes
+        if not (intermediate and hidden) or intermediate % multiple or hidden % multiple:
             raise ValueError(
-                f"down's last two extents must be positive multiples of 8, got {list(down.shape)}"
+                f"{prefix}down's last two extents must be positive multiples of {multiple}, "
+                f"got {list(down.shape)}"
             )
-        check_array("gate_up", gate_up, (num_experts, 2 * intermediate, hidden), (down.dtype,))
-        return cls(num_experts, hidden, intermediate, down.dtype)
 
+        def stack(name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> Address:
+            address = operands.input(name, (count, *shape), dtypes)
+            return address and address + first_used * (operands.given[name].nbytes // count)
 
-class Groups(NamedTuple):
-    counts: Address
-    offsets: Address
-    num_experts: int
-    capacity: int
+        def matrices(name: str, rows: int, columns: int) -> Matrices:
+            weights = stack(name, (rows, columns), dtypes)
+            assert isinstance(weights, Argument)
+            if is_fp8 != (f"{name}_scales" in operands.given):
+                raise TypeError(
+                    f"{name}_scales must be given with FP8 weights, and only with those"
+                )
+            blocks = ceil_div(rows, SCALE_CHANNELS), ceil_div(columns, SCALE_CHANNELS)
+            scales = stack(f"{name}_scales", blocks, ("float32",))
+            return Matrices(weights, scales, stack(f"{name}_bias", (rows,), (dtype,)))
+
+        first = matrices(f"{prefix}gate_up", 2 * intermediate, hidden)
+        second = matrices(f"{prefix}down", hidden, intermediate)
+        return cls(
+            Gemm(dtype, hidden, intermediate, is_fp8, True, bool(first.bias), limit is not None),
+            Gemm(dtype, intermediate, hidden, is_fp8, False, bool(second.bias)),
+            first,
+            second,
+            limit or 0.0,
+        )
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.first.is_fp8
+
+    def scratch_bytes(self, capacity: int) -> int:
+        """For what passes from the first GEMM to the second."""
+        row_bytes = self.second.row_bytes + 4 * self._scales_a_row
+        return round_up(capacity * row_bytes, VECTOR_BYTES)
+
+    def launches(
+        self, hardware: Hardware, groups: Groups, rows: Activations, scratch: Address, y: Address
+    ) -> list[Launch]:
+        row_bytes = self.second.row_bytes
+        scales = scratch + groups.capacity * row_bytes
+        between = Activations(scratch, groups.capacity, row_bytes, scales, self._scales_a_row)
+        return [
+            launch_gemm(
+                self.first, hardware, groups, rows, self.gate_up, scratch, scales, self.limit
+            ),
+            launch_gemm(self.second, hardware, groups, between, self.down, y),
+        ]
+
+    def taking(
+        self, hardware: Hardware, groups: Groups, rows: Activations, room: Address
+    ) -> tuple[list[Launch], Activations]:
+        """The rows in the weights' format. A cast goes to `room`, which is shaped like y."""
+        dtype, hidden = self.first.dtype, self.first.inputs
+        if self.is_fp8 == bool(rows.x_scales):
+            return [], rows
+        blocks = max(1, min(groups.capacity, hardware.sms * _CAST_BLOCKS_PER_SM))
+        params = {"groups": groups._asdict(), "x": rows.x, "out": room}
+        cast = Activations(room, groups.capacity, 2 * hidden)
+        if self.is_fp8:
+            cast = cast._replace(x_scales=room + hidden, x_scale_stride=hidden // 2)
+        else:
+            params |= {"scales": rows.x_scales, "scales_are_packed": rows.scales_are_packed}
+        return [cast_kernel(dtype, hidden, self.is_fp8).launch(blocks, **params)], cast
+
+    @property
+    def _scales_a_row(self) -> int:
+        return self.is_fp8 * ceil_div(self.second.inputs, SCALE_CHANNELS)
 
 
 @cache
-def matmul_kernel(dtype: str, inputs: int, outputs: int, gated: bool) -> Kernel:
-    constants = {
-        "kThreads": _TILE_WEIGHTS,
-        "kBlocksPerSm": _MATMUL_BLOCKS_PER_SM,
-        "kInputs": inputs,
-        "kOutputs": outputs,
-        "kGated": gated,
-        "kTileRows": _TILE_ROWS,
-        "kTileWeights": _TILE_WEIGHTS,
-        "kStepVectors": _STEP_VECTORS,
-        "kStages": _STAGES,
-        "kSharedBytes": _STAGES * (_TILE_ROWS + _TILE_WEIGHTS) * _STEP_VECTORS * VECTOR_BYTES,
-    }
-    return Kernel("expert_matmul", constants | element_constants(dtype))
+def cast_kernel(dtype: str, hidden: int, to_fp8: bool) -> Kernel:
+    constants = {"kThreads": 256, "kHidden": hidden, "kPowerOfTwoScales": False}
+    name = "expert_quantize" if to_fp8 else "expert_dequantize"
+    return Kernel(name, constants | element_constants(dtype))
 
 
-@cache
-def dequantize_kernel(dtype: str, hidden: int) -> Kernel:
-    constants = {"kThreads": 256, "kHidden": hidden}
-    return Kernel("expert_dequantize", constants | element_constants(dtype))
-
-
-def plan_swiglu(given: Mapping[str, Description], sms: int) -> Plan:
+def plan_swiglu(
+    given: Mapping[str, Description], hardware: Hardware, buffers_dtype: str, limit: float | None
+) -> Plan:
     operands = Operands(given)
     x, scales = operands.required("got.x"), given.get("got.scales")
-    for name in ("got.counts", "gate_up", "down"):
-        operands.required(name)
+    operands.required("got.counts")
     counts = operands.input("got.counts", (None,), ("int32",))
     (num_experts,) = given["got.counts"].shape
     offsets = operands.input("got.offsets", (num_experts + 1,), ("int32",))
-    *rows, hidden = x.shape
-    shape = ExpertShape.of(given["gate_up"], given["down"], num_experts, hidden)
-    groups = Groups(counts, offsets, num_experts, math.prod(rows))
-    inputs = operands.input("got.x", x.shape, (FP8, "uint8") if scales else (shape.dtype,))
+    *shape, hidden = x.shape
+    groups = Groups(counts, offsets, num_experts, math.prod(shape))
 
-    y = operands.output("out", ArraySpec(x.shape, shape.dtype))
-    gated = operands.output(
-        "scratch", ArraySpec((groups.capacity, shape.intermediate), shape.dtype)
-    )
-    launches = []
+    # FP8 has no say in the result's dtype.
+    candidates = [given[name].dtype for name in ("down", "got.x", "out") if name in given]
+    dtype = next((one for one in (*candidates, buffers_dtype) if one in HALF_DTYPES), "bfloat16")
+    check_array("down", operands.required("down"), (None,) * 3, (*HALF_DTYPES, FP8, "uint8"))
+    experts = FeedForward.of(operands, "", hidden, dtype, limit, num_experts)
+    inputs = operands.input("got.x", x.shape, (FP8, "uint8") if scales else (dtype,))
+    rows = Activations(inputs, groups.capacity, hidden * x.item_bytes)
     if scales:
         packed = scales.dtype == "int32"
         width = ceil_div(hidden, SCALE_CHANNELS * (4 if packed else 1))
-        factors = operands.input("got.scales", (*rows, width), ("float32", "int32"))
-        # `y` has room for the rows, and is not written again until they have been read.
-        launches.append(_dequantize(shape, groups, sms, inputs, factors, packed, y))
-        inputs = y
-    launches.append(_matmul(shape, groups, sms, inputs, operands.input("gate_up"), gated, True))
-    launches.append(_matmul(shape, groups, sms, gated, operands.input("down"), y, False))
-    return Plan(operands, [launches])
+        factors = operands.input("got.scales", (*shape, width), ("float32", "int32"))
+        rows = rows._replace(x_scales=factors, x_scale_stride=width, scales_are_packed=packed)
 
-
-def _dequantize(
-    shape: ExpertShape,
-    groups: Groups,
-    sms: int,
-    x: Address,
-    scales: Address,
-    packed: bool,
-    out: Address,
-) -> Launch:
-    return dequantize_kernel(shape.dtype, shape.hidden).launch(
-        sms * _DEQUANTIZE_BLOCKS_PER_SM,
-        groups=groups._asdict(),
-        x=x,
-        scales=scales,
-        out=out,
-        scales_are_packed=packed,
+    y = operands.output("out", ArraySpec(x.shape, dtype))
+    scratch = operands.output(
+        "scratch", ArraySpec((experts.scratch_bytes(groups.capacity),), "uint8")
     )
-
-
-def _matmul(
-    shape: ExpertShape,
-    groups: Groups,
-    sms: int,
-    x: Address,
-    weights: Address,
-    out: Address,
-    gated: bool,
-) -> Launch:
-    """Gated: from hidden to intermediate channels. Otherwise back."""
-    sizes = (shape.hidden, shape.intermediate) if gated else (shape.intermediate, shape.hidden)
-    return matmul_kernel(shape.dtype, *sizes, gated).launch(
-        sms * _MATMUL_BLOCKS_PER_SM, groups=groups._asdict(), x=x, weights=weights, out=out
-    )
+    # `y` is not written again until the first GEMM has read it.
+    casts, rows = experts.taking(hardware, groups, rows, y)
+    return Plan(operands, [casts + experts.launches(hardware, groups, rows, scratch, y)])
 
 
 SWIGLU = Operation(
     plan_swiglu,
-    ("got.x", "got.scales", "got.counts", "got.offsets", "gate_up", "down", "out", "scratch"),
+    ("got.x", "got.scales", "got.counts", "got.offsets", *EXPERT_ARRAYS, "scratch", "out"),
 )

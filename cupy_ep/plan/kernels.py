@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .structs import START, ArgumentSlot, read_struct
+from .structs import START, TENSOR_MAP_WORDS, Argument, ArgumentSlot, TensorMap, read_struct
 
 # A wheel carries the sources inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -100,19 +100,38 @@ class Launch(NamedTuple):
     params: ctypes.Structure
     slots: list[ArgumentSlot]
 
-    def binder(self, names: Sequence[str]) -> Callable[[Sequence[int]], array[int]]:
-        """From addresses in the order of `names`: `params` as 64-bit words, and two to spare."""
-        padding = -ctypes.sizeof(self.params) % 8 + 16
+    def binder(
+        self, names: Sequence[str], encode: Callable[[TensorMap, int], bytes]
+    ) -> Callable[[Sequence[int]], array[int]]:
+        """From addresses in the order of `names`: `params` as 64-bit words, and two to spare.
+
+        `encode` makes a tensor map for a matrix at some address.
+        """
+        arguments = [(w, one) for w, one in self.slots if isinstance(one, Argument)]
+        places = [(w, names.index(one.name), one.offset) for w, one in arguments if one != START]
+        maps = [(w, one) for w, one in self.slots if isinstance(one, TensorMap)]
+        # A struct that holds a tensor map is a whole number of those.
+        padding = -ctypes.sizeof(self.params) % (8 * TENSOR_MAP_WORDS) + 16
         blank = array("Q", bytes(self.params) + bytes(padding))
-        places = [(w, names.index(one.name), one.offset) for w, one in self.slots if one != START]
 
         def bind(addresses: Sequence[int]) -> array[int]:
             words = blank[:]
             for word, index, offset in places:
                 words[word] = addresses[index] + offset
+            for word, one in maps:
+                address = addresses[names.index(one.matrix.name)] + one.matrix.offset
+                words[word : word + TENSOR_MAP_WORDS] = array("Q", encode(one, address))
             return words
 
         return bind
+
+
+class Overlap(NamedTuple):
+    """Two runs of launches side by side. The second goes to a stream that its `owner` has alone."""
+
+    main: list[Launch]
+    aside: list[Launch]
+    owner: object
 
 
 # Launches that wait for nothing but the peers' earlier phases.

@@ -11,6 +11,7 @@ from .kernels import Kernel
 from .nodes import Nodes
 from .plans import Description, Operands, Operation, Plan
 from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div
+from .tokens import Tokens
 
 _MAX_ROWS = 1 << 25  # So that every id's index fits in 31 bits.
 _THREADS = 1024
@@ -66,7 +67,7 @@ def plan_layout(
     clear, count = layout_kernels(shape)
     counting = count.launch(
         max(1, min(sms, rows // _FEWEST_TOKENS_A_BLOCK)),
-        ids={"data": data, "live_count": 0, "rows": rows, "are_wide": ids.dtype == "int64"},
+        ids=Tokens(rows, 0, 0, data, ids.dtype == "int64").routing["ids"],
         counts=counts,
         token_in_rank=operands.output("token_in_rank", ArraySpec((rows, shape.num_ranks), "bool")),
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .checks import check_array
 from .formats import ArraySpec
-from .kernels import Launch, Phase
+from .kernels import Launch, Overlap, Phase
 from .paths import Path
 from .sizes import ITEM_BYTES, VECTOR_BYTES
 from .structs import Address, Argument
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     """
 
     operands: Mapping[str, Operand]
-    sends: Sequence[Phase]
+    sends: Sequence[Sequence[Launch | Overlap]]
     receives: Sequence[Phase] = ()
     path: Path | None = None
     form: Any = None  # The ResultFormat of a dispatch.
@@ -65,7 +65,7 @@ class Plan(NamedTuple):
     joint: int = 0  # So many of the first `receives` can only end beside the peers'.
 
     @property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Launch | Overlap]:
         return [launch for phase in (*self.sends, *self.receives) for launch in phase]
 
 

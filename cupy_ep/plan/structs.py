@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_SCALARS = {
+TENSOR_MAP_WORDS = 16
+_SCALARS: dict[str, Any] = {
+    "float": ctypes.c_float,
     "int": ctypes.c_int32,
     "u32": ctypes.c_uint32,
     "i64": ctypes.c_int64,
     "u64": ctypes.c_uint64,
+    "TensorMap": ctypes.c_uint64 * TENSOR_MAP_WORDS,
 }
 _FIELD = re.compile(r"  (?:const )?(\w+)(\*?) (\w+)(?:\[(\w+)\])?;")
 
@@ -32,8 +35,21 @@ START = Argument("start")
 
 # 0 stands for no array.
 Address = Argument | int
-# The 64-bit word of a kernel's parameters into which an argument goes.
-ArgumentSlot = tuple[int, Argument]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Stands for the TMA's description of a matrix, which it loads in swizzled boxes."""
+
+    matrix: Argument
+    rows: int
+    row_bytes: int
+    box_rows: int
+    box_bytes: int
+
+
+# The 64-bit word of a kernel's parameters at which an argument goes.
+ArgumentSlot = tuple[int, Argument | TensorMap]
 
 
 class _Struct(ctypes.Structure):
@@ -51,6 +67,9 @@ class _Struct(ctypes.Structure):
             value, field = values[name], getattr(cls, name)
             if name in cls._nested:
                 value = cls._nested[name].filled(value, slots, at + field.offset)
+            elif type(value) is TensorMap:
+                slots.append(((at + field.offset) // 8, value))
+                value = ()
             elif type(value) is Argument:
                 if field.size != 8:
                     raise TypeError(f"{cls.__name__}.{name} must have 64 bits to take an argument")

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -54,6 +54,17 @@ readers = _Readers()
 
 def is_tensor(array: Any) -> bool:
     return readers[type(array)] is read_tensor
+
+
+def require_no_grad(what: str, names: Sequence[str], arrays: Sequence[Any]) -> None:
+    """For work that has no backward pass, which would otherwise cut the gradients off silently."""
+    torch = sys.modules.get("torch")
+    for name, array in zip(names, arrays, strict=True) if torch else ():
+        if torch and is_tensor(array) and array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} must not require grad, since {what} has no backward pass: call it under "
+                f"torch.no_grad(), or pass {name}.detach()"
+            )
 
 
 def needs_import(array: Any) -> bool:

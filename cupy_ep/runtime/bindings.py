@@ -59,8 +59,8 @@ class Binding:
         )
         self.footprint = Footprint(buffers, *frameworks, [(program.extents, addresses)])
         self.to_copy = program.check_addresses(addresses)
-        launches = program.bound_to(addresses)  # Which in any case loads the kernels.
-        self.launches = None if self.to_copy else launches
+        program.load()
+        self.launches = None if self.to_copy else program.bound_to(addresses)
         self._held: dict[int | None, tuple[list[int], bool, Allocations]] = {}
 
     def held(self, elsewhere: int | None) -> tuple[list[int], bool, Allocations]:

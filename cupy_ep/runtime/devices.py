@@ -7,12 +7,14 @@ from functools import cache, cached_property, partial
 from typing import Any, Protocol
 
 from ..errors import Error
+from ..plan.gemm import Hardware
 from ..plan.kernels import Kernel, Launch
 from ..plan.structs import START
 from . import captures
 from .compiler import cached_cubin
 from .libraries import checked, cupy, driver
 from .streams import RelaxedCapture, current_on
+from .tensor_maps import encode_tensor_map
 from .timeline import timeline_of
 from .waiting import Cancelling, wait_for_device
 
@@ -59,6 +61,7 @@ class Gpu:
                 f"cupy_ep needs sm_{OLDEST_ARCHITECTURE} or newer, "
                 f"and {self.name} is sm_{self.architecture}"
             )
+        self.hardware = Hardware.of(self.architecture, self.sms)
         self.timeline, self.streams = timeline_of(index), current_on(index)
         self.runtime = runtime  # Quicker to reach here than through CuPy.
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
@@ -105,7 +108,7 @@ class Gpu:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
         config.sharedMemBytes = launch.kernel.shared_bytes
         config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        function, bind = self.load(launch.kernel), launch.binder(names)
+        function, bind = self.load(launch.kernel), launch.binder(names, encode_tensor_map)
         if launch.kernel.links_nvshmem:
             self.admit(launch.kernel)
         # A kernel that takes no start gets it in a spare word.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import accumulate, compress, pairwise, starmap
 from operator import add, le, or_
 
+from ..plan.kernels import Launch, Overlap
 from ..plan.plans import Plan
 from ..plan.sizes import FP8, VECTOR_BYTES
 from .arrays import cupys_dtype, describe
 from .devices import BoundLaunch, Gpu, Launcher
+from .overlaps import overlap_launcher
 from .readings import CUPY, RESULT, Kind
 from .streams import RelaxedCapture
 
@@ -55,12 +57,18 @@ class Program:
         receive, rest = edges[len(plan.sends)], edges[len(plan.sends) + plan.joint]
         cuts = (0, receive), (receive, None), (0, None), (receive, rest), (rest, None)
         self.parts = [*starmap(slice, cuts)]
+        self._launchers: list[Launcher] = []
 
-    @cached_property
-    def _launchers(self) -> list[Launcher]:
+    def load(self) -> None:
         """Loading can wait for running kernels, so all is loaded before a call's first launch."""
-        with RelaxedCapture():
-            return [self._gpu.launcher(launch, self.names) for launch in self.plan.launches]
+        if not self._launchers:
+            with RelaxedCapture():
+                self._launchers = [*map(self._launcher, self.plan.launches)]
+
+    def _launcher(self, launch: Launch | Overlap) -> Launcher:
+        if isinstance(launch, Overlap):
+            return overlap_launcher(self._gpu, launch, self.names)
+        return self._gpu.launcher(launch, self.names)
 
     def bound_to(self, addresses: Sequence[int]) -> list[BoundLaunch]:
         return [bind(addresses) for bind in self._launchers]

@@ -60,7 +60,7 @@ __device__ inline u32 shared_address(const void* pointer) {
 // The whole warp calls this. The shuffle keeps the address in a register: otherwise each use reads
 // a slow special register again.
 __device__ inline char* dynamic_shared() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
 }
 

@@ -12,12 +12,12 @@ __device__ inline void start_copy(Vector* to, const void* from, bool valid) {
                : "memory");
 }
 
-__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kStillRunning>
-__device__ inline void await_copy_groups() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+__device__ inline void start_word_copy(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
 }
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8x8 matrices. Lane i names row i % 8 of matrix i / 8.
 __device__ inline Vector load_matrices(const Vector* row) {

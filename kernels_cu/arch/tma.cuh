@@ -59,6 +59,28 @@ __device__ inline void start_bulk_store(char* to, const char* from, u32 bytes, b
       : "memory");
 }
 
+__device__ inline void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// The barrier's phase then also waits for so many bytes from the TMA.
+__device__ inline void arrive_and_expect(u64* barrier, u32 bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+// Loads the map's box that starts at that row and byte, with zeros for what is outside the matrix.
+__device__ inline void start_tile_load(Vector* to, const TensorMap& map, int row, int byte,
+                                       u64* barrier, bool evict_first) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(byte), "r"(row), "r"(shared_address(barrier)), "l"(cache_policy(evict_first))
+      : "memory");
+}
+
 // This thread's bulk stores have read their source.
 __device__ inline void await_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

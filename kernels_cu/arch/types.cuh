@@ -17,3 +17,11 @@ struct alignas(16) Vector {
 };
 
 constexpr int kCacheLineBytes = 128;
+
+// Describes a matrix to the TMA. The driver fills it in.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// What tensor cores multiply.
+enum class Operand { kE4m3, kBfloat16, kFloat16 };

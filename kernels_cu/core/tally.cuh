@@ -10,10 +10,14 @@ struct Ids {
   const void* data;       // [rows, kTopK]
   const int* live_count;  // Null if all rows hold a token.
   int rows;
+  int first;     // These rows are a piece of a batch, from this row on.
+  int all_rows;  // Of that batch, which `live_count` is about.
   int are_wide;  // int64, not int32.
 
-  __device__ int asked_count() const { return live_count ? *live_count : rows; }
-  __device__ int count() const { return clamp(asked_count(), 0, rows); }
+  __device__ int asked_count() const { return live_count ? *live_count : all_rows; }
+  __device__ int count() const {
+    return live_count ? clamp(*live_count, first, first + rows) - first : rows;
+  }
   __device__ int row_bytes() const { return kTopK * (are_wide ? sizeof(i64) : sizeof(int)); }
   __device__ Run all() const { return {0, count()}; }
 

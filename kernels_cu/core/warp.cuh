@@ -57,6 +57,21 @@ __device__ inline T* from_lane(T* pointer, int lane) {
   return reinterpret_cast<T*>(from_lane(reinterpret_cast<u64>(pointer), lane));
 }
 
+// Over each run of kWidth lanes. NaNs are left out.
+template <int kWidth>
+__device__ inline float largest_among(float value) {
+#pragma unroll
+  for (int step = 1; step < kWidth; step *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, step));
+  return value;
+}
+
+__device__ inline float sum_of_lanes(float value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kWholeWarp, value, step);
+  return value;
+}
+
 // The whole warp calls visit(address) for each lane's address that is not null, in lane order.
 // Only the first kCount lanes may have one. Eight shuffles at a time, so that none waits behind a
 // store.

@@ -84,7 +84,7 @@ __device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, R
         },
         [&](HomeSum& sum, int token) {
           if (p.half != kWait && p.early_sums) return sum.save(early_sum_of(p, token));
-          p.sums.finish(sum, token);
+          p.sums.finish(sum, token, token < tokens);
         });
   };
   receive.run(shared, ends, take_own_row, sum_replies);

@@ -18,7 +18,7 @@ struct Params {
   int zeroes_unused;
 };
 
-using Codec = Select<given::kCasts, CastToFp8<given::kCastPieces>,
+using Codec = Select<given::kCasts, CastToFp8<given::kCastPieces, kTopK>,
                      Verbatim<RowCopy<Senders, kPayloadBytes>>>::Type;
 using Send = SendTokens<Senders, Codec>;
 using Relay = RelayTokens<Relays>;

@@ -41,6 +41,10 @@ constexpr int kScaleChannels = 128;  // That share one scale.
 constexpr float kLargestE4m3 = 448.0f;
 constexpr u32 kE4m3NaN = 0x7f;
 
+__device__ inline float e4m3_scale(float largest_magnitude) {
+  return fmaxf(largest_magnitude, 1e-4f) / kLargestE4m3;
+}
+
 // For GPUs without the instruction, and with the same result.
 __device__ inline u32 to_e4m3(float value) {
   if (value != value) return kE4m3NaN;

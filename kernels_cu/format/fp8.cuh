@@ -2,14 +2,13 @@
 #pragma once
 
 #include "core/piece.cuh"
-#include "core/placement.cuh"
 #include "format/elements.cuh"
 
 constexpr int kHidden = given::kHidden;
 constexpr bool kPowerOfTwoScales = given::kPowerOfTwoScales;
 
 __device__ inline float scale_for(float largest_magnitude) {
-  const float scale = fmaxf(largest_magnitude, 1e-4f) / kLargestE4m3;
+  const float scale = e4m3_scale(largest_magnitude);
   if constexpr (!kPowerOfTwoScales) return scale;
   constexpr u32 kMantissa = 0x7fffff;
   return __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
@@ -49,11 +48,7 @@ struct Fp8Piece {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) largest = fmaxf(largest, fabsf(channel(i)));
-#pragma unroll
-    for (int step = 1; step < kLanesPerScale; step *= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, step));
-    }
-    const Divider divide(scale_for(largest));
+    const Divider divide(scale_for(largest_among<kLanesPerScale>(largest)));
 
     scale_ = divide.scale;
     const auto pair = [&](int i) {
@@ -69,11 +64,12 @@ struct Fp8Piece {
       store_unit<false>(reinterpret_cast<decltype(fp8_.unit)*>(row + first), fp8_.unit);
   }
 
-  // To each of the first kTopK lanes' addresses that is not null. Each lane that shares a scale
+  // To each of the first kPlaces lanes' addresses that is not null. Each lane that shares a scale
   // takes it to another place, so that a place gets one write.
+  template <int kPlaces>
   __device__ void store_scales(char* scales, int index) const {
 #pragma unroll
-    for (int base = 0; base < kTopK; base += kLanesPerScale) {
+    for (int base = 0; base < kPlaces; base += kLanesPerScale) {
       auto* to = reinterpret_cast<float*>(from_lane(scales, base + lane_id() % kLanesPerScale));
       const int scale = index * kPieceScales + lane_id() / kLanesPerScale;
       if (to && is_in_row(scale * kScaleChannels)) to[scale] = scale_;
@@ -105,8 +101,9 @@ struct Fp8Piece {
   float scale_ = 0;
 };
 
-// The codec of a send that casts: see Verbatim for what one has. A warp has kPieces in flight.
-template <int kPieces>
+// The codec of a send that casts: see Verbatim for what one has. A warp has kPieces in flight, and
+// writes them to up to kPlaces.
+template <int kPieces, int kPlaces>
 struct CastToFp8 {
   static constexpr int kChunks = ceil_div(Fp8Piece<kPieces>::kPerRow, kPieces);
   static constexpr bool kUsesTma = false;
@@ -126,12 +123,13 @@ struct CastToFp8 {
   }
 
   __device__ void finish(char* row, char* scales, int chunk) const {
-    for_each_address<kTopK>(row, [&](char* to) {
+    for_each_address<kPlaces>(row, [&](char* to) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) pieces_[i].store(to, chunk * kPieces + i);
     });
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces_[i].store_scales(scales, chunk * kPieces + i);
+    for (int i = 0; i < kPieces; ++i)
+      pieces_[i].template store_scales<kPlaces>(scales, chunk * kPieces + i);
   }
 
   __device__ void precede_release() {}

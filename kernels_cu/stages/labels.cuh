@@ -27,6 +27,12 @@ struct Delivery {
     return row < layout.capacity ? row : kDropped;
   }
 
+  // The row of `x` that choice k fills, or kNone.
+  __device__ int row_to_fill(int k, const Choice& choice) const {
+    if (layout.is_indexed()) return k == 0 ? arrival() : kNone;
+    return k < kTopK ? max(row(k, choice), kNone) : kNone;
+  }
+
   __device__ bool has_a_row() const {
 #pragma unroll 1
     for (int k = 0; k < kTopK; ++k) {
@@ -117,6 +123,10 @@ struct Labels {
       arrival.source = source;
       arrival.tag = tag;
       arrival.rows = rows;
+    }
+    if (out.layout.is_indexed()) {
+      if (row >= 0) out.source[row] = delivery(cell, source).arrival();
+      return;
     }
     if (row >= 0) out.source[row] = source * kMaxTokens + token;
     if (row >= 0 && !by_rank) out.topk_weights[row] = weight;

@@ -42,6 +42,7 @@ struct MapRows {
       return;
     }
     if (Team::spare_warp() == 0) summarize(local_experts);
+    if (out.layout.is_indexed()) return;
     label_unused_rows<Team>(out, map);
     if (zeroes_unused) {
       zero_unused_rows<Team>(out, map);

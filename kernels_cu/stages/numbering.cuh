@@ -45,7 +45,8 @@ struct Numbered {
 
 // One thread calls this.
 __device__ inline void record_count(const Endpoint& self, const Ids& ids, const Handle& handle) {
-  if (ids.asked_count() != ids.count()) report_bad_input(self, kBadTokenCount, ids.asked_count());
+  if (!in_range(ids.asked_count(), ids.all_rows + 1))
+    report_bad_input(self, kBadTokenCount, ids.asked_count());
   handle->summary.num_tokens = ids.count();
   handle->summary.rows_of_x = ids.rows;
 }

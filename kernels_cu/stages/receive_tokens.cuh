@@ -48,7 +48,8 @@ struct ReceiveTokens {
     await_map();
     if (call_.step.received.end == 0) return;
     ptx::admit_next_kernel();
-    void_missed_sources();
+    // Nothing reads what an indexed row of a missed token comes to.
+    if (!out_.layout.is_indexed()) void_missed_sources();
   }
 
  private:
@@ -105,7 +106,7 @@ struct ReceiveTokens {
     if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
     if constexpr (!kDirect) copy.start(cell.slot, chunk, true);
     await_map();
-    int row = k < kTopK ? max(delivery.row(k, choice), kNone) : kNone;
+    int row = delivery.row_to_fill(k, choice);
     if constexpr (!kDirect) copy.finish(payload_of(row), chunk, true);
     if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
 

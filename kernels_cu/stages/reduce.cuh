@@ -14,10 +14,11 @@ struct Sums {
   const char* second_bias;
   const float* weights;  // [rows, kTopK]; read only with a row for each expert.
   int rows;
+  int biases_only_tokens;  // Rows past the dispatch's tokens are zeros.
 
-  __device__ void finish(HomeSum& sum, int token) const {
+  __device__ void finish(HomeSum& sum, int token, bool is_token = true) const {
     const i64 offset = i64(token) * kRowBytes;
-    if (bias) sum.add_row(bias + offset);
+    if (bias && (is_token || !biases_only_tokens)) sum.add_row(bias + offset);
     if (second_bias) sum.add_row(second_bias + offset);
     sum.store<true>(out + offset);
   }

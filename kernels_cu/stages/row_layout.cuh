@@ -4,7 +4,9 @@
 #include "core/placement.cuh"
 #include "protocol/link.cuh"
 
-enum LayoutKind { kExpertLayout = 0, kBatchedLayout = 1, kRankLayout = 2 };
+// The indexed layout is for a GEMM that gathers. Its rows are the expert layout's, but they hold
+// nothing: each token lies in `x` once, as in the rank layout, and `source` says where.
+enum LayoutKind { kExpertLayout = 0, kBatchedLayout = 1, kRankLayout = 2, kIndexedLayout = 3 };
 
 constexpr int kBatchRows = kRanks * kMaxTokens;
 
@@ -14,6 +16,7 @@ struct RowLayout {
   int capacity;
 
   __device__ bool is_by_rank() const { return kind == kRankLayout; }
+  __device__ bool is_indexed() const { return kind == kIndexedLayout; }
 
   // The rows from the start of an expert with so many tokens to the start of the next.
   __device__ int span_of(int tokens) const {

@@ -8,11 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Exchange, Experts, Layout
-from cupy_ep.plan import experts, kernels
+from cupy_ep.cli.bench.cases import CASES, Exchange, Layer, Layout
+from cupy_ep.plan import kernels
 from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace
+from cupy_ep.plan.experts import cast_kernel
 from cupy_ep.plan.formats import ArraySpec, Payload
+from cupy_ep.plan.gemm import Gemm, Hardware, gemm_kernel
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
+from cupy_ep.plan.plans import Description
+from cupy_ep.plan.router import Rule, plan_route
 from cupy_ep.plan.sizes import FP8, Geometry
 from cupy_ep.plan.steps import FORMS
 from cupy_ep.plan.tuning import Tuning
@@ -42,14 +46,26 @@ def exchange_kernels(case, architecture, nvshmem=False):
     yield builds.combine_weights()
 
 
+def layer_kernels(case, architecture):
+    """With the casts that `swiglu` may add, and without the exchange."""
+    hardware, hidden = Hardware.of(architecture, 132), case.hidden
+    if case.is_router:
+        rule = Rule(case.top_k, "sigmoid", case.groups, max(1, case.groups // 2), True, 1.0)
+        x, weight = (Description((n, hidden), "bfloat16", 2) for n in (case.tokens, case.experts))
+        matrices = weight, Description(weight.shape, "float32", 4)
+        plans = [plan_route({"x": x, "weight": one}, hardware, rule) for one in matrices]
+        return [launch.kernel for plan in plans for launch in plan.launches]
+    gemms = (
+        Gemm("bfloat16", hidden, case.intermediate, case.is_fp8, is_gated=True),
+        Gemm("bfloat16", case.intermediate, hidden, case.is_fp8),
+    )
+    cast = cast_kernel("bfloat16", hidden, case.is_fp8)
+    return [cast, *(gemm_kernel(one, hardware.shared_bytes, hardware.has_wgmma) for one in gemms)]
+
+
 def kernels_of(case, architecture):
-    if isinstance(case, Experts):
-        sizes = case.exchange.hidden, case.intermediate
-        return [
-            experts.dequantize_kernel("bfloat16", sizes[0]),
-            experts.matmul_kernel("bfloat16", *sizes, True),
-            experts.matmul_kernel("bfloat16", *sizes[::-1], False),
-        ]
+    if isinstance(case, Layer):
+        return layer_kernels(case, architecture)
     is_layout, case = isinstance(case, Layout), getattr(case, "exchange", case)
     if is_layout:
         return [*layout_kernels(LayoutShape(case.ranks, case.experts, case.top_k, case.ranks))]
@@ -73,9 +89,8 @@ def assert_shared_memory_fits(built, architecture):
 
 @pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
 def test_every_kernel_builds_without_a_warning(architecture):
-    cases = [
-        CASES[name] for name in ("decode-direct", "nodes-2x4-prefill-forward", "layout", "experts")
-    ]
+    names = "decode-direct", "nodes-2x4-prefill-forward", "layout", "experts", "qwen-128"
+    cases = [CASES[name] for name in (*names, "router-deepseek-128", "router-qwen-4096")]
     built = build_all(cases, architecture)
     assert {kernel.name for kernel, _ in built} == set(kernels.kernel_files())
     assert [log for _, log in built if "warning" in log] == []

@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 
 import cupy_ep as ep
+from cupy_ep.plan.gemm import Hardware
+from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 from cupy_ep.runtime.processes import run_ranks
 from tests.simulator.cuda import simulated_cuda
@@ -31,6 +33,16 @@ def device(request):
     else:
         with simulated_cuda(seed=zlib.crc32(request.node.name.encode())):
             yield "simulator"
+
+
+@pytest.fixture(params=["wgmma", "mma"])
+def gemm_path(request, device, monkeypatch):
+    """Hopper also runs the other GPUs' path, with the least shared memory of any."""
+    gpu = current_gpu()
+    if request.param == "mma":
+        monkeypatch.setattr(gpu, "hardware", Hardware.of(89, gpu.sms))
+    elif not gpu.hardware.has_wgmma:
+        pytest.skip("needs sm_90")
 
 
 @pytest.fixture

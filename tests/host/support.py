@@ -1,5 +1,6 @@
 """Moves samples to the GPU and back, and runs them on any kind of ranks."""
 
+import dataclasses
 import gc
 
 import ml_dtypes
@@ -30,6 +31,12 @@ def to_gpu(array):
     if array.dtype == ml_dtypes.float8_e4m3fn:
         return ep.Fp8Array(cupy.asarray(array.view(np.uint8)))
     return cupy.asarray(array)
+
+
+def part_to_gpu(part):
+    """A Router or Experts."""
+    arrays = {name: to_gpu(one) for name, one in vars(part).items() if isinstance(one, np.ndarray)}
+    return dataclasses.replace(part, **arrays)
 
 
 def to_host(array):

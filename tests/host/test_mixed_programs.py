@@ -167,8 +167,8 @@ def send_nothing(patch):
 def keep_the_first_addresses(patch):
     make = Launch.binder
 
-    def binder(launch, names):
-        bind, first = make(launch, names), {}
+    def binder(*arguments):
+        bind, first = make(*arguments), {}
         return lambda addresses: bind(first.setdefault("addresses", addresses))
 
     patch.setattr(Launch, "binder", binder)

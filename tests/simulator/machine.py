@@ -58,7 +58,7 @@ def bound(make_plan, arrays, *facts):
     arrays |= scratch
     for launch in plan.launches:
         launch.params.scratch = scratch  # Which has to live as long as the launch.
-        words = launch.binder([*arrays])([*map(address, arrays.values())])
+        words = launch.binder([*arrays], encode=None)([*map(address, arrays.values())])
         ctypes.memmove(ctypes.byref(launch.params), words.tobytes(), ctypes.sizeof(launch.params))
     return plan
 

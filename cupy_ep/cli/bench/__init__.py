@@ -1,4 +1,4 @@
-"""Checks and times dispatch, combine and the experts, on one GPU or on all of a launcher's."""
+"""Checks and times the exchange and the layer, on one GPU or on all of a launcher's."""
 
 import argparse
 import contextlib
@@ -17,12 +17,12 @@ from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from .. import world
 from . import cluster, crossings, exchange, experts, host, layout, mirrored, plot, processes
-from .cases import CASES, SWEEP, Crossings, Exchange, Experts, Host, Layout, Mirrored, Processes
+from .cases import CASES, SWEEP, Crossings, Exchange, Host, Layer, Layout, Mirrored, Processes
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,
     Mirrored: mirrored,
-    Experts: experts,
+    Layer: experts,
     Layout: layout,
     Crossings: crossings,
     Host: host,

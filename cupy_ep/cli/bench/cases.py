@@ -58,11 +58,17 @@ class Mirrored:
 
 
 @dataclass(frozen=True)
-class Experts:
-    """One rank's `experts.swiglu` on the rows that `exchange` brings it."""
+class Layer:
+    """One rank whose tokens choose among its own experts, or else a router over all experts."""
 
-    exchange: Exchange
+    hidden: int
     intermediate: int
+    experts: int
+    tokens: int = 128
+    is_fp8: bool = True
+    is_router: bool = False
+    groups: int = 1  # With more, the router is DeepSeek-V3's.
+    top_k: int = 8
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ class Processes:
     exchange: Exchange
 
 
-Case = Exchange | Mirrored | Experts | Layout | Crossings | Host | Processes
+Case = Exchange | Mirrored | Layer | Layout | Crossings | Host | Processes
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
@@ -102,6 +108,9 @@ _DECODE_DIRECT = replace(_DECODE_EXPERT, layout="rank", direct=True)
 # Narrower, so that eight ranks of ten times the tokens fit on one GPU.
 _LONG = replace(_PREFILL, hidden=2048)
 _FAR_PREFILL = replace(_PREFILL, schedule="lockstep", ranks_per_node=4)
+# An eighth of the experts of DeepSeek-V3 and of Qwen3-30B.
+_DEEPSEEK, _QWEN = Layer(7168, 2048, 32), Layer(2048, 768, 16)
+_DEEPSEEK_BF16, _QWEN_BF16 = replace(_DEEPSEEK, is_fp8=False), replace(_QWEN, is_fp8=False)
 # What --plot draws.
 SWEEP = {
     f"tokens-{tokens}": replace(
@@ -147,8 +156,23 @@ CASES: dict[str, Case] = {
     "layout": Layout(_PREFILL),
     "layout-32768": Layout(replace(_PREFILL, tokens=32768)),
     "layout-64-ranks": Layout(replace(_PREFILL, ranks=64)),
-    "experts": Experts(_DECODE, 2048),
-    "experts-h2048": Experts(replace(_DECODE, hidden=2048, experts=128), 768),
+    "experts": _DEEPSEEK_BF16,
+    "experts-prefill": replace(_DEEPSEEK_BF16, tokens=4096),
+    "experts-h2048": _QWEN_BF16,
+    "experts-h2048-prefill": replace(_QWEN_BF16, tokens=4096),
+    **{
+        f"{name}-{tokens}": replace(layer, tokens=tokens)
+        for name, layer in (("deepseek", _DEEPSEEK), ("qwen", _QWEN))
+        for tokens in (1, 128, 4096)
+    },
+    **{
+        f"router-{name}-{tokens}": replace(layer, tokens=tokens, is_router=True)
+        for name, layer in (
+            ("deepseek", replace(_DEEPSEEK, experts=256, groups=8)),
+            ("qwen", replace(_QWEN, experts=128)),
+        )
+        for tokens in (128, 4096)
+    },
     "host": Host(Exchange(32, ranks=1, experts=32, payload="bfloat16", layout="expert")),
     "processes": Processes(replace(_DECODE, layout="expert")),
     "processes-1": Processes(replace(_DECODE, layout="expert", tokens=1)),

@@ -5,23 +5,20 @@ It does a real rank's work, really waits, and has the L2 cache to itself. Only t
 
 import dataclasses
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 from ...buffer import Buffer
 from ...calls.endpoint import Endpoint
 from ...graph import Graph, capture
-from ...plan.sizes import VECTOR_BYTES, Geometry
+from ...plan.sizes import Geometry
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from ..timing import median_microseconds
 from .cases import Exchange, Mirrored
-from .tools import ROUNDS, fill_randomly
+from .tools import ROUNDS, fill_randomly, l2_flusher
 from .workload import Baseline, Workload
 
 _IN_A_ROW = 40
-_FLUSH_BYTES = 256 << 20
-_FLUSH_THREADS = 1024
 
 
 class Latency(NamedTuple):
@@ -61,21 +58,9 @@ def _mirrored_buffer(case: Exchange) -> Buffer:
     return Buffer._around(Endpoint(case.config, current_gpu(), 0, peers, memory, 1, nvshmem=True))
 
 
-@cache
-def _read_through() -> Any:
-    code = """extern "C" __global__ void read_through(uint4* data) {
-        if (data[(long long)blockIdx.x * blockDim.x + threadIdx.x].x) data->y = 1;
-    }"""
-    return cupy.RawKernel(code, "read_through")
-
-
-def _in_a_row(step: Callable[[], object], flushed: Any) -> Graph:
-    """If there is an array to be `flushed` through the L2 cache, that goes before each step."""
+def _in_a_row(*steps: Callable[[], object]) -> Graph:
     with capture() as graph:
-        for _ in range(_IN_A_ROW):
-            if flushed is not None:
-                blocks = flushed.nbytes // VECTOR_BYTES // _FLUSH_THREADS
-                _read_through()((blocks,), (_FLUSH_THREADS,), (flushed,))
+        for step in steps * _IN_A_ROW:
             step()
     return graph
 
@@ -91,12 +76,8 @@ def measure(mirrored: Mirrored) -> list[Latency]:
             lambda: work.dispatch_on(buffer, 0, got),
             lambda: buffer.combine(y, got.handle, out=out),
         ]
-        flushed = None
-        if mirrored.flushes_l2:
-            flushed = cupy.zeros(_FLUSH_BYTES, "uint8")
-            _read_through().compile()
-            steps.append(lambda: None)
-        graphs = [_in_a_row(step, flushed) for step in steps]
+        before = [l2_flusher()] if mirrored.flushes_l2 else []
+        graphs = [_in_a_row(*before, step) for step in steps] + [*map(_in_a_row, before)]
         dispatch, combine, *flush = median_microseconds([one.launch for one in graphs], ROUNDS // 5)
         buffer.check()
     Baseline(work, [y]).check(0, got, out)

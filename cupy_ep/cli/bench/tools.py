@@ -1,7 +1,7 @@
 """What the measurements share: random data made on the GPU, and the memory-copy floor."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ...errors import Error
@@ -14,6 +14,7 @@ ROUNDS = 50
 # Where a graph's own launch weighs much, the work is also timed as one step of many.
 REPEATS = {"alone": 1, "in a row": 20}
 _COPY_THREADS = 512
+_FLUSH_BYTES = 256 << 20
 
 
 class Figure(NamedTuple):
@@ -58,6 +59,23 @@ def fill_randomly(array: Any, seed: int, limit: float = 1.0) -> Any:
 
 def random_bfloat16(shape: tuple[int, ...], seed: int, limit: float = 1.0) -> Any:
     return fill_randomly(cupy.empty(shape, "bfloat16"), seed, limit)
+
+
+def random_fp8(shape: tuple[int, ...], seed: int) -> Any:
+    """The bytes of e4m3, uniform within ±448."""
+    code = "code = bits >> 8 & 0x80 | max(((bits & 0x7fff) >> 4) - (120 << 3), 0)"
+    narrow = cupy.ElementwiseKernel("uint16 bits", "uint8 code", code, "narrow")
+    return narrow(random_bfloat16(shape, seed, 448).view("uint16"))
+
+
+def l2_flusher() -> Callable[[], None]:
+    """Each call of it reads so much that nothing else is left in the L2 cache."""
+    code = """extern "C" __global__ void read_through(uint4* data) {
+        if (data[(long long)blockIdx.x * blockDim.x + threadIdx.x].x) data->y = 1;
+    }"""
+    (kernel := cupy.RawKernel(code, "read_through")).compile()
+    blocks = _FLUSH_BYTES // VECTOR_BYTES // _COPY_THREADS
+    return partial(kernel, (blocks,), (_COPY_THREADS,), (cupy.zeros(_FLUSH_BYTES, "uint8"),))
 
 
 @cache

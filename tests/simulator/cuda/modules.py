@@ -150,6 +150,14 @@ def _launch(config, function, parameters, extra):
     return (_OK,)
 
 
+def _encode_tensor_map(dtype, rank, address, extents, strides, box, *rest):
+    """See start_tile_load in arch.h."""
+    if address % 16 or strides[0] % 16 or not address or not all(extents):
+        return (SimpleNamespace(name="CUDA_ERROR_INVALID_VALUE"),)
+    words = (ctypes.c_uint64 * 16)(address, *extents, box[1])
+    return _OK, SimpleNamespace(getPtr=lambda: words)
+
+
 def _exchange_mode(mode):
     outer, tasks.gpus.thread.mode = own("mode", streams.GLOBAL), mode
     return _OK, outer
@@ -182,6 +190,14 @@ def _driver():
         ),
         CUlaunchConfig=_LaunchConfig,
         CUstreamCaptureMode=SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=streams.RELAXED),
+        CUtensorMapDataType=SimpleNamespace(CU_TENSOR_MAP_DATA_TYPE_UINT8=0),
+        CUtensorMapFloatOOBfill=SimpleNamespace(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE=0),
+        CUtensorMapInterleave=SimpleNamespace(CU_TENSOR_MAP_INTERLEAVE_NONE=0),
+        CUtensorMapL2promotion=SimpleNamespace(CU_TENSOR_MAP_L2_PROMOTION_L2_256B=0),
+        CUtensorMapSwizzle=SimpleNamespace(CU_TENSOR_MAP_SWIZZLE_128B=0),
+        cuuint32_t=int,
+        cuuint64_t=int,
+        cuTensorMapEncodeTiled=_encode_tensor_map,
         CUuserObject_flags=SimpleNamespace(CU_USER_OBJECT_NO_DESTRUCTOR_SYNC=0),
         CUuserObjectRetain_flags=SimpleNamespace(CU_GRAPH_USER_OBJECT_MOVE=0),
         cuCtxGetCurrent=lambda: (_OK, bool(own("has_context"))),

@@ -95,15 +95,105 @@ inline float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits);
 constexpr bool kConvertsToE4m3 = false;
 u16 to_e4m3_pair(float low, float high);
 
-// ---- Tensor cores. A background copy is made at once.
+// ---- Barriers in shared memory, and the background copies that they wait for. Those are made at
+// once, so a stage that is refilled too early spoils the sums.
+
+struct Mbarrier {
+  u16 parity;
+  u16 arrivals;  // That a phase takes.
+  u16 pending;
+  u16 vectors;  // That the TMA has yet to bring.
+};
+
+inline void init_mbarrier(u64* barrier, u32 arrivals) {
+  *barrier = __builtin_bit_cast(u64, Mbarrier{0, u16(arrivals), u16(arrivals), 0});
+}
+
+inline void count_at(u64* barrier, int arrivals, int bytes) {
+  sim::step();
+  auto state = __builtin_bit_cast(Mbarrier, *barrier);
+  state.pending -= arrivals;
+  state.vectors += bytes / 16;
+  const bool ends = state.pending == 0 && state.vectors == 0;
+  if (ends) state = {u16(state.parity ^ 1), state.arrivals, state.arrivals, 0};
+  *barrier = __builtin_bit_cast(u64, state);
+  if (ends) sim::wake_sleepers_on(barrier);
+}
+
+inline void arrive(u64* barrier) { count_at(barrier, 1, 0); }
+inline void arrive_after_copies(u64* barrier) { arrive(barrier); }
+inline void arrive_and_expect(u64* barrier, u32 bytes) { count_at(barrier, 1, bytes); }
+
+inline void await_phase(u64* barrier, u32 parity) {
+  while (__builtin_bit_cast(Mbarrier, sim::poll(barrier)).parity == parity) sim::sleep();
+}
 
 inline void start_copy(Vector* to, const void* from, bool valid) {
   *to = valid ? *static_cast<const Vector*>(from) : Vector{};
 }
 
-inline void end_copy_group() {}
-template <int kStillRunning>
-inline void await_copy_groups() {}
+inline void start_word_copy(void* to, const void* from) { __builtin_memcpy(to, from, 4); }
+inline void await_copies() {}
+inline void prefetch_tensor_map(const TensorMap&) {}
+inline void fence_shared_for_async() {}
+
+// The simulated driver's map is the matrix's address, its row's bytes, its rows and a box's rows.
+inline void start_tile_load(Vector* to, const TensorMap& map, int row, int byte, u64* barrier,
+                            bool) {
+  const u64 address = map.opaque[0], row_bytes = map.opaque[1];
+  const u64 rows = map.opaque[2], box_rows = map.opaque[3];
+  for (u64 i = 0; i < 8 * box_rows; ++i) {
+    const u64 r = i / 8, first = byte + i % 8 * 16;
+    const auto* from = reinterpret_cast<const Vector*>(address + (row + r) * row_bytes + first);
+    to[8 * r + (i % 8 ^ r % 8)] = row + r < rows && first < row_bytes ? *from : Vector{};
+  }
+  count_at(barrier, 0, -128 * int(box_rows));
+}
+
+// ---- Tensor cores
+
+template <int kRegisters>
+inline void keep_registers() {}
+template <int kRegisters>
+inline void take_registers() {}
+
+template <Operand kType>
+inline float operand_at(const void* tile, int row, int channel) {
+  const int byte = channel * (kType == Operand::kE4m3 ? 1 : 2);
+  const u8* at = static_cast<const u8*>(tile) + 128 * row + (byte ^ row % 8 * 16);
+  if constexpr (kType == Operand::kE4m3) {
+    const int exponent = *at >> 3 & 15, digits = *at % 8 + (exponent ? 8 : 0);
+    const float size = digits * __uint_as_float(max(exponent, 1) + 117 << 23);
+    return *at % 128 == 127 ? __builtin_nanf("") : *at < 128 ? size : -size;
+  }
+  const u16 bits = at[0] | at[1] << 8;
+  return kType == Operand::kBfloat16 ? __uint_as_float(u32(bits) << 16) : from_float16(bits);
+}
+
+template <Operand kType, int kFragments>
+[[gnu::optimize("O2"), gnu::flatten]] inline void multiply_tiles(float (&sums)[kFragments][4],
+                                                                 const void* rows,
+                                                                 const void* columns, u32 adds) {
+  __syncwarp();
+  constexpr int kChannels = kType == Operand::kE4m3 ? 128 : 64;
+  float own[2][kChannels];
+  for (int i = 0; i < 2 * kChannels; ++i) {
+    const int row = threadIdx.x / 32 % 4 * 16 + i / kChannels * 8 + lane_id() / 4;
+    own[i / kChannels][i % kChannels] = operand_at<kType>(rows, row, i % kChannels);
+  }
+  for (int i = 0; i < 2 * kFragments; ++i) {
+    float upper = 0, lower = 0;
+    for (int channel = 0; channel < kChannels; ++channel) {
+      const float weight =
+          operand_at<kType>(columns, i / 2 * 8 + lane_id() % 4 * 2 + i % 2, channel);
+      upper += own[0][channel] * weight;
+      lower += own[1][channel] * weight;
+    }
+    float* sum = &sums[i / 2][i % 2];
+    sum[0] = adds ? sum[0] + upper : upper;
+    sum[2] = adds ? sum[2] + lower : lower;
+  }
+}
 
 inline Vector load_matrices(const Vector* row) {
   const u64* rows = sim::meet_warp(sim::Collective::kShuffle, u64(row));

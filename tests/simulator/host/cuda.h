@@ -26,6 +26,8 @@ constexpr T max(T a, T b) {
 
 inline float fabsf(float x) { return __builtin_fabsf(x); }
 #define __expf __builtin_expf
+#define expf __builtin_expf
+#define __fdividef(a, b) ((a) / (b))
 inline float fmaxf(float a, float b) { return a != a ? b : max(a, b); }
 inline float fminf(float a, float b) { return a != a ? b : min(a, b); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -34,6 +36,13 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 
 inline unsigned atomicOr(unsigned* address, unsigned bits) {
   sim::step();
@@ -115,8 +124,11 @@ inline int __reduce_add_sync(unsigned mask, unsigned value) {
   return sum;
 }
 
-inline int __reduce_max_sync(unsigned mask, int value) {
+template <class T>
+T __reduce_max_sync(unsigned mask, T value) {
   const auto* all = sim::meet(mask, sim::Collective::kReduce, value);
-  for (int lane = 0; lane < 32; ++lane) value = max(value, int(all[lane]));
+  for (int lane = 0; lane < 32; ++lane) value = max(value, T(all[lane]));
   return value;
 }
+
+inline int __reduce_min_sync(unsigned mask, int value) { return -__reduce_max_sync(mask, -value); }

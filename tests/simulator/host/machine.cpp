@@ -111,6 +111,12 @@ class Machine {
     step();
   }
 
+  void wake_sleepers_on(const u64* word) {
+    const auto [first, last] = sleepers_.equal_range(word);
+    for (auto entry = first; entry != last; ++entry) entry->second.wake_up();
+    sleepers_.erase(first, last);
+  }
+
   u64 clock() const { return now_; }
 
   void note_swap() {
@@ -284,12 +290,6 @@ class Machine {
                                [](const auto& one) { return *one.first != one.second; });
   }
 
-  void wake_sleepers_on(const u64* word) {
-    const auto [first, last] = sleepers_.equal_range(word);
-    for (auto entry = first; entry != last; ++entry) entry->second.wake_up();
-    sleepers_.erase(first, last);
-  }
-
   // In an order that no address decides, so that a seed repeats.
   template <class Predicate>
   bool wake_sleepers_if(Predicate is_chosen) {
@@ -437,6 +437,7 @@ void signal(u64* flag, u64 value) { Machine::current->signal(flag, value); }
 u64 clock() { return Machine::current->clock(); }
 void sleep() { Machine::current->sleep(); }
 void note_swap() { Machine::current->note_swap(); }
+void wake_sleepers_on(const u64* word) { Machine::current->wake_sleepers_on(word); }
 void fence(int peer) { Machine::current->fence(peer); }
 void quiet() { Machine::current->quiet(); }
 

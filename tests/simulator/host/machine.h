@@ -35,6 +35,7 @@ unsigned long long clock();
 // Until a word changes that the thread has just read, a compare-and-swap succeeds, or time passes.
 void sleep();
 void note_swap();
+void wake_sleepers_on(const unsigned long long* word);
 
 // As in tma.cuh. The whole warp must await a load together.
 char* dynamic_shared();

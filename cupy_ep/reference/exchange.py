@@ -1,84 +1,34 @@
-"""Dispatch, combine and the experts in plain NumPy: the specification that the kernels meet.
-
-`dispatch` and `combine` take and return a list with an entry for each rank, as `LocalCluster` does.
-Where the kernels leave memory unwritten, the results here hold zeros.
-"""
+"""Dispatch and combine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from .config import Config
-from .plan.checks import check_choice
-from .plan.formats import SCALE_FORMATS, Rows
-from .plan.sizes import SCALE_CHANNELS, Geometry, experts_of, round_up
-from .results import Dispatched, DispatchLayout
+from ..config import Config
+from ..plan.checks import check_choice
+from ..plan.formats import Rows
+from ..plan.sizes import Geometry, experts_of
+from ..results import Dispatched, DispatchLayout
+from . import fp8
+from .fp8 import Array
 
-__all__ = [
-    "combine",
-    "combine_weights",
-    "dequantize",
-    "dispatch",
-    "get_dispatch_layout",
-    "quantize",
-    "swiglu",
-]
-
-_Array = np.ndarray[Any, Any]
 # Part of a sum: for each token and choice a row or -1, the rows' values, and the choices' weights.
-_Term = tuple[_Array, _Array, _Array]
-_LARGEST_E4M3 = np.float32(448)
-
-
-def quantize(x: _Array, scale_format: str = "float32") -> tuple[_Array, _Array]:
-    """[..., hidden] values as float8_e4m3fn, and a scale for every 128 channels."""
-    check_choice("scale_format", scale_format, SCALE_FORMATS)
-    values = x.astype(np.float32)
-    starts = np.arange(0, x.shape[-1], SCALE_CHANNELS)
-    largest = np.fmax.reduceat(np.abs(values), starts, axis=-1)
-    scales = np.fmax(largest, np.float32(1e-4)) / _LARGEST_E4M3
-    if scale_format != "float32":
-        scales = ((scales.view(np.uint32) + 0x7FFFFF) >> 23 << 23).view(np.float32)
-    with np.errstate(invalid="ignore"):
-        scaled = values / _per_channel(scales, x.shape[-1])
-    # A NaN loses its sign, as it does on the GPU.
-    fp8 = np.where(np.isnan(scaled), np.float32("nan"), scaled).astype(ml_dtypes.float8_e4m3fn)
-    if scale_format == "ue8m0":
-        exponents = np.zeros((*x.shape[:-1], round_up(len(starts), 4)), np.uint8)
-        exponents[..., : len(starts)] = scales.view(np.uint32) >> 23
-        scales = exponents.view(np.int32)
-    return fp8, scales
-
-
-def dequantize(x: _Array, scales: _Array) -> _Array:
-    """The float32 values of FP8 rows, which may come as uint8. int32 scales are packed UE8M0."""
-    if scales.dtype == np.int32:
-        exponents = np.ascontiguousarray(scales).view(np.uint8)
-        scales = (exponents.astype(np.uint32) << 23).view(np.float32)
-    return x.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * _per_channel(scales, x.shape[-1])
-
-
-def _per_channel(scales: _Array, hidden: int) -> _Array:
-    return np.repeat(scales, SCALE_CHANNELS, axis=-1)[..., :hidden]
-
-
-_cast_to_fp8 = quantize  # `dispatch` has an argument of that name.
+_Term = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True)
 class _Choices:
     """The top-k choices of all ranks' tokens, one rank after another, each [tokens, top_k]."""
 
-    experts: _Array  # -1 for none.
-    weights: _Array
-    first_mention: _Array  # The earliest choice of the token that names the same expert.
-    summed_weights: _Array  # At a first mention, of all mentions.
+    experts: Array  # -1 for none.
+    weights: Array
+    first_mention: Array  # The earliest choice of the token that names the same expert.
+    summed_weights: Array  # At a first mention, of all mentions.
 
     @classmethod
-    def of(cls, ids: _Array, weights: _Array, num_experts: int) -> "_Choices":
+    def of(cls, ids: Array, weights: Array, num_experts: int) -> "_Choices":
         experts = np.where((ids >= 0) & (ids < num_experts), ids, -1).astype(np.int32)
         first_mention = (experts[:, :, None] == experts[:, None, :]).argmax(axis=2)
         summed = weights.copy()
@@ -87,7 +37,7 @@ class _Choices:
             summed[repeating, first_mention[repeating, k]] += weights[repeating, k]
         return cls(experts, weights, first_mention, summed)
 
-    def local_ids(self, local: range) -> _Array:
+    def local_ids(self, local: range) -> Array:
         """-1 for other ranks' experts and for repeats."""
         is_first = self.first_mention == np.arange(self.experts.shape[1])
         is_local = (self.experts >= local.start) & (self.experts < local.stop)
@@ -100,18 +50,19 @@ class _Handle:
     home: slice  # This rank's tokens among them.
     local: range
     by_rank: bool
-    rows: _Array  # For each choice its row on this rank, or -1. In the rank layout: in column 0.
+    rows: Array  # For each choice its row on this rank, or -1. In the rank layout: in column 0.
+    dtype: str
 
 
 def dispatch(
     config: Config,
-    x: Sequence[_Array],
-    topk_idx: Sequence[_Array],
-    topk_weights: Sequence[_Array] | None = None,
+    x: Sequence[Array],
+    topk_idx: Sequence[Array],
+    topk_weights: Sequence[Array] | None = None,
     *,
     layout: str = "expert",
     quantize: str | None = None,
-    scales: Sequence[_Array] | None = None,
+    scales: Sequence[Array] | None = None,
     scale_format: str = "float32",
     expert_alignment: int = 1,
     capacity: int | Sequence[int | None] | None = None,
@@ -122,7 +73,7 @@ def dispatch(
     check_choice("quantize", quantize, (None, "fp8"))
     payload, all_scales = np.concatenate(x), None if scales is None else np.concatenate(scales)
     if quantize:
-        payload, all_scales = _cast_to_fp8(payload, scale_format)
+        payload, all_scales = fp8.quantize(payload, scale_format)
 
     lengths = [len(tokens) for tokens in x]
     ranks = np.repeat(np.arange(len(x)), lengths)
@@ -158,13 +109,13 @@ def dispatch(
                 source_counts=np.bincount(senders, minlength=len(x)).astype(np.int32),
                 topk_idx=_spread(local_ids[token], to, shape, -1) if by_rank else None,
                 topk_weights=_spread(local_weights[token if by_rank else (token, k)], to, shape),
-                handle=_Handle(choices, home, local, by_rank, rows),
+                handle=_Handle(choices, home, local, by_rank, rows, config.dtype),
             )
         )
     return results
 
 
-def _place(local_ids: _Array, num_local: int, shape: Rows) -> tuple[_Array, _Array, _Array | None]:
+def _place(local_ids: Array, num_local: int, shape: Rows) -> tuple[Array, Array, Array | None]:
     """The row of each choice, the counts and the offsets."""
     rows = np.full(local_ids.shape, -1)
     counts = np.bincount(local_ids[local_ids >= 0], minlength=num_local)
@@ -184,7 +135,7 @@ def _place(local_ids: _Array, num_local: int, shape: Rows) -> tuple[_Array, _Arr
     return rows, counts.astype(np.int32), np.minimum(offsets, shape.capacity).astype(np.int32)
 
 
-def _spread(values: _Array, rows: _Array, shape: Rows, unused: int = 0) -> _Array:
+def _spread(values: Array, rows: Array, shape: Rows, unused: int = 0) -> Array:
     result = np.zeros((shape.capacity, *values.shape[1:]), values.dtype)
     if unused:
         result[...] = unused
@@ -194,13 +145,13 @@ def _spread(values: _Array, rows: _Array, shape: Rows, unused: int = 0) -> _Arra
 
 def combine(
     config: Config,
-    y: Sequence[_Array],
+    y: Sequence[Array],
     handle: Sequence[Any],
     *,
-    topk_weights: Sequence[_Array] | None = None,
-    bias: Sequence[_Array | tuple[_Array, ...]] | None = None,
+    topk_weights: Sequence[Array] | None = None,
+    bias: Sequence[Array | tuple[Array, ...]] | None = None,
     weighted: bool = True,
-) -> list[_Array]:
+) -> list[Array]:
     """Sums in float32, in the kernels' order. `handle` holds those of this module's `dispatch`."""
     choices: _Choices = handle[0].choices
     if not weighted:
@@ -233,7 +184,7 @@ def combine(
     return [result.astype(config.dtype) for result in results]
 
 
-def _partial_sums(config: Config, handle: _Handle, y: _Array) -> _Term:
+def _partial_sums(config: Config, handle: _Handle, y: Array) -> _Term:
     """A rank's rounded sum for each token, as a term at the token's first choice on that rank."""
     is_local = handle.choices.local_ids(handle.local) >= 0
     (arrivals,) = np.nonzero(is_local.any(axis=1))
@@ -260,7 +211,7 @@ def _relayed(config: Config, handle: Sequence[Any], terms: list[_Term], node: ra
     return [relayed, *((np.where(is_near, rows, -1), sums, ones) for rows, sums, ones in ours)]
 
 
-def _sum(config: Config, terms: list[_Term]) -> _Array:
+def _sum(config: Config, terms: list[_Term]) -> Array:
     total = np.zeros((len(terms[0][0]), config.hidden), np.float32)
     for k in range(config.top_k):
         for rows, values, weights in terms:
@@ -268,15 +219,13 @@ def _sum(config: Config, terms: list[_Term]) -> _Array:
     return total
 
 
-def _add(total: _Array, values: _Array, rows: _Array, weights: _Array) -> None:
+def _add(total: Array, values: Array, rows: Array, weights: Array) -> None:
     (tokens,) = np.nonzero(rows >= 0)
     # The product is exact in float64, which stands in for a fused multiply-add.
     total[tokens] = total[tokens] + weights[tokens, None] * values[rows[tokens]].astype(np.float64)
 
 
-def combine_weights(
-    config: Config, values: Sequence[_Array], handle: Sequence[Any]
-) -> list[_Array]:
+def combine_weights(config: Config, values: Sequence[Array], handle: Sequence[Any]) -> list[Array]:
     """Each choice gets the number of its row, or 0 if it has none."""
     choices: _Choices = handle[0].choices
     total = np.zeros((len(choices.experts), config.top_k), np.float32)
@@ -290,7 +239,7 @@ def combine_weights(
 
 
 def get_dispatch_layout(
-    topk_idx: _Array, num_experts: int, num_ranks: int, ranks_per_node: int | None = None
+    topk_idx: Array, num_experts: int, num_ranks: int, ranks_per_node: int | None = None
 ) -> DispatchLayout:
     """For one rank's ids."""
     chosen = np.zeros((len(topk_idx), num_experts), bool)
@@ -306,21 +255,3 @@ def get_dispatch_layout(
         tokens_per_expert=chosen.sum(axis=0, dtype=np.int32),
         token_in_rank=in_rank,
     )
-
-
-def swiglu(got: Dispatched, gate_up: _Array, down: _Array) -> _Array:
-    """`cupy_ep.experts.swiglu`, rounding where it does."""
-    x = got.x.reshape(-1, got.x.shape[-1])
-    y = np.zeros(x.shape, down.dtype)
-    for expert, (first, count) in enumerate(zip(got.offsets, got.counts, strict=False)):
-        rows = slice(first, first + count)
-        values = x[rows]
-        if got.scales is not None:
-            scales = got.scales.reshape(len(x), got.scales.shape[-1])
-            values = dequantize(values, scales[rows]).astype(down.dtype)
-        both = values.astype(np.float32) @ gate_up[expert].astype(np.float32).T
-        gate, up = np.split(both, 2, axis=1)
-        with np.errstate(over="ignore"):
-            gated = (gate / (1 + np.exp(-gate)) * up).astype(down.dtype)
-        y[rows] = gated.astype(np.float32) @ down[expert].astype(np.float32).T
-    return y.reshape(got.x.shape)

@@ -1,0 +1,76 @@
+"""Chooses each token's experts, on the GPU."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from .calls import executor
+from .calls.call import Allocator, Call
+from .plan.router import ROUTE, ROUTER_ARRAYS, Rule
+from .runtime.arrays import require_no_grad
+from .runtime.devices import current_gpu
+from .runtime.submission import Submission
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Router:
+    """`router(x)` gives each token's `(topk_idx, topk_weights)`.
+
+    A token's result depends on nothing but that token. Ties go to the lower id.
+
+    Attributes:
+        weight: [experts, hidden] bfloat16, float16 or float32. Logits are summed in float32.
+        top_k: Experts for each token.
+        scoring: The scores are the "softmax" or the "sigmoid" of the logits.
+        bias: [experts] float32, added to the scores for choosing only.
+        num_groups: Runs of experts. A group ranks by the sum of its two best biased scores.
+        top_groups: A token's experts come from so many of the best groups.
+        normalize: Whether the chosen scores are divided by their sum.
+        scale: A last factor on the weights.
+        logit_bias: [experts] float32, added to the logits.
+    """
+
+    weight: Any
+    top_k: int
+    _: KW_ONLY
+    scoring: str = "softmax"
+    bias: Any = None
+    num_groups: int = 1
+    top_groups: int = 1
+    normalize: bool = True
+    scale: float = 1.0
+    logit_bias: Any = None
+    _rule: Rule = field(init=False)
+
+    def __post_init__(self) -> None:
+        shape = tuple(getattr(self.weight, "shape", ()))
+        if len(shape) != 2 or not shape[1]:
+            found = list(shape) if shape else type(self.weight).__name__
+            raise ValueError(f"weight must be an array of shape [experts, hidden], got {found}")
+        options = {name: getattr(self, name) for name in Rule._fields}
+        object.__setattr__(self, "_rule", Rule.checked(shape[0], **options))
+
+    def __call__(
+        self,
+        x: Any,
+        *,
+        out: tuple[Any, Any] | None = None,
+        allocator: Allocator | None = None,
+        stream: Any = None,
+    ) -> tuple[Any, Any]:
+        """int32 ids and float32 weights, both [T, top_k], with the best expert first.
+
+        Args:
+            x: [T, hidden] bfloat16, float16 or float32.
+            out: A pair of arrays to write into.
+            allocator: From a shape and a dtype's name, makes the scratch, and by default `out`.
+            stream: By default the current stream of the framework that owns `x`.
+        """
+        if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError(f"out must be a pair of arrays, got {type(out).__name__}")
+        arrays = [x, *(getattr(self, name) for name in ROUTER_ARRAYS), None, *(out or (None, None))]
+        require_no_grad("a Router", ROUTE.arrays, arrays)
+        gpu = current_gpu()
+        with Submission(gpu, "cupy_ep.route", stream, x) as work:
+            call = Call(work, ROUTE, arrays, (gpu.hardware, self._rule), allocator)
+            *_, topk_idx, topk_weights = executor.run(work, call)
+        return topk_idx, topk_weights

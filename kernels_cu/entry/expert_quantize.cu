@@ -1,0 +1,28 @@
+// Casts the experts' rows to FP8, as a dispatch would. A block takes one row at a time.
+
+#include "core/team.cuh"
+#include "format/fp8.cuh"
+#include "stages/groups.cuh"
+
+struct Params {
+  Groups groups;
+  const char* x;  // [capacity, kHidden]
+  char* out;  // Rows of the same size, each with the e4m3 in its first half and then the scales.
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    expert_quantize(const __grid_constant__ Params p) {
+  ptx::await_previous_kernel();
+  for (int index = blockIdx.x;; index += gridDim.x) {
+    const RowTile tile = find_row_tile<1>(p.groups, index);
+    if (tile.num_rows == 0) return;
+    const i64 offset = i64(tile.first_row) * kHidden * kElementBytes;
+    for (int number = Block::warp(); number < Fp8Piece<1>::kPerRow; number += Block::kWarps) {
+      Fp8Piece<1> piece;
+      piece.start(p.x + offset, number);
+      piece.encode();
+      piece.store(p.out + offset, number);
+      piece.store_scales<1>(lane_id() == 0 ? p.out + offset + kHidden : nullptr, number);
+    }
+  }
+}

@@ -1,0 +1,40 @@
+// Each group's rows times the transposed weights of its expert, with the counts read on the GPU.
+// A block stays for the whole launch: its loaders run ahead of its multipliers, from tile to tile.
+
+#include "core/shared_memory.cuh"
+#include "stages/gemm_epilogue.cuh"
+#include "stages/gemm_load.cuh"
+
+struct Params {
+  TensorMap weight_tiles;  // Of the weights, a panel's step at a time.
+  Groups groups;
+  GemmInputs inputs;
+  GemmOutputs outputs;
+};
+
+// Two warpgroups of multipliers need more than their equal share of the registers.
+constexpr bool kMovesRegisters = kUsesWgmma && kThreads > 256;
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    grouped_gemm(const __grid_constant__ Params p) {
+  GemmShared& shared = shared_memory<GemmShared>();
+  if (threadIdx.x == 0) {
+    if constexpr (kUsesWgmma) ptx::prefetch_tensor_map(p.weight_tiles);
+    shared.init();
+    ptx::fence_shared_for_async();
+  }
+  Block::sync();
+  ptx::await_previous_kernel();
+  ptx::admit_next_kernel();
+
+  if (Loaders::has_this_warp()) {
+    if constexpr (kMovesRegisters) ptx::keep_registers<40>();
+    GemmLoader{p.groups, p.inputs, p.weight_tiles, {shared}}.run();
+  } else {
+    if constexpr (kMovesRegisters) ptx::take_registers<232>();
+    GemmMultiplier{{shared}, p.inputs.scales_are_packed != 0}.run(
+        [&](Sums& sums, const Tile& tile, int first_row) {
+          GemmEpilogue{p.outputs, p.groups.capacity, sums, tile}.run(first_row);
+        });
+  }
+}

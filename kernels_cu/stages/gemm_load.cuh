@@ -1,0 +1,146 @@
+// A grouped GEMM's loaders: they find the block's tiles, and keep the ring of stages full. Rows of
+// x are copied one by one, so they can be gathered from anywhere.
+#pragma once
+
+#include "arch/mma.cuh"
+#include "arch/tma.cuh"
+#include "stages/gemm_shape.cuh"
+
+struct GemmInputs {
+  const char* x;
+  const u32* x_scales;  // float32, or four UE8M0 bytes to a word.
+  const int* gather;    // For each row of the groups, its row of x. Null if that is the same.
+  int x_rows;
+  int x_stride;        // In bytes.
+  int x_scale_stride;  // In words.
+  int scales_are_packed;
+  const char* weights;         // [experts, kWeightRows, kInputBytes]
+  const float* weight_scales;  // [experts, kWeightScaleRows, kSteps]
+};
+
+constexpr int kWeightScaleRows = ceil_div(kWeightRows, kScaleChannels);
+
+struct GemmLoader {
+  const Groups& groups;
+  const GemmInputs& in;
+  const TensorMap& weight_tiles;
+  Cursor cursor;
+
+  __device__ void run() {
+#pragma unroll 1
+    for (u32 index = blockIdx.x;; index += gridDim.x) {
+      const Tile tile = Tile::number(groups, index);
+      if (tile.rows.num_rows == 0) return announce_end();
+      load(tile);
+    }
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = Loaders::kThreads / kStepVectors;
+  static constexpr int kPasses = kTileRows / kRowsAtOnce;
+
+  // A thread copies the same column of every kRowsAtOnce-th row, so its swizzle never changes.
+  __device__ static int first_row() { return u32(Loaders::thread()) / kStepVectors; }
+  __device__ static int column() { return u32(Loaders::thread()) % kStepVectors; }
+
+  // Without a branch on the row, so that a thread's lookups are in flight together.
+  __device__ u32 row_of_x(const RowTile& rows, int row) const {
+    const int own = rows.first_row + min(row, rows.num_rows - 1);
+    return min(u32(in.gather ? ptx::load_early(in.gather + own) : own), u32(in.x_rows - 1));
+  }
+
+  __device__ void load(const Tile& tile) {
+    u32 rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows[pass] = row_of_x(tile.rows, first_row() + pass * kRowsAtOnce);
+    const u32* scales = kIsFp8 ? scales_for(tile) : nullptr;
+    // Rows past the tile's end keep stale bytes, which only reach sums that are not stored.
+    const int rows_left = tile.rows.num_rows - first_row();
+
+    const Run steps = tile.steps();
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
+      const Source x = source_at(in.x, step);
+      Vector* to = cursor.stage().x.at(first_row(), column());
+      ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
+      if (Loaders::thread() == 0 && step == steps.begin) cursor.label().tile = tile;
+      load_weights(tile, step);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const char* from = x.first + u64(rows[pass]) * u32(in.x_stride);
+        if (pass * kRowsAtOnce < rows_left)
+          ptx::start_copy(to + pass * Loaders::kThreads, from, x.is_in_row);
+      }
+      if constexpr (kIsFp8) load_scales(tile, scales, step);
+      ptx::arrive_after_copies(cursor.is_full());
+    }
+  }
+
+  // This thread's vector of a matrix's first row. Past the end of a row it copies zeros.
+  struct Source {
+    const char* first;
+    bool is_in_row;
+  };
+
+  __device__ static Source source_at(const char* matrix, int step) {
+    const int byte = step * kStepBytes + column() * sizeof(Vector);
+    const bool is_in_row = kInputBytes % kStepBytes == 0 || byte < kInputBytes;
+    return {matrix + (is_in_row ? byte : 0), is_in_row};
+  }
+
+  // The first thread's arrival here also releases the label's tile.
+  __device__ void load_weights(const Tile& tile, int step) const {
+    auto& weights = cursor.stage().weights;
+    const int first_of_expert = tile.rows.expert * kWeightRows;
+    if constexpr (kUsesWgmma) {
+      if (Loaders::thread() != 0) return;
+      ptx::arrive_and_expect(cursor.is_full(), sizeof weights);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::start_tile_load(weights.at(panel * kPanelRows, 0), weight_tiles,
+                             first_of_expert + tile.first_weight_row(panel), step * kStepBytes,
+                             cursor.is_full(), tile.rows.is_whole_group);
+      }
+    } else {
+      if (Loaders::thread() == 0) ptx::arrive(cursor.is_full());
+      const Source source = source_at(in.weights, step);
+#pragma unroll 4
+      for (int row = first_row(); row < kTileWeights; row += kRowsAtOnce) {
+        const int from =
+            min(tile.first_weight_row(row / kPanelRows) + row % kPanelRows, kWeightRows - 1);
+        ptx::start_copy(weights.at(row, column()),
+                        source.first + i64(first_of_expert + from) * kInputBytes, source.is_in_row);
+      }
+    }
+  }
+
+  __device__ const u32* scales_for(const Tile& tile) const {
+    return in.x_scales + u64(row_of_x(tile.rows, Loaders::thread())) * u32(in.x_scale_stride);
+  }
+
+  // A thread copies the scale of one row of x, and the last few threads one of the weights' too.
+  __device__ void load_scales(const Tile& tile, const u32* x_scales, int step) const {
+    const int own = Loaders::thread();
+    if (own < tile.rows.num_rows)
+      ptx::start_word_copy(&cursor.label().x_scales[own],
+                           x_scales + (in.scales_are_packed ? step / 4 : step));
+    if (const u32 which = Loaders::kThreads - 1 - own; which < kWeightScales) {
+      const int row = min(int(u32(tile.first_weight_row(which / 2)) / kScaleChannels + which % 2),
+                          kWeightScaleRows - 1);
+      ptx::start_word_copy(
+          &cursor.label().weight_scales[which],
+          in.weight_scales + (tile.rows.expert * kWeightScaleRows + row) * kSteps + step);
+    }
+  }
+
+  __device__ void announce_end() {
+    ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
+    if (Loaders::thread() == 0) {
+      cursor.label().tile = {};
+      ptx::arrive(cursor.is_full());
+    }
+    ptx::await_copies();
+    ptx::arrive(cursor.is_full());
+  }
+};

@@ -1,0 +1,151 @@
+// A grouped GEMM's multipliers: each warp sums 16 rows of a tile, a stage at a time.
+#pragma once
+
+#include "arch/mma.cuh"
+#include "arch/wgmma.cuh"
+#include "stages/gemm_shape.cuh"
+
+// A fragment is 16 rows by 8 weight rows. Lane i has rows i / 4 and 8 + i / 4 of it, and in each
+// the two columns from i % 4 * 2 on.
+constexpr int kFragments = kTileWeights / 8;
+constexpr int kPanelFragments = kPanelRows / 8;
+using Sums = float[kFragments][4];
+
+constexpr Operand kOperand = kIsFp8        ? Operand::kE4m3
+                             : kIsBfloat16 ? Operand::kBfloat16
+                                           : Operand::kFloat16;
+
+// Bytes `first` and `first + 1` of e4m3 as two float16, each 256 times too small.
+__device__ inline u32 widened(u32 bytes, int first) {
+  const u32 pair = (bytes >> 8 * first & 0xff) << 8 | (bytes >> (8 * first + 8)) << 24;
+  const u32 magnitudes = (pair & 0x7f007f00) >> 1;
+  const u32 nans = (magnitudes + 0x00800080) & 0x40004000;
+  return (pair & 0x80008000) | magnitudes | nans;
+}
+
+// As ptx::multiply_tiles, for one warp on any GPU.
+template <int kCount>
+__device__ inline void multiply_by_mma(float (&sums)[kCount][4], Stage& stage, int first_row,
+                                       int first_weight) {
+  const int lane = lane_id();
+#pragma unroll 1
+  for (int column = 0; column < kStepVectors; column += 2) {
+    const Vector x = ptx::load_matrices(stage.x.at(first_row + lane % 16, column + lane / 16));
+#pragma unroll
+    for (int n = 0; n < kCount; n += 2) {
+      const int row = first_weight + (n + lane / 16) * 8 + lane % 8;
+      const Vector weights = ptx::load_matrices(stage.weights.at(row, column + lane / 8 % 2));
+#pragma unroll
+      for (int i = 0; i < 4; i += kIsFp8 ? 1 : 2) {
+        const u32* w = &weights.word[i];
+        if constexpr (kIsFp8) {
+          // This permutes the channels, but alike in both operands.
+          const u32 upper = x.word[i % 2 * 2], lower = x.word[i % 2 * 2 + 1];
+          const Vector wide{widened(upper, 0), widened(lower, 0), widened(upper, 2),
+                            widened(lower, 2)};
+          ptx::multiply_add<false>(sums[n + i / 2], wide, widened(*w, 0), widened(*w, 2));
+        } else {
+          ptx::multiply_add<kIsBfloat16>(sums[n + i / 2], x, w[0], w[1]);
+        }
+      }
+    }
+  }
+}
+
+struct GemmMultiplier {
+  Cursor cursor;
+  bool scales_are_packed;
+  int first_row = Multipliers::warp() * 16;  // In a tile.
+
+  // finish(sums, tile, first_row) takes this warp's rows.
+  template <class Finish>
+  __device__ void run(Finish finish) {
+#pragma unroll 1
+    while (true) {
+      ptx::await_phase(cursor.is_full(), cursor.lap);
+      const Tile tile = cursor.label().tile;
+      const int rows = from_lane(tile.rows.num_rows, 0);
+      if (rows == 0) return;
+      if (first_row_of_group() >= rows) {
+        for_each_step(tile, [&](int) { release(); });
+        continue;
+      }
+      Sums sums = {};
+      for_each_step(tile, [&](int step) { add_step(sums, step); });
+      if (first_row < rows) finish(sums, tile, first_row);
+    }
+  }
+
+ private:
+  // Of the warps that have to multiply together.
+  __device__ int first_row_of_group() const { return kUsesWgmma ? first_row / 64 * 64 : first_row; }
+
+  template <class Visit>
+  __device__ void for_each_step(const Tile& tile, Visit visit) {
+    const Run steps = tile.steps();
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
+      ptx::await_phase(cursor.is_full(), cursor.lap);
+      visit(step);
+    }
+  }
+
+  __device__ void release() const {
+    __syncwarp();
+    if (lane_id() == 0) ptx::arrive(cursor.is_empty());
+  }
+
+  template <bool kAdds, int kCount>
+  __device__ void multiply(float (&sums)[kCount][4], int first_weight) const {
+    Stage& stage = cursor.stage();
+    if constexpr (kUsesWgmma) {
+      ptx::multiply_tiles<kOperand>(sums, stage.x.at(first_row_of_group(), 0),
+                                    stage.weights.at(first_weight, 0), kAdds);
+    } else {
+#pragma unroll
+      for (int i = 0; !kAdds && i < 4 * kCount; ++i) sums[i / 4][i % 4] = 0;
+      multiply_by_mma(sums, stage, first_row, first_weight);
+    }
+  }
+
+  __device__ void add_step(Sums& sums, int step) const {
+    ptx::fence_shared_for_async();
+    if constexpr (kIsFp8) {
+      add_scaled_step(sums, step);
+    } else {
+      multiply<true>(sums, 0);
+      release();
+    }
+  }
+
+  __device__ float x_scale(int row, int step) const {
+    const u32 word = cursor.label().x_scales[first_row + row];
+    const float scale =
+        __uint_as_float(scales_are_packed ? (word >> step % 4 * 8 & 0xff) << 23 : word);
+    return kUsesWgmma ? scale : scale * (256.0f * 256.0f);
+  }
+
+  // Each step has scales of its own, so its products are made apart, as many as registers allow.
+  __device__ void add_scaled_step(Sums& sums, int step) const {
+    constexpr int kAtOnce = kUsesWgmma ? kPanelFragments : 4;
+    const float x_scales[2] = {x_scale(lane_id() / 4, step), x_scale(8 + lane_id() / 4, step)};
+    float weight_scales[kWeightScales];
+#pragma unroll
+    for (int i = 0; i < kWeightScales; ++i) weight_scales[i] = cursor.label().weight_scales[i];
+#pragma unroll
+    for (int first = 0; first < kFragments; first += kAtOnce) {
+      float products[kAtOnce][4];
+      multiply<false>(products, first * 8);
+      if (first + kAtOnce == kFragments) release();
+#pragma unroll
+      for (int n = first; n < first + kAtOnce; ++n) {
+        const int panel = n / kPanelFragments;
+        const int row = (kGated ? panel * kOutputs % kScaleChannels : 0) + n % kPanelFragments * 8;
+        const float weight_scale = weight_scales[2 * panel + row / kScaleChannels];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[n][i] = fmaf(products[n - first][i], x_scales[i / 2] * weight_scale, sums[n][i]);
+      }
+    }
+  }
+};

@@ -1,0 +1,120 @@
+// A grouped GEMM's tiles, and the ring of stages in shared memory that they pass through.
+//
+// A tile is kTileRows rows of one expert times kTileWeights rows of its weights. It takes a step
+// for every 128 bytes of those rows, and each step takes a stage.
+#pragma once
+
+#include "arch/mbarrier.cuh"
+#include "core/team.cuh"
+#include "format/elements.cuh"
+#include "stages/groups.cuh"
+
+constexpr int kInputs = given::kInputs;    // Channels of a row of x.
+constexpr int kOutputs = given::kOutputs;  // Channels of a row of the result.
+// The weights are a gate matrix above an up matrix, and the result is their activation.
+constexpr bool kGated = given::kGated;
+// x and the weights are e4m3, with a scale for each step of a row, and of 128 rows of the weights.
+constexpr bool kIsFp8 = given::kIsFp8;
+constexpr bool kUsesWgmma = given::kUsesWgmma;  // And the TMA. Else mma and cp.async.
+constexpr int kTileRows = given::kTileRows;
+constexpr int kTileWeights = given::kTileWeights;
+constexpr int kStages = given::kStages;
+constexpr int kSlices = given::kSlices;  // Split-K: so many tiles share the steps, a result each.
+
+using Loaders = Team<0, 128, 1>;
+using Multipliers = Team<Loaders::kEnd, kTileRows / 16 * kLanes, 2>;  // A warp has 16 rows.
+static_assert(Multipliers::kEnd == kThreads);
+
+constexpr int kStepVectors = 8;
+constexpr int kStepBytes = kStepVectors * sizeof(Vector);
+constexpr int kInputBytes = kInputs * (kIsFp8 ? 1 : kElementBytes);
+constexpr int kSteps = ceil_div(kInputBytes, kStepBytes);
+constexpr int kSliceSteps = ceil_div(kSteps, kSlices);
+static_assert(kInputBytes % sizeof(Vector) == 0 && (kSlices - 1) * kSliceSteps < kSteps);
+
+// A tile's weights are one or two panels of adjacent rows. With a gate, one is of each matrix.
+constexpr int kPanelRows = smaller(kTileWeights, kScaleChannels);
+constexpr int kPanels = kTileWeights / kPanelRows;
+constexpr int kWeightRows = kGated ? 2 * kOutputs : kOutputs;
+constexpr int kTileOutputs = kGated ? kPanelRows : kTileWeights;
+constexpr int kColumnTiles = ceil_div(kOutputs, kTileOutputs);
+static_assert(!kGated || kPanels == 2);
+
+struct Tile {
+  RowTile rows;  // It has none after the last tile.
+  int first_output;
+  int slice;
+
+  // Tiles with the same rows follow one another, so those that run together share L2 cache lines.
+  // The whole warp calls this.
+  __device__ static Tile number(const Groups& groups, u32 index) {
+    const u32 column = index / kSlices;
+    return {find_row_tile<kTileRows>(groups, column / kColumnTiles),
+            int(column % kColumnTiles * kTileOutputs), int(index % kSlices)};
+  }
+
+  __device__ Run steps() const {
+    return kSlices == 1 ? Run{0, kSteps} : Run{0, kSteps}.part(slice, kSliceSteps);
+  }
+
+  // Among its expert's. A panel may run past the end of its matrix: those sums are never used.
+  __device__ int first_weight_row(int panel) const {
+    return first_output + panel * (kGated ? kOutputs : kPanelRows);
+  }
+};
+
+template <int kRows>
+struct SwizzledTile {
+  Vector vectors[kRows][kStepVectors];
+
+  // As the TMA's 128-byte swizzle has it: a column of eight rows touches every bank once.
+  __device__ Vector* at(int row, int column) { return &vectors[row][column ^ row % 8]; }
+};
+
+struct Stage {
+  SwizzledTile<kTileRows> x;
+  SwizzledTile<kTileWeights> weights;
+};
+
+// The up matrix need not start on a scale's first row, so a panel can have two scales.
+constexpr int kWeightScales = 2 * kPanels;
+
+// The small parts of a stage, which would spoil the tiles' alignment.
+struct alignas(16) StageLabel {
+  u32 x_scales[kTileRows];
+  float weight_scales[kWeightScales];
+  Tile tile;  // Only in a tile's first stage.
+};
+
+struct GemmShared {
+  Stage stages[kStages];
+  StageLabel labels[kStages];
+  u64 is_full[kStages];
+  u64 is_empty[kStages];
+
+  // One thread calls this.
+  __device__ void init() {
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::init_mbarrier(&is_full[stage], Loaders::kThreads + 1);
+      ptx::init_mbarrier(&is_empty[stage], Multipliers::kWarps);
+    }
+  }
+};
+
+// A thread's place in the ring.
+struct Cursor {
+  GemmShared& shared;
+  u32 index = 0;
+  u32 lap = 0;
+
+  __device__ Stage& stage() const { return shared.stages[index]; }
+  __device__ StageLabel& label() const { return shared.labels[index]; }
+  __device__ u64* is_full() const { return &shared.is_full[index]; }
+  __device__ u64* is_empty() const { return &shared.is_empty[index]; }
+
+  __device__ void advance() {
+    if (++index < kStages) return;
+    index = 0;
+    lap ^= 1;
+  }
+};
