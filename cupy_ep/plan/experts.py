@@ -54,7 +54,7 @@ class FeedForward(NamedTuple):
 
         def stack(name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> Address:
             address = operands.input(name, (count, *shape), dtypes)
-            return address and address + first_used * (operands.given[name].nbytes // count)
+            return address and address + first_used * (operands.given[name].nbytes // max(count, 1))
 
         def matrices(name: str, rows: int, columns: int) -> Matrices:
             weights = stack(name, (rows, columns), dtypes)
@@ -158,7 +158,8 @@ def plan_swiglu(
     )
     # `y` is not written again until the first GEMM has read it.
     casts, rows = experts.taking(hardware, groups, rows, y)
-    return Plan(operands, [casts + experts.launches(hardware, groups, rows, scratch, y)])
+    launches = casts + experts.launches(hardware, groups, rows, scratch, y)
+    return Plan(operands, [launches] if groups.capacity and num_experts else [])
 
 
 SWIGLU = Operation(

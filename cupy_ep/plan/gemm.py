@@ -11,6 +11,7 @@ from .structs import Address, Argument, TensorMap
 STEP_BYTES = 128
 PANEL_ROWS = 128
 _LOADER_THREADS = 128
+_BOX_ROWS = 64
 _MOST_STAGES = 12
 # The shared memory that a block may have, by architecture. All others have the least.
 _SHARED_BYTES, _LEAST_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}, 99 << 10
@@ -38,6 +39,7 @@ class Gemm(NamedTuple):
     is_gated: bool = False
     has_bias: bool = False
     clamps: bool = False
+    gathers: bool = False
     slices: int = 0  # If not 0, the result is so many partial sums, in float32.
     tile_rows: int = 128
     tile_weights: int = 256
@@ -103,6 +105,8 @@ def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
         "kKeepsFloats": gemm.slices > 0,
         "kSlices": max(gemm.slices, 1),
         "kUsesWgmma": has_wgmma,
+        "kTmaLoadsX": has_wgmma and not gemm.gathers,
+        "kBoxRows": _BOX_ROWS,
         "kTileRows": rows,
         "kTileWeights": gemm.tile_weights,
         "kStages": stages,
@@ -121,20 +125,22 @@ def launch_gemm(
     out_scales: Address = 0,
     limit: float = 0.0,
 ) -> Launch:
+    gemm = gemm._replace(gathers=bool(rows.gather))
     kernel = gemm_kernel(gemm, hardware.shared_bytes, hardware.has_wgmma)
     row_tiles = ceil_div(groups.capacity, kernel.constants["kTileRows"]) + groups.num_experts - 1
     most_tiles = row_tiles * ceil_div(gemm.weight_rows, gemm.tile_weights) * max(gemm.slices, 1)
-    tiles = TensorMap(
-        matrices.weights,
-        groups.num_experts * gemm.weight_rows,
-        gemm.row_bytes,
-        min(gemm.tile_weights, PANEL_ROWS),
-        STEP_BYTES,
-    )
+    maps: dict[str, TensorMap | tuple[()]] = {"weights": (), "x": ()}
+    if hardware.has_wgmma:
+        shape = groups.num_experts * gemm.weight_rows, gemm.row_bytes, gemm.row_bytes
+        panel_rows = min(gemm.tile_weights, PANEL_ROWS)
+        maps["weights"] = TensorMap(matrices.weights, *shape, panel_rows, STEP_BYTES)
+    if kernel.constants["kTmaLoadsX"] and isinstance(rows.x, Argument):
+        shape = rows.x_rows, gemm.row_bytes, rows.x_stride
+        maps["x"] = TensorMap(rows.x, *shape, _BOX_ROWS, STEP_BYTES)
     inputs = rows._asdict() | {"weights": matrices.weights, "weight_scales": matrices.scales}
     return kernel.launch(
         max(1, min(hardware.sms, most_tiles)),
-        weight_tiles=tiles if hardware.has_wgmma else (),
+        maps=maps,
         groups=groups._asdict(),
         inputs=inputs,
         outputs={"bias": matrices.bias, "rows": out, "scales": out_scales, "limit": limit},

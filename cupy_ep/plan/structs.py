@@ -44,6 +44,7 @@ class TensorMap:
     matrix: Argument
     rows: int
     row_bytes: int
+    stride: int  # In bytes.
     box_rows: int
     box_bytes: int
 

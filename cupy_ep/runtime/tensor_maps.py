@@ -14,7 +14,7 @@ def encode_tensor_map(shape: TensorMap, address: int) -> bytes:
         2,
         address,
         [*map(driver.cuuint64_t, (shape.row_bytes, shape.rows))],
-        [driver.cuuint64_t(shape.row_bytes)],
+        [driver.cuuint64_t(shape.stride)],
         [*map(driver.cuuint32_t, (shape.box_bytes, shape.box_rows))],
         [driver.cuuint32_t(1)] * 2,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -27,9 +27,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     expert_dequantize(const __grid_constant__ Params p) {
   ptx::await_previous_kernel();
   for (int index = blockIdx.x;; index += gridDim.x) {
-    const RowTile tile = find_row_tile<1>(p.groups, index);
-    if (tile.num_rows == 0) return;
-    const i64 row = tile.first_row;
+    const Group group = find_group<1>(p.groups, index);
+    if (group.rows.size() == 0) return;
+    const i64 row = group.rows.begin + group.tile;
 #pragma unroll 4
     for (int vector = threadIdx.x; vector < kVectors; vector += kThreads) {
       const u64 bytes = p.x[row * kVectors + vector];

@@ -14,9 +14,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     expert_quantize(const __grid_constant__ Params p) {
   ptx::await_previous_kernel();
   for (int index = blockIdx.x;; index += gridDim.x) {
-    const RowTile tile = find_row_tile<1>(p.groups, index);
-    if (tile.num_rows == 0) return;
-    const i64 offset = i64(tile.first_row) * kHidden * kElementBytes;
+    const Group group = find_group<1>(p.groups, index);
+    if (group.rows.size() == 0) return;
+    const i64 offset = i64(group.rows.begin + group.tile) * kHidden * kElementBytes;
     for (int number = Block::warp(); number < Fp8Piece<1>::kPerRow; number += Block::kWarps) {
       Fp8Piece<1> piece;
       piece.start(p.x + offset, number);

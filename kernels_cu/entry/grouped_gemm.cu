@@ -6,7 +6,7 @@
 #include "stages/gemm_load.cuh"
 
 struct Params {
-  TensorMap weight_tiles;  // Of the weights, a panel's step at a time.
+  GemmMaps maps;
   Groups groups;
   GemmInputs inputs;
   GemmOutputs outputs;
@@ -19,7 +19,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     grouped_gemm(const __grid_constant__ Params p) {
   GemmShared& shared = shared_memory<GemmShared>();
   if (threadIdx.x == 0) {
-    if constexpr (kUsesWgmma) ptx::prefetch_tensor_map(p.weight_tiles);
+    if constexpr (kUsesWgmma) ptx::prefetch_tensor_map(p.maps.weights);
+    if constexpr (kTmaLoadsX) ptx::prefetch_tensor_map(p.maps.x);
     shared.init();
     ptx::fence_shared_for_async();
   }
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   if (Loaders::has_this_warp()) {
     if constexpr (kMovesRegisters) ptx::keep_registers<40>();
-    GemmLoader{p.groups, p.inputs, p.weight_tiles, {shared}}.run();
+    GemmLoader{p.groups, p.inputs, p.maps, {shared}}.run();
   } else {
     if constexpr (kMovesRegisters) ptx::take_registers<232>();
     GemmMultiplier{{shared}, p.inputs.scales_are_packed != 0}.run(

@@ -58,7 +58,7 @@ struct GemmEpilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half + lane_id() / 4;
-      const Row own{half, tile.rows.first_row + row, row < tile.rows.num_rows};
+      const Row own{half, tile.rows.begin + row, row < tile.rows.size()};
       if constexpr (kKeepsFloats) {
         store_floats(own);
       } else if constexpr (kCastsToFp8) {
@@ -89,7 +89,7 @@ struct GemmEpilogue {
     for (int n = 0; n < kFragments; ++n) {
       if (!has_fragment(n % kOutputFragments)) continue;
       const int row = tile.first_weight_row(n / kPanelFragments) + n % kPanelFragments * 8;
-      const u32 pair = reinterpret_cast<const u32*>(out.bias + i64(tile.rows.expert) * kWeightRows +
+      const u32 pair = reinterpret_cast<const u32*>(out.bias + i64(tile.expert) * kWeightRows +
                                                     row)[quad_lane()];
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[n][i] += from_half(pair >> i % 2 * 16);

@@ -1,5 +1,4 @@
-// A grouped GEMM's loaders: they find the block's tiles, and keep the ring of stages full. Rows of
-// x are copied one by one, so they can be gathered from anywhere.
+// A grouped GEMM's loaders: they find the block's tiles, and keep the ring of stages full.
 #pragma once
 
 #include "arch/mma.cuh"
@@ -20,17 +19,24 @@ struct GemmInputs {
 
 constexpr int kWeightScaleRows = ceil_div(kWeightRows, kScaleChannels);
 
+// With wgmma. Their boxes are a step wide.
+struct GemmMaps {
+  TensorMap weights;  // A panel at a time.
+  TensorMap x;        // kBoxRows at a time, so that a tile of few rows loads little.
+};
+constexpr int kBoxRows = given::kBoxRows;
+
 struct GemmLoader {
   const Groups& groups;
   const GemmInputs& in;
-  const TensorMap& weight_tiles;
+  const GemmMaps& maps;
   Cursor cursor;
 
   __device__ void run() {
 #pragma unroll 1
     for (u32 index = blockIdx.x;; index += gridDim.x) {
       const Tile tile = Tile::number(groups, index);
-      if (tile.rows.num_rows == 0) return announce_end();
+      if (tile.rows.size() == 0) return announce_end();
       load(tile);
     }
   }
@@ -44,19 +50,19 @@ struct GemmLoader {
   __device__ static int column() { return u32(Loaders::thread()) % kStepVectors; }
 
   // Without a branch on the row, so that a thread's lookups are in flight together.
-  __device__ u32 row_of_x(const RowTile& rows, int row) const {
-    const int own = rows.first_row + min(row, rows.num_rows - 1);
+  __device__ u32 row_of_x(Run rows, int row) const {
+    const int own = rows.begin + min(row, rows.size() - 1);
     return min(u32(in.gather ? ptx::load_early(in.gather + own) : own), u32(in.x_rows - 1));
   }
 
   __device__ void load(const Tile& tile) {
     u32 rows[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
+    for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass)
       rows[pass] = row_of_x(tile.rows, first_row() + pass * kRowsAtOnce);
     const u32* scales = kIsFp8 ? scales_for(tile) : nullptr;
     // Rows past the tile's end keep stale bytes, which only reach sums that are not stored.
-    const int rows_left = tile.rows.num_rows - first_row();
+    const int rows_left = tile.rows.size() - first_row();
 
     const Run steps = tile.steps();
 #pragma unroll 1
@@ -64,10 +70,10 @@ struct GemmLoader {
       const Source x = source_at(in.x, step);
       Vector* to = cursor.stage().x.at(first_row(), column());
       ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
-      if (Loaders::thread() == 0 && step == steps.begin) cursor.label().tile = tile;
-      load_weights(tile, step);
+      if (Loaders::thread() == 0) open_stage(tile, step);
+      if constexpr (!kUsesWgmma) copy_weights(tile, step);
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
+      for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass) {
         const char* from = x.first + u64(rows[pass]) * u32(in.x_stride);
         if (pass * kRowsAtOnce < rows_left)
           ptx::start_copy(to + pass * Loaders::kThreads, from, x.is_in_row);
@@ -89,29 +95,40 @@ struct GemmLoader {
     return {matrix + (is_in_row ? byte : 0), is_in_row};
   }
 
-  // The first thread's arrival here also releases the label's tile.
-  __device__ void load_weights(const Tile& tile, int step) const {
-    auto& weights = cursor.stage().weights;
-    const int first_of_expert = tile.rows.expert * kWeightRows;
+  // One thread calls this. Its arrival also releases the label's tile.
+  __device__ void open_stage(const Tile& tile, int step) const {
+    if (step == tile.steps().begin) cursor.label().tile = tile;
     if constexpr (kUsesWgmma) {
-      if (Loaders::thread() != 0) return;
-      ptx::arrive_and_expect(cursor.is_full(), sizeof weights);
+      Stage& stage = cursor.stage();
+      const int boxes = kTmaLoadsX ? ceil_div(tile.rows.size(), kBoxRows) : 0;
+      ptx::arrive_and_expect(cursor.is_full(), (kTileWeights + boxes * kBoxRows) * kStepBytes);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::start_tile_load(weights.at(panel * kPanelRows, 0), weight_tiles,
-                             first_of_expert + tile.first_weight_row(panel), step * kStepBytes,
-                             cursor.is_full(), tile.rows.is_whole_group);
+        ptx::start_tile_load(stage.weights.at(panel * kPanelRows, 0), maps.weights,
+                             tile.expert * kWeightRows + tile.first_weight_row(panel),
+                             step * kStepBytes, cursor.is_full(), tile.is_only_reader);
+      }
+#pragma unroll
+      for (int box = 0; box < kTileRows / kBoxRows; ++box) {
+        if (box < boxes)
+          ptx::start_tile_load(stage.x.at(box * kBoxRows, 0), maps.x,
+                               tile.rows.begin + box * kBoxRows, step * kStepBytes,
+                               cursor.is_full(), false);
       }
     } else {
-      if (Loaders::thread() == 0) ptx::arrive(cursor.is_full());
-      const Source source = source_at(in.weights, step);
+      ptx::arrive(cursor.is_full());
+    }
+  }
+
+  __device__ void copy_weights(const Tile& tile, int step) const {
+    const Source source =
+        source_at(in.weights + i64(tile.expert) * kWeightRows * kInputBytes, step);
 #pragma unroll 4
-      for (int row = first_row(); row < kTileWeights; row += kRowsAtOnce) {
-        const int from =
-            min(tile.first_weight_row(row / kPanelRows) + row % kPanelRows, kWeightRows - 1);
-        ptx::start_copy(weights.at(row, column()),
-                        source.first + i64(first_of_expert + from) * kInputBytes, source.is_in_row);
-      }
+    for (int row = first_row(); row < kTileWeights; row += kRowsAtOnce) {
+      const int from =
+          min(tile.first_weight_row(row / kPanelRows) + row % kPanelRows, kWeightRows - 1);
+      ptx::start_copy(cursor.stage().weights.at(row, column()),
+                      source.first + i64(from) * kInputBytes, source.is_in_row);
     }
   }
 
@@ -122,7 +139,7 @@ struct GemmLoader {
   // A thread copies the scale of one row of x, and the last few threads one of the weights' too.
   __device__ void load_scales(const Tile& tile, const u32* x_scales, int step) const {
     const int own = Loaders::thread();
-    if (own < tile.rows.num_rows)
+    if (own < tile.rows.size())
       ptx::start_word_copy(&cursor.label().x_scales[own],
                            x_scales + (in.scales_are_packed ? step / 4 : step));
     if (const u32 which = Loaders::kThreads - 1 - own; which < kWeightScales) {
@@ -130,7 +147,7 @@ struct GemmLoader {
                           kWeightScaleRows - 1);
       ptx::start_word_copy(
           &cursor.label().weight_scales[which],
-          in.weight_scales + (tile.rows.expert * kWeightScaleRows + row) * kSteps + step);
+          in.weight_scales + (tile.expert * kWeightScaleRows + row) * kSteps + step);
     }
   }
 

@@ -64,7 +64,7 @@ struct GemmMultiplier {
     while (true) {
       ptx::await_phase(cursor.is_full(), cursor.lap);
       const Tile tile = cursor.label().tile;
-      const int rows = from_lane(tile.rows.num_rows, 0);
+      const int rows = from_lane(tile.rows.size(), 0);
       if (rows == 0) return;
       if (first_row_of_group() >= rows) {
         for_each_step(tile, [&](int) { release(); });
@@ -109,7 +109,7 @@ struct GemmMultiplier {
   }
 
   __device__ void add_step(Sums& sums, int step) const {
-    ptx::fence_shared_for_async();
+    if constexpr (!kTmaLoadsX) ptx::fence_shared_for_async();
     if constexpr (kIsFp8) {
       add_scaled_step(sums, step);
     } else {

@@ -16,6 +16,8 @@ constexpr bool kGated = given::kGated;
 // x and the weights are e4m3, with a scale for each step of a row, and of 128 rows of the weights.
 constexpr bool kIsFp8 = given::kIsFp8;
 constexpr bool kUsesWgmma = given::kUsesWgmma;  // And the TMA. Else mma and cp.async.
+// The TMA brings x too, unless its rows have to be gathered.
+constexpr bool kTmaLoadsX = given::kTmaLoadsX;
 constexpr int kTileRows = given::kTileRows;
 constexpr int kTileWeights = given::kTileWeights;
 constexpr int kStages = given::kStages;
@@ -40,17 +42,27 @@ constexpr int kTileOutputs = kGated ? kPanelRows : kTileWeights;
 constexpr int kColumnTiles = ceil_div(kOutputs, kTileOutputs);
 static_assert(!kGated || kPanels == 2);
 
+// Tiles that run together should share what they read in the L2 cache. So an expert's go down a
+// band of so many rows of tiles before they move to the next weights.
+constexpr int kBandTiles = 16;
+
 struct Tile {
-  RowTile rows;  // It has none after the last tile.
+  Run rows;  // It has none after the last tile.
+  int expert;
   int first_output;
   int slice;
+  bool is_only_reader;  // Of its weights.
 
-  // Tiles with the same rows follow one another, so those that run together share L2 cache lines.
   // The whole warp calls this.
   __device__ static Tile number(const Groups& groups, u32 index) {
-    const u32 column = index / kSlices;
-    return {find_row_tile<kTileRows>(groups, column / kColumnTiles),
-            int(column % kColumnTiles * kTileOutputs), int(index % kSlices)};
+    const u32 whole = index / kSlices;
+    const Group group = find_group<kTileRows>(groups, whole / kColumnTiles);
+    const int row_tiles = ceil_div(group.rows.size(), kTileRows);
+    if (row_tiles == 0) return {};
+    const Run band = Run{0, row_tiles}.part(group.tile / kBandTiles, kBandTiles);
+    const u32 in_band = (group.tile - band.begin) * kColumnTiles + whole % kColumnTiles;
+    return {group.rows.part(band.begin + in_band % band.size(), kTileRows), group.expert,
+            int(in_band / band.size() * kTileOutputs), int(index % kSlices), row_tiles == 1};
   }
 
   __device__ Run steps() const {

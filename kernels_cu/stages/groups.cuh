@@ -10,22 +10,20 @@ struct Groups {
   int capacity;
 };
 
-// Rows [first_row, first_row + num_rows) belong to `expert`.
-struct RowTile {
+// One expert's rows, and one of the tiles that they are cut into.
+struct Group {
   int expert;
-  int first_row;
-  int num_rows;
-  bool is_whole_group;
+  Run rows;
+  int tile;
 };
 
-// Tile number `index`, counting through the experts; it has no rows if there is no such tile.
+// Of tile number `index`, counting through the experts. It has no rows if there is no such tile.
 // The whole warp calls this.
-template <int kRows>
-__device__ RowTile find_row_tile(const Groups& groups, int index) {
-  if (!groups.counts) {
-    const int first = min(i64(index) * kRows, i64(groups.capacity));
-    return {0, first, min(groups.capacity - first, kRows), groups.capacity <= kRows};
-  }
+template <int kTileRows>
+__device__ Group find_group(const Groups& groups, int index) {
+  if (!groups.counts)
+    return index < ceil_div(groups.capacity, kTileRows) ? Group{0, {0, groups.capacity}, index}
+                                                        : Group{};
   RunningSum tiles;
   for (int base = 0; base < groups.num_experts; base += kLanes) {
     const int expert = base + lane_id();
@@ -35,11 +33,12 @@ __device__ RowTile find_row_tile(const Groups& groups, int index) {
       begin = clamp(groups.offsets[expert], 0, groups.capacity);
       count = clamp(groups.counts[expert], 0, groups.capacity - begin);
     }
-    const int own = index - tiles.add(ceil_div(count, kRows));
-    if (const u32 owner = lanes_where(in_range(own, ceil_div(count, kRows)))) {
+    const int own = index - tiles.add(ceil_div(count, kTileRows));
+    if (const u32 owner = lanes_where(in_range(own, ceil_div(count, kTileRows)))) {
       const int lane = first_lane(owner);
-      return {base + lane, from_lane(begin + own * kRows, lane),
-              from_lane(min(count - own * kRows, kRows), lane), from_lane(count, lane) <= kRows};
+      return {base + lane,
+              {from_lane(begin, lane), from_lane(begin + count, lane)},
+              from_lane(own, lane)};
     }
   }
   return {};

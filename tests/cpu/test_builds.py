@@ -56,6 +56,7 @@ def layer_kernels(case, architecture):
         plans = [plan_route({"x": x, "weight": one}, hardware, rule) for one in matrices]
         return [launch.kernel for plan in plans for launch in plan.launches]
     gemms = (
+        Gemm("bfloat16", hidden, case.intermediate, case.is_fp8, is_gated=True, gathers=True),
         Gemm("bfloat16", hidden, case.intermediate, case.is_fp8, is_gated=True),
         Gemm("bfloat16", case.intermediate, hidden, case.is_fp8),
     )

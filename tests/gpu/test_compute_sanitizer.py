@@ -9,13 +9,33 @@ import numpy as np
 import pytest
 
 import cupy_ep as ep
+from cupy_ep.plan.gemm import Hardware
 from cupy_ep.plan.kernels import kernel_files
 from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
+from tests import compare, samples
 from tests.host.support import ClusterRanks, RoundTrip, handles, small_config
 from tests.samples import with_window
 
 pytestmark = pytest.mark.gpu
+
+
+def run_layers(config):
+    """Both kinds of router, and both paths of the GEMM."""
+    rng, gpu = np.random.default_rng(0), current_gpu()
+    weight = samples.on_grid(rng, (config.num_experts, config.hidden), 2**-5, "bfloat16")
+    x = [samples.on_grid(rng, (count, config.hidden), 2**-2, "bfloat16") for count in (20, 3)]
+    experts, shared = (
+        samples.experts(rng, config, n, 48, is_fp8=True, has_bias=True) for n in (7, 1)
+    )
+    for hardware, dtype in ((gpu.hardware, "bfloat16"), (Hardware.of(89, gpu.sms), "float32")):
+        gpu.hardware, parts = hardware, (ep.Router(weight.astype(dtype), 3), experts, shared)
+        with ep.LocalCluster(config, 2) as cluster:
+            for out, tokens in zip(
+                ep.MoE(cluster, *parts)([*map(cupy.asarray, x)]), x, strict=True
+            ):
+                compare.rows_are_near(out.get(), ep.reference.moe(tokens, *parts), is_fp8=True)
+            cluster.check()
 
 
 def run_every_kernel():
@@ -49,6 +69,8 @@ def run_every_kernel():
         buffer.combine(trip.y[0], got.handle, out=trip.out[0])
         trip.verify()
         ranks.check()
+
+    run_layers(small_config(**shape, max_tokens=20))
 
     # These two touch no memory. Only a concurrent cluster's graph has one, and NVSHMEM the other.
     launched = {kernel.name for kernel in current_gpu()._functions} | {"junction", "quiet"}

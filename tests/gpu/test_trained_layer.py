@@ -1,4 +1,4 @@
-"""The README's layer with a trained model's weights and tokens, on four NVSHMEM processes."""
+"""A trained model's layer on its own hidden states, on four NVSHMEM processes."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cupy_ep as ep
+from cupy_ep.cli import main
 from tests.host.places import Recording, occupy_torch
 
 pytestmark = pytest.mark.gpu
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.gpu
 FOLDER = "CUPY_EP_TEST_LAYER"
 RANKS, BATCHES = 4, 2
 PLACES = ("cupy_ep", "torch", "side stream")
+WHOLE = "MoE"  # In place of a payload: one call, with its own router.
 
 
 def load(torch, folder):
@@ -51,12 +53,16 @@ def worst_errors(group, folder):
     with ep.Buffer(group, ep.Config(len(down), ids.shape[1], x.shape[1], len(x))) as buffer:
         own = slice(buffer.local_experts.start, buffer.local_experts.stop)
 
+        moe = ep.MoE.load(buffer, ep.Checkpoint(folder), 0)
+
         def layer(quantize):
+            if quantize == WHOLE:
+                return moe(x)
             got = buffer.dispatch(*inputs, quantize=quantize)
             y = ep.experts.swiglu(got, gate_up[own], down[own])
             return buffer.combine(y, got.handle)
 
-        for place, quantize in [(place, q) for place in PLACES for q in (None, "fp8")]:
+        for place, quantize in [(place, q) for place in PLACES for q in (None, "fp8", WHOLE)]:
             stream, replay, worst = torch.cuda.current_stream(), None, []
             if place == "side stream":
                 stream = torch.cuda.Stream()
@@ -88,8 +94,15 @@ def test_it_equals_a_dense_float32_layer_in_any_graph_and_on_a_side_stream():
         pytest.skip(f"needs ${FOLDER}: see docs/testing.md")
     by_rank = ep.spawn(worst_errors, RANKS, Path(os.environ[FOLDER]))
     # Four roundings to bfloat16 of 2**-9 at most each; and one to FP8 of 2**-4, in both factors.
-    for quantize, bound in ((None, 2**-7), ("fp8", 2**-3)):
+    for quantize, bound in ((None, 2**-7), (WHOLE, 2**-7), ("fp8", 2**-3)):
         for errors in by_rank:
             (error,) = {errors[place, quantize] for place in PLACES}
             print(f"quantize={quantize}: {error:.5f}")
             assert error < bound
+
+
+def test_the_demo_runs_it(capsys):
+    if FOLDER not in os.environ:
+        pytest.skip(f"needs ${FOLDER}: see docs/testing.md")
+    assert main(["demo", "--model", os.environ[FOLDER], "-n", "2"]) == 0
+    assert "Every replay matches" in capsys.readouterr().out

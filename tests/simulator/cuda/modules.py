@@ -154,7 +154,7 @@ def _encode_tensor_map(dtype, rank, address, extents, strides, box, *rest):
     """See start_tile_load in arch.h."""
     if address % 16 or strides[0] % 16 or not address or not all(extents):
         return (SimpleNamespace(name="CUDA_ERROR_INVALID_VALUE"),)
-    words = (ctypes.c_uint64 * 16)(address, *extents, box[1])
+    words = (ctypes.c_uint64 * 16)(address, *extents, box[1], *strides)
     return _OK, SimpleNamespace(getPtr=lambda: words)
 
 

@@ -137,14 +137,14 @@ inline void await_copies() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void fence_shared_for_async() {}
 
-// The simulated driver's map is the matrix's address, its row's bytes, its rows and a box's rows.
+// The simulated driver's map is the address, a row's bytes, the rows, a box's rows and the stride.
 inline void start_tile_load(Vector* to, const TensorMap& map, int row, int byte, u64* barrier,
                             bool) {
   const u64 address = map.opaque[0], row_bytes = map.opaque[1];
   const u64 rows = map.opaque[2], box_rows = map.opaque[3];
   for (u64 i = 0; i < 8 * box_rows; ++i) {
     const u64 r = i / 8, first = byte + i % 8 * 16;
-    const auto* from = reinterpret_cast<const Vector*>(address + (row + r) * row_bytes + first);
+    const auto* from = reinterpret_cast<const Vector*>(address + (row + r) * map.opaque[4] + first);
     to[8 * r + (i % 8 ^ r % 8)] = row + r < rows && first < row_bytes ? *from : Vector{};
   }
   count_at(barrier, 0, -128 * int(box_rows));

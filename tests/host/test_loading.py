@@ -1,0 +1,67 @@
+"""Layers from checkpoints."""
+
+import numpy as np
+import pytest
+
+import cupy_ep as ep
+from cupy_ep import reference
+from cupy_ep.runtime.libraries import cupy
+from tests import checkpoints, compare, samples
+from tests.checkpoints import HIDDEN, LAYER, deepseek_fp8, shard_for_each_expert, write
+
+from .support import to_gpu
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", checkpoints.MODELS)
+def test_each_family_equals_transformers_own_block(tmp_path, model_type):
+    block = checkpoints.saved_by_transformers(tmp_path, model_type)
+    checkpoint, rng = ep.Checkpoint(tmp_path), np.random.default_rng(0)
+    for tokens in ([70], [5, 70, 1], [9] * 8):
+        with ep.LocalCluster(checkpoint.config(max_tokens=70), len(tokens)) as cluster:
+            moe = ep.MoE.load(cluster, checkpoint, LAYER)
+            x = [cupy.empty((count, HIDDEN), "bfloat16") for count in tokens]
+            with ep.capture() as graph:
+                replayed = moe(x)
+            for _ in range(2):
+                for array in x:
+                    array.set(rng.standard_normal(array.shape).astype("bfloat16"))
+                graph.launch()
+                for array, *results in zip(x, replayed, moe(x), strict=True):
+                    for out in results:
+                        compare.rows_are_near(out.get(), block(array.get()))
+            cluster.check()
+
+
+def loading_rank(group, folder):
+    checkpoint, problems = ep.Checkpoint(folder), []
+    x = samples.on_grid(np.random.default_rng(group.rank), (5, 144), 2**-2, "bfloat16")
+    with ep.Buffer(group, checkpoint.config(max_tokens=8)) as buffer:
+        moe = ep.MoE.load(buffer, checkpoint, LAYER)
+        assert len(moe.experts.down) == len(buffer.local_experts)
+        compare.rows_are_near(moe(to_gpu(x)).get(), reference.moe(x, *checkpoint.read(LAYER)), True)
+        buffer.check()
+
+        group.all_gather(b"")
+        if group.rank == 1:
+            shard = folder / "expert-7.safetensors"
+            shard.write_bytes(shard.read_bytes()[:-9])
+        for layer in (LAYER, group.rank):
+            with pytest.raises(ep.Error) as caught:
+                ep.MoE.load(buffer, checkpoint, layer)
+            problems.append(str(caught.value))
+    return problems
+
+
+def test_ranks_load_their_own_experts_and_all_hear_of_a_bad_file(tmp_path, spawn):
+    folder = write(tmp_path, *deepseek_fp8()[:2], shard_for_each_expert)
+    for truncated, different in spawn(loading_rank, 2, folder):
+        assert "expert-7.safetensors is truncated" in truncated
+        assert "loading layer 0" in different
+        assert "loading layer 1" in different
+
+
+def test_a_buffer_of_another_shape_is_refused(tmp_path, alone):
+    checkpoint = ep.Checkpoint(write(tmp_path, *deepseek_fp8()[:2]))
+    with pytest.raises(ValueError, match="hidden must be the checkpoint's, 144, got 256"):
+        ep.MoE.load(alone, checkpoint, LAYER)
