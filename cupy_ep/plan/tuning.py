@@ -42,7 +42,7 @@ class Tuning(NamedTuple):
     ring_bytes: int = 40 << 20
     # A long call's jobs are so small that a ring holds this many for each block.
     jobs_in_ring: int = 2
-    send_sum: SumTuning = SumTuning(4, 2)
+    send_sum: SumTuning = SumTuning(4, 3)
     home_sum: SumTuning = SumTuning(2, 8)
 
     @classmethod

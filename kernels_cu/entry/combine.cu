@@ -134,6 +134,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   });
   as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
     if (!sends_now(p, shared.counts)) return;
+    // Registers hold only a piece of a few rows, so all the rest is asked for at once.
+    if constexpr (given::kSumsRows) {
+      send.for_first_rows(own.replies, [&](int number) {
+        if (const char* row = p.outputs.row(number)) ptx::prefetch_bulk(row, kRowBytes, true);
+      });
+    }
     Rows rows(own.rows);
     send.run<Rows::kUsesTma>(
         own.replies, shared.counts, idle_link(p, p.self.rank),

@@ -48,21 +48,14 @@ struct Consumer {
     });
   }
 
-  // For the team's first batch, while the headers may still be on their way, so that the two waits
-  // overlap. This is only a few looks, and `open` decides what to make of them.
+  // Before the headers are awaited, for the team's first batch: what has come already then costs
+  // one round trip in all. This is no wait, and `open` decides what to make of it.
   template <class Batch>
   __device__ void look_ahead(const Batch& batch) {
     if constexpr (!kHasNetwork && Batch::kCells <= Team::kThreads) {
       batch.for_each_cell([&](Cell&, int token, int link) {
-        const End end = ends[link];
-        if (token >= kWindow || call.shared.is_lost[end.peer]) return;
-        const Awaited flag = flag_of(end, token, token);
-#pragma unroll 1
-        for (int looks = 0; looks < ptx::kQuickLooks; ++looks) {
-          const u64 header = ptx::load_relaxed_system(&end.here->p2p.header[call.half()]);
-          early_flag = flag.look(end);
-          if (flag.is(early_flag) || rules_out_flag(header, token)) return;
-        }
+        if (token < kWindow)
+          early_flag = ptx::load_acquire_system(&ends[link].here->flags[call.half()][token]);
       });
     }
   }
@@ -117,17 +110,6 @@ struct Consumer {
   }
 
  private:
-  __device__ Awaited flag_of(const End& end, int token, int slot) const {
-    return {&end.here->flags[call.half()][slot], call.stamp(token << kTagBits), kTagMask};
-  }
-
-  // Whether a header says that the token does not exist, or may take another slot than its own.
-  __device__ bool rules_out_flag(u64 header, int token) const {
-    const int tokens = header & kManyTokens;
-    return u32(header >> 32) == u32(call.number) &&
-           (token >= tokens || tokens > smaller(kWindow, kManyTokens - 1));
-  }
-
   // Tags and rows come from a peer, so they are clamped to what a mailbox can hold.
   __device__ Cell await_token(const End& end, int token, int tokens) const {
     Wait wait{call, end};
@@ -135,7 +117,8 @@ struct Consumer {
     const int wave = token / kWaveTokens;
     const int slot = call.slot_of(token, tokens);
     if (!end.is_rdma()) {
-      const Awaited flag = flag_of(end, token, slot);
+      const Awaited flag{&end.here->flags[call.half()][slot], call.stamp(token << kTagBits),
+                         kTagMask};
       wait.seen = early_flag;
       if (!flag.is(early_flag) && !wait.until(flag)) return {nullptr, kMissed};
       return filled(mailbox + Slots::offset_of(slot), wait.seen);

@@ -74,6 +74,18 @@ struct SendReplies {
   // While the Call begins, so that the counts and the first arrivals take one round trip in all.
   __device__ void start(Shared& shared) const { recall(shared, jobs_.first); }
 
+  // After the Call has begun. Calls visit(row) for each row that the first job is likely to read,
+  // if that has one token's for several homes. It is the first warp's work, whose cells those are.
+  template <class Visit>
+  __device__ void for_first_rows(const Shared& shared, Visit visit) const {
+    const Job& job = jobs_.first;
+    if (job.tokens.size() != 1 || job.share.size() < 2 || Team::warp() != 0) return;
+    for_each_lane<kRanks * kTopK>(min(job.share.size(), kLanes) * kTopK, [&](u32 term) {
+      if (shared.cells[term / kTopK].tag > 0) visit(shared.terms[term / kTopK][term % kTopK].row);
+    });
+    __syncwarp();
+  }
+
   // fill(replies) writes them.
   template <bool kUsesTma, class Fill>
   __device__ void run(Shared& shared, const TokenCounts& counts, int idle_link, Fill fill) {

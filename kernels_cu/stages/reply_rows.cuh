@@ -72,13 +72,6 @@ struct SumRows {
   __device__ SumRows(Shared&) {}
 
   __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs, int) {
-    // Registers hold only a piece of a few rows, so all the rest is asked for at once.
-    if (replies.batch.links.size() > 1 && replies.batch.tokens.size() == 1) {
-      replies.batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
-        if (const char* row = outputs.row(replies.term_of(cell).row))
-          ptx::prefetch_bulk(row, kRowBytes, true);
-      });
-    }
     replies.batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {
       const Term term = replies.term_of(cell);
       Sum sum(piece);

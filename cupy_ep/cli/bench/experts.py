@@ -19,7 +19,7 @@ from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from ..timing import median_microseconds
 from .cases import Layer
-from .tools import l2_flusher, random_bfloat16, random_fp8, require
+from .tools import REPEATS, l2_flusher, random_bfloat16, random_fp8, require
 
 # Under this load the GPU's clock falls, so the bursts are short, and ours and PyTorch's take turns.
 _ROUNDS = 10
@@ -36,7 +36,7 @@ class Timing(NamedTuple):
     @staticmethod
     def heading() -> tuple[str, tuple[str, ...]]:
         legend = (
-            "Median microseconds on one rank, with the L2 cache emptied before each replay.\n"
+            "Median microseconds on one rank, with the L2 cache emptied first unless in a row.\n"
             "PyTorch: its two grouped GEMMs with no activation between them, or its plain router."
         )
         return legend, ("time", "PyTorch", "ratio")
@@ -53,7 +53,7 @@ class Timing(NamedTuple):
 
 def measure(case: Layer) -> list[Timing]:
     x = random_bfloat16((case.tokens, case.hidden), 0)
-    return [_measure_router(case, x)] if case.is_router else _measure_layer(case, x)
+    return _measure_router(case, x) if case.is_router else _measure_layer(case, x)
 
 
 def _time(step: str, ours: Callable[[], object], theirs: Callable[[], object] | None) -> Timing:
@@ -124,7 +124,7 @@ def _check_experts(got: Any, weights: experts.Experts, y: Any) -> None:
         require((error <= bound * np.linalg.norm(wanted, axis=1)).all(), f"expert {expert}'s rows")
 
 
-def _measure_router(case: Layer, x: Any) -> Timing:
+def _measure_router(case: Layer, x: Any) -> list[Timing]:
     weight = random_bfloat16((case.experts, case.hidden), 3, 3 / case.hidden**0.5)
     options: dict[str, Any] = {}
     bias = np.random.default_rng(0).uniform(0, 0.1, case.experts).astype("float32")
@@ -140,7 +140,13 @@ def _measure_router(case: Layer, x: Any) -> Timing:
     is_alike = (ids.get() == wanted[0]) & np.isclose(weights.get(), wanted[1], rtol=1e-3)
     # The order of a sum decides between two experts whose scores all but tie.
     require(is_alike.all(axis=1).mean() >= 0.99, "the router's choices")
-    return _time("router", graph.launch, _router_in_torch(router, x))
+    repeats = REPEATS["in a row"]
+    with capture() as row:
+        for _ in range(repeats):
+            router(x, out=(ids, weights))
+    (time,) = median_microseconds([row.launch], _ROUNDS)
+    alone = _time("alone", graph.launch, _router_in_torch(router, x))
+    return [alone, Timing("in a row", time / repeats)]
 
 
 def _torch() -> Any:
