@@ -13,37 +13,28 @@ def random(seed, *shape):
     return cp.asarray(values.astype("bfloat16"))
 
 
-def route(x, router):
-    """Top-k and softmax with no matrix product and no sort: CuPy can capture neither."""
-    logits = (x.astype("float32")[:, None, :] * router.astype("float32")).sum(axis=2)
-    ids, chosen = [], []
-    for _ in range(TOP_K):
-        ids.append(logits.argmax(axis=1)[:, None])
-        chosen.append(logits.max(axis=1)[:, None])
-        logits = cp.where(cp.arange(EXPERTS) == ids[-1], -cp.inf, logits)
-    scores = cp.exp(cp.concatenate(chosen, axis=1) - chosen[0])
-    return cp.concatenate(ids, axis=1), scores / scores.sum(axis=1, keepdims=True)
-
-
 def serve(group):
     with ep.Buffer(group, ep.Config(EXPERTS, TOP_K, HIDDEN, max_tokens=TOKENS)) as buffer:
-        router = random(0, EXPERTS, HIDDEN)
+        router = ep.Router(random(0, EXPERTS, HIDDEN), TOP_K)
         gate_up = cp.stack([random((1, e), 2 * INTERMEDIATE, HIDDEN) for e in buffer.local_experts])
         down = cp.stack([random((2, e), HIDDEN, INTERMEDIATE) for e in buffer.local_experts])
+        moe = ep.MoE(buffer, router, ep.Experts(gate_up, down))
 
-        def layer(x):
-            got = buffer.dispatch(x, *route(x, router), quantize="fp8")
-            return buffer.combine(ep.experts.swiglu(got, gate_up, down), got.handle)
+        def step_by_step(x):
+            """The same layer. Experts of your own would go in the middle."""
+            got = buffer.dispatch(x, *router(x))
+            y = ep.experts.swiglu(got, gate_up, down)
+            return buffer.combine(y, got.handle)
 
         x = cp.empty((TOKENS, HIDDEN), "bfloat16")
         with ep.capture() as graph:
-            out = layer(x)
+            out = moe(x)
 
         for step in range(3):
             x[...] = random((3, group.rank, step), TOKENS, HIDDEN)
             graph.launch()
             # Eager calls and replays mix freely, and give the same bits.
-            assert (out == layer(x)).all()
+            assert (out == step_by_step(x)).all()
         buffer.check()
         return f"rank {group.rank} served experts {list(buffer.local_experts)}"
 

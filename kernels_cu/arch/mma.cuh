@@ -5,11 +5,14 @@
 
 namespace ptx {
 
-// Copies one vector to shared memory in the background, or zeros if `from` is not `valid`.
-__device__ inline void start_copy(Vector* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-               "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+// If it `is_wanted`, copies one vector to shared memory in the background: zeros unless `from` is
+// `valid`. The condition is in here so that the compiler shares the addresses' work among copies.
+__device__ inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(valid ? 16 : 0), "r"(u32(is_wanted))
+      : "memory");
 }
 
 __device__ inline void start_word_copy(void* to, const void* from) {

@@ -74,9 +74,8 @@ struct GemmLoader {
       if constexpr (!kUsesWgmma) copy_weights(tile, step);
 #pragma unroll
       for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass) {
-        const char* from = x.first + u64(rows[pass]) * u32(in.x_stride);
-        if (pass * kRowsAtOnce < rows_left)
-          ptx::start_copy(to + pass * Loaders::kThreads, from, x.is_in_row);
+        ptx::start_copy(to + pass * Loaders::kThreads, x.first + u64(rows[pass]) * u32(in.x_stride),
+                        x.is_in_row, pass * kRowsAtOnce < rows_left);
       }
       if constexpr (kIsFp8) load_scales(tile, scales, step);
       ptx::arrive_after_copies(cursor.is_full());

@@ -7,14 +7,16 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cupy_ep as ep
 from cupy_ep import reference
-from tests import samples
+from tests import checkpoints, compare, samples
 from tests.host.support import small_config, to_gpu
 from tests.manual import ROOT, run_snippet, snippet
 
@@ -26,24 +28,19 @@ INPUTS = ("x", "topk_idx", "topk_weights")
 
 
 def readme():
-    rng, config = np.random.default_rng(0), ep.Config(256, 8, 7168, 128)
-    batches = [samples.batch(rng, config, [16]) for _ in range(3)]
-    gate_up, down = (
-        (samples.values(rng, shape, "float32") / shape[-1] ** 0.5).astype("bfloat16")
-        for shape in ((256, 16, 7168), (256, 7168, 8))
-    )
-    first, *later = ([*map(to_gpu, batch.of_rank(0)[:3])] for batch in batches)
-    given = dict(zip(INPUTS, first, strict=True), gate_up=to_gpu(gate_up), down=to_gpu(down))
-    out = run_snippet("README.md", **given, batches=later)["out"].get().astype("float32")
-
-    (got,) = batches[-1].reference_dispatch(config, quantize="fp8")
-    (wanted,) = reference.combine(config, [reference.swiglu(got, gate_up, down)], [got.handle])
-    wanted = wanted.astype("float32")
-    print(f"error {np.linalg.norm(out - wanted) / np.linalg.norm(wanted)}")
+    rng = np.random.default_rng(0)
+    batches = [samples.on_grid(rng, (16, 144), 2**-2, "bfloat16") for _ in range(3)]
+    first, *later = map(to_gpu, batches)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints.write(Path(folder), *checkpoints.deepseek_fp8()[:2])
+        out = run_snippet("README.md", folder=folder, x=first, batches=later)["out"].get()
+        wanted = reference.moe(batches[-1], *ep.Checkpoint(folder).read(checkpoints.LAYER))
+    compare.rows_are_near(out, wanted, is_fp8=True)
+    print("as the reference")
 
 
 def test_the_readmes_layer():
-    assert float(output_of(*program(readme, __name__)).rpartition("error ")[2]) < 2**-7
+    assert "as the reference" in output_of(*program(readme, __name__))
 
 
 def direct_mode(group):

@@ -128,8 +128,8 @@ inline void await_phase(u64* barrier, u32 parity) {
   while (__builtin_bit_cast(Mbarrier, sim::poll(barrier)).parity == parity) sim::sleep();
 }
 
-inline void start_copy(Vector* to, const void* from, bool valid) {
-  *to = valid ? *static_cast<const Vector*>(from) : Vector{};
+inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted = true) {
+  if (is_wanted) *to = valid ? *static_cast<const Vector*>(from) : Vector{};
 }
 
 inline void start_word_copy(void* to, const void* from) { __builtin_memcpy(to, from, 4); }
