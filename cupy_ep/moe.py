@@ -63,6 +63,8 @@ class MoE:
         bound = check_integer("max_scratch_bytes", max_scratch_bytes, 0, None)
 
         gpu = endpoints[0].gpu
+        if isinstance(buffer, Buffer):
+            experts = _only_local(experts, buffer)
         # Earlier calls may be using a scratch that this layer outgrows.
         gpu.synchronize("making a MoE")
         with gpu.current():
@@ -99,7 +101,7 @@ class MoE:
         step = (
             group._together(f"loading layer {layer}", None) if group else contextlib.nullcontext()
         )
-        with step:
+        with step, first.gpu.current():
             _check_type("checkpoint", checkpoint, Checkpoint)
             wanted = checkpoint.config(max_tokens=1)
             for name in ("num_experts", "top_k", "hidden"):
@@ -110,7 +112,11 @@ class MoE:
                     )
             own = None if others else first.geometry.local_experts(first.rank)
             parts = checkpoint.read(layer, own, dtype=config.dtype, progress=first.rank == 0)
-            return cls(buffer, *parts, max_scratch_bytes=max_scratch_bytes)
+            moe = cls(buffer, *parts, max_scratch_bytes=max_scratch_bytes)
+            # Calls sign with it, so that ranks which are a layer apart are told.
+            moe._weights[-1] = cupy.asarray(np.array([layer], np.int32))
+            first.gpu.synchronize("loading a layer")
+            return moe
 
     @property
     def router(self) -> Router:
@@ -169,11 +175,11 @@ def arrays_and_recipe(
     shared: Experts | None,
     max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
 ) -> tuple[list[Any], Recipe]:
-    """The arrays are in the order of LAYER_ARRAYS."""
+    """The arrays are in the order of LAYER_ARRAYS, with no number."""
     arrays = [getattr(router, name) for name in ROUTER_ARRAYS]
     arrays += [getattr(part, name, None) for part in (experts, shared) for name in EXPERT_ARRAYS]
     limits = experts.limit, shared.limit if shared else None
-    return arrays, Recipe(router._rule, *limits, max_scratch_bytes)
+    return [*arrays, None], Recipe(router._rule, *limits, max_scratch_bytes)
 
 
 def _endpoints_of(buffer: Any) -> list[Endpoint]:
@@ -186,6 +192,15 @@ def _endpoints_of(buffer: Any) -> list[Endpoint]:
 def _check_type(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
+
+
+def _only_local(experts: Experts, buffer: Buffer) -> Experts:
+    """So that no other rank's are copied to the GPU."""
+    arrays = {name: one for name in EXPERT_ARRAYS if (one := getattr(experts, name)) is not None}
+    every, own = (buffer.config.num_experts,), buffer.local_experts
+    if not all(isinstance(one, np.ndarray) and one.shape[:1] == every for one in arrays.values()):
+        return experts
+    return dataclasses.replace(experts, **{k: v[own.start : own.stop] for k, v in arrays.items()})
 
 
 def _on_gpu(part: _Part) -> _Part:

@@ -35,9 +35,10 @@ class Call:
     Attributes:
         arrays: By their place in the operation's. `prepare` fills in those that are new.
         start: The number by which the kernels know a call that is split in two, else 0.
+        writes_early: Whether it writes its result while other ranks may still read their inputs.
     """
 
-    start = 0
+    start, writes_early = 0, False
     _new_owners: Sequence[Any] = ()
 
     def __init__(
@@ -48,16 +49,16 @@ class Call:
         facts: tuple[Any, ...],
         allocator: Allocator | None,
         endpoint: Any = None,
-        share: Any = None,
+        also_held: Any = None,
         known: tuple[Any, ...] = (),
     ) -> None:
-        """`share` is that of a direct result which the call uses. For `known` see `work.read`."""
+        """`also_held` lives until the GPU is done with the call. For `known` see `work.read`."""
         if allocator is not None:
             check_allocator(allocator)
         self.arrays, self.endpoint = arrays, endpoint
         self._allocator, self._stream = allocator, work.stream.ptr
         buffers = (endpoint.identity,) if endpoint else ()
-        self._memory, self._also_held = endpoint and endpoint.memory, share
+        self._memory, self._also_held = endpoint and endpoint.memory, also_held
         given, self._owners = work.read(operation.arrays, arrays, known)
         self._bindings = bindings = bindings_for(work.gpu, buffers, operation, given, facts)
         self.program = bindings.program

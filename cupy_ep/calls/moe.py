@@ -15,6 +15,8 @@ from .endpoint import Endpoint
 
 
 class MoeCall(Call):
+    writes_early = True
+
     def __init__(
         self,
         work: Submission,
@@ -31,7 +33,9 @@ class MoeCall(Call):
         may_overlap = endpoint.geometry.num_ranks > 1 and not endpoint.awaits_host
         facts = endpoint.planner, endpoint.hardware, recipe, may_overlap, schedule
         arrays = [*inputs, *weights, endpoint.scratch, out]
-        super().__init__(work, MOE, arrays, facts, allocator, endpoint)
+        # These were allocated on whichever stream was current when the layer was made.
+        always_held = weights, endpoint.scratch
+        super().__init__(work, MOE, arrays, facts, allocator, endpoint, always_held)
 
     def finish(self, work: Submission) -> Any:
         return self.arrays[-1]

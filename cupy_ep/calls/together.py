@@ -1,6 +1,7 @@
 """All ranks' calls in a LocalCluster, which the executor takes as one."""
 
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from typing import Any
 
 from ..plan.builds import JUNCTION
@@ -24,6 +25,9 @@ class CallsTogether:
     def prepare(self, work: Submission) -> Footprint:
         for call in self._calls:
             call.prepare(work)
+        for one, other in combinations(self._calls, 2) if self._calls[0].writes_early else ():
+            if one.footprint.races_with(other.footprint):
+                raise ValueError("out must not overlap another rank's arrays")
         return self.footprint
 
     @property

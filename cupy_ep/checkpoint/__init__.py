@@ -1,8 +1,10 @@
 """Reads the MoE layers of a Hugging Face folder, on the host."""
 
+import contextlib
+import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,18 @@ from .weights import OUR_BLOCK, FeedForwardReader, rounded
 
 _QUIET_SECONDS = 1
 # What the kernels do. A config.json that asks for anything else is refused.
-_SUPPORTED = {
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "swiglu_alpha": (1.702,),
     "topk_method": ("noaux_tc",),
     "quant_method": ("fp8", "mxfp4", "compressed-tensors"),
     "format": ("float-quantized", "naive-quantized"),
+    "transform_config": ({}, None),
 }
+# Any other tensor of a MoE block that has not been read might change its result. Activations get
+# scales of their own here, so the stored ones do not.
+_MOE_MODULES = "mlp.", "block_sparse_moe.", "shared_mlp."
+_HARMLESS = "input_scale", "activation_scale"
 
 
 class Checkpoint:
@@ -59,14 +66,16 @@ class Checkpoint:
 
     def config(self, *, max_tokens: int, **changes: Any) -> Config:
         """For a buffer that suits the model, with any of Config's other arguments."""
-        is_float16 = self._json.get("dtype", self._json.get("torch_dtype")) == "float16"
+        is_float16 = self._setting("dtype", "torch_dtype", kind=str, default="") == "float16"
         fields = {
             "num_experts": self._setting("n_routed_experts", "num_experts", "num_local_experts"),
             "top_k": self._setting("num_experts_per_tok"),
             "hidden": self._setting("hidden_size"),
             "dtype": "float16" if is_float16 else "bfloat16",
         }
-        return Config(**fields | changes, max_tokens=max_tokens)
+        with self._blaming_the_config():
+            config = Config(**fields, max_tokens=1)
+        return dataclasses.replace(config, max_tokens=max_tokens, **changes)
 
     def read(
         self,
@@ -89,6 +98,8 @@ class Checkpoint:
         config, family = self.config(max_tokens=1), self._family
         check_choice("dtype", dtype := dtype_name(dtype or config.dtype), HALF_DTYPES)
         wanted = range(config.num_experts) if experts is None else experts
+        if not isinstance(wanted, Iterable):
+            raise TypeError(f"experts must be a sequence of ids, got {experts!r}")
         if not (
             wanted := [check_integer("experts", one, 0, config.num_experts - 1) for one in wanted]
         ):
@@ -102,9 +113,14 @@ class Checkpoint:
             names = max(family.experts, key=lambda names: _present(tensors, names))
             stacked = None if "{}" in names.down else config.num_experts
             intermediate = self._setting("moe_intermediate_size", "intermediate_size")
-            block = tuple(self._quantization.get("weight_block_size") or OUR_BLOCK)
             reader = FeedForwardReader(
-                tensors, names, stacked, config.hidden, intermediate, block, family.is_gpt_oss
+                tensors,
+                names,
+                stacked,
+                config.hidden,
+                intermediate,
+                self._block(),
+                family.is_gpt_oss,
             )
             options = {"unit": "expert", "leave": False, "delay": _QUIET_SECONDS}
             with tqdm(wanted, f"layer {layer}", disable=not progress, **options) as bar:
@@ -113,7 +129,27 @@ class Checkpoint:
                 width = count if family.shared_if.endswith("_size") else count * intermediate
                 reader = reader._replace(names=family.shared, stacked=None, intermediate=width)
                 shared = Experts(**reader.read([0], 1, dtype))
+            _require_all_used(tensors, set(range(config.num_experts)) - set(wanted))
         return router, routed, shared
+
+    @contextlib.contextmanager
+    def _blaming_the_config(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise Error(f"{self.folder / 'config.json'} does not suit cupy_ep: {error}") from None
+
+    def _block(self) -> tuple[int, ...]:
+        """The rows and columns that share an FP8 scale, where those come in blocks."""
+        groups = self._quantization.get("config_groups") or {}  # Of compressed-tensors.
+        stated = [(group.get("weights") or {}).get("block_structure") for group in groups.values()]
+        block = next(
+            filter(None, [self._quantization.get("weight_block_size"), *stated]), OUR_BLOCK
+        )
+        with self._blaming_the_config():
+            if not isinstance(block, list | tuple) or len(block) != 2:
+                raise ValueError(f"weight_block_size must be two numbers, got {block!r}")
+            return tuple(check_integer("weight_block_size", one, 1, None) for one in block)
 
     def _setting(self, *keys: str, kind: type = int, default: Any = None) -> Any:
         """The first of these keys that config.json has a value for."""
@@ -161,7 +197,19 @@ class Checkpoint:
                 raise Error(f"{self.folder / 'config.json'} has no value for {key}")
             if self._json[key] is not None or argument == "normalize":
                 options[argument] = self._json[key]
-        return Router(weight, config.top_k, scoring=family.scoring, **options)
+        with self._blaming_the_config():
+            return Router(weight, config.top_k, scoring=family.scoring, **options)
+
+
+def _require_all_used(tensors: Tensors, other_experts: set[int]) -> None:
+    for name in tensors.unused():
+        expert = re.search(r"\.experts\.(\d+)\.", name)
+        is_anothers = expert and int(expert[1]) in other_experts
+        if name.startswith(_MOE_MODULES) and not (is_anothers or name.endswith(_HARMLESS)):
+            raise Error(
+                f"{tensors.prefix}{name} would be ignored: config.json does not ask for it, or "
+                "cupy_ep does not know what it is for"
+            )
 
 
 def _present(tensors: Tensors, names: Matrices) -> int:

@@ -71,6 +71,7 @@ class Tensors:
     def __init__(self, files: dict[str, Path], prefix: str, stack: contextlib.ExitStack) -> None:
         self._files, self.prefix, self._stack = files, prefix, stack
         self._opened: dict[Path, Any] = {}
+        self._used: set[str] = set()
 
     @classmethod
     @contextlib.contextmanager
@@ -83,6 +84,12 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self._files
 
+    def unused(self) -> list[str]:
+        own = (
+            name.removeprefix(self.prefix) for name in self._files if name.startswith(self.prefix)
+        )
+        return [name for name in own if name not in self._used]
+
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._find(name).get_shape())
 
@@ -90,6 +97,7 @@ class Tensors:
         """The tensor, which must have that shape, or only one `entry` along its first axis."""
         if (found := self.shape_of(name)) != shape:
             raise Error(f"{self.prefix}{name} must have shape {list(shape)}, got {list(found)}")
+        self._used.add(name)
         if entry is None:
             return self._opened[self._files[self.prefix + name]].get_tensor(self.prefix + name)
         return self._find(name)[entry : entry + 1][0]

@@ -49,6 +49,14 @@ def rounded(name: str, values: Any, dtype: str) -> Any:
         raise Error(f"{name} has values that are too large for {dtype}") from None
 
 
+def _factors(scales: Any) -> Any:
+    """A plain byte is the exponent of a power of two."""
+    scales = np.asarray(scales)
+    return (scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales).astype(
+        "f"
+    )
+
+
 class FeedForwardReader(NamedTuple):
     """Reads one expert at a time.
 
@@ -126,9 +134,10 @@ class FeedForwardReader(NamedTuple):
         shape = self.tensors.shape_of(scales)[self.stacked is not None :]
         in_blocks = ceil_div(rows, self.block[0]), ceil_div(columns, self.block[1])
         whole = dict.fromkeys([(), (1,), (1, 1)], (rows, columns))
-        blocks = whole | {(rows, 1): (1, columns), in_blocks: self.block}
+        by_row = dict.fromkeys([(rows,), (rows, 1)], (1, columns))
+        blocks = whole | by_row | {in_blocks: self.block}
         shape = shape if shape in blocks else in_blocks
-        factors = np.atleast_2d(self._read(scales, expert, shape)).astype(np.float32)
+        factors = _factors(self._read(scales, expert, shape)).reshape(shape[0] if shape else 1, -1)
         return _Matrix(label, values, factors, blocks[shape])
 
     def _mxfp4(self, name: str, expert: int, rows: int, columns: int) -> Any:
@@ -137,5 +146,5 @@ class FeedForwardReader(NamedTuple):
         scales = self._read(f"{name}_scales", expert, shape)
         if pairs.itemsize != 1 or scales.itemsize != 1:
             raise Error(f"{self.tensors.prefix}{name}_blocks and its scales must be bytes")
-        factors = scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        factors = _factors(scales)
         return (_E2M1_PAIRS[pairs.view(np.uint8)] * factors[:, :, None, None]).reshape(rows, -1)

@@ -32,6 +32,7 @@ class Destination(NamedTuple):
     zero_unused: bool
     direct: DirectMemory | None = None
     agreed: tuple[int, ...] = ()  # More that must be the same on all ranks.
+    layer_number: Address = 0  # Likewise, but an int32 on the GPU.
 
 
 class Sums(NamedTuple):
@@ -157,7 +158,7 @@ class Planner:
         params = {
             "self": self._endpoint,
             "signature": {
-                "dispatch": tokens.repeated and tokens.repeated + ORIGIN_OFFSET,
+                "dispatch": tokens.repeated + ORIGIN_OFFSET if tokens.repeated else to.layer_number,
                 "kind": _digest("dispatch", *facts, bool(tokens.repeated)),
             },
             "tokens": {

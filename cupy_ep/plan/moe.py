@@ -64,6 +64,7 @@ class Layer:
         has_all = operands.required("experts.down").shape[:1] == (geometry.num_experts,)
         held = (geometry.num_experts, local.start) if has_all else (len(local), 0)
         self.experts = FeedForward.of(operands, "experts.", hidden, dtype, recipe.limit, *held)
+        self.number = operands.input("number", (1,), ("int32",))
         self.shared = None
         if any(name.startswith("shared.") for name in operands.given):
             self.shared = FeedForward.of(operands, "shared.", hidden, dtype, recipe.shared_limit, 1)
@@ -146,7 +147,7 @@ class _Piece:
         """If it `pauses`, its first phase waits for no peer."""
         layer, tokens, path = self._layer, self.tokens, planner.path("dispatch", "indexed")
         to = Destination(self._form, self._at, self._at["handle"], zero_unused=False)
-        to = to._replace(agreed=(layer.pieces, layer.piece_tokens))
+        to = to._replace(agreed=(layer.pieces, layer.piece_tokens), layer_number=layer.number)
         first, rest = planner.dispatch_steps(schedule, path, layer.payload, tokens.rows, pauses)
         phases = planner.dispatch(schedule, path, first + rest, tokens, to, opens=True, closes=True)
         return [[*planner.number_tokens(tokens, to), *phases[0]], *phases[1:]]
@@ -190,6 +191,8 @@ def plan_moe(
     layer = Layer(operands, planner, recipe)
     batch = _check_batch(operands, layer)
     out = operands.output("out", ArraySpec(given["x"].shape, layer.geometry.dtype))
+    if given["scratch"].nbytes < layer.scratch_bytes:
+        raise ValueError("a weight has changed its shape or dtype since this MoE was made")
     scratch = operands.output("scratch", ArraySpec(given["scratch"].shape, "uint8"))
     pieces = [_Piece(layer, number, batch, out, scratch) for number in range(layer.pieces)]
 
@@ -257,6 +260,7 @@ def _check_batch(operands: Operands, layer: Layer) -> Tokens:
 LAYER_ARRAYS = (
     *(f"router.{name}" for name in ROUTER_ARRAYS),
     *(f"{owner}.{name}" for owner in ("experts", "shared") for name in EXPERT_ARRAYS),
+    "number",  # On the GPU, so that all layers of one shape have one plan.
 )
 MOE = Operation(
     plan_moe, ("x", "topk_idx", "topk_weights", "num_tokens", *LAYER_ARRAYS, "scratch", "out")

@@ -42,6 +42,8 @@ class Rule(NamedTuple):
         top_groups = check_integer("top_groups", given["top_groups"], 1, groups)
         most = min(MAX_TOP_K, num_experts // groups * top_groups)
         top_k = check_integer("top_k", given["top_k"], 1, most)
+        if given["normalize"] not in (True, False):
+            raise TypeError(f"normalize must be True or False, got {given['normalize']!r}")
         scale = check_number("scale", given["scale"])
         return cls(top_k, given["scoring"], groups, top_groups, bool(given["normalize"]), scale)
 

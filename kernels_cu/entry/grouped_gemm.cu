@@ -29,10 +29,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::admit_next_kernel();
 
   if (Loaders::has_this_warp()) {
-    if constexpr (kMovesRegisters) ptx::keep_registers<40>();
+    if constexpr (kMovesRegisters) ptx::keep_registers<56>();
     GemmLoader{p.groups, p.inputs, p.maps, {shared}}.run();
   } else {
-    if constexpr (kMovesRegisters) ptx::take_registers<232>();
+    if constexpr (kMovesRegisters) ptx::take_registers<224>();
     GemmMultiplier{{shared}, p.inputs.scales_are_packed != 0}.run(
         [&](Sums& sums, const Tile& tile, int first_row) {
           GemmEpilogue{p.outputs, p.groups.capacity, sums, tile}.run(first_row);

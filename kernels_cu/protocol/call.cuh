@@ -43,7 +43,7 @@ struct Step {
 
 // What a call's launches sign with: what kind of call it is. All ranks must agree.
 struct Signature {
-  const u32* dispatch;  // In a handle, what names the dispatch that this call follows; else null.
+  const u32* dispatch;  // Names the dispatch that this call follows, or its layer; else null.
   u32 kind;
 
   __device__ u32 value() const { return kind + (dispatch ? *dispatch : 0); }

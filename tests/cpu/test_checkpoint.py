@@ -62,6 +62,10 @@ def test_fp8_blocks_stay_as_they_are(tmp_path):
         ({"intermediate": 192}, None),
         ({"block": (96, 96)}, None),
         ({"block": (1, 999), "scale_name": "weight_scale"}, {"quant_method": "compressed-tensors"}),
+        (
+            {"block": (16, 16), "scale_name": "weight_scale"},
+            {"config_groups": {"all": {"weights": {"block_structure": [16, 16]}}}},
+        ),
         ({"block": (999, 999), "scale_name": "weight_scale"}, {"quant_method": "fp8"}),
     ],
 )
@@ -73,6 +77,17 @@ def test_other_fp8_is_widened(tmp_path, options, quantization):
     gate_up = np.concatenate([values[DOWN.replace("down", name)] for name in ("gate", "up")])
     np.testing.assert_array_equal(experts.gate_up[0].astype("float32"), gate_up)
     np.testing.assert_array_equal(experts.down[0].astype("float32"), values[DOWN])
+
+
+def test_scales_may_be_bytes_but_are_never_ignored(tmp_path):
+    config, tensors, _ = deepseek_fp8()
+    wanted = ep.Checkpoint(write(tmp_path, config, tensors)).read(LAYER)[1]
+    as_bytes = {k: (127 + np.log2(v)).astype("uint8") for k, v in tensors.items() if "_inv" in k}
+    experts = ep.Checkpoint(write(tmp_path, config, tensors | as_bytes)).read(LAYER)[1]
+    np.testing.assert_array_equal(experts.gate_up_scales, wanted.gate_up_scales, strict=True)
+    upcast = {k: v.astype("bfloat16") for k, v in tensors.items() if k.endswith("proj.weight")}
+    with pytest.raises(ep.Error, match="weight_scale_inv would be ignored"):
+        ep.Checkpoint(write(tmp_path, config, tensors | upcast)).read(LAYER)
 
 
 def test_mxfp4_is_widened_and_gate_and_up_are_parted(tmp_path):
@@ -133,6 +148,16 @@ def test_a_folder_as_users_have_it(tmp_path):
         ({"hidden_act": "gelu"}, {}, "hidden_act='gelu'"),
         ({"scoring_func": "softmax"}, {}, "scoring_func='softmax'"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quant_method='awq'"),
+        ({"quantization_config": {"transform_config": {"a": 1}}}, {}, "transform_config="),
+        (
+            {"quantization_config": {"weight_block_size": [128]}},
+            {},
+            "weight_block_size must be two",
+        ),
+        ({"n_group": 3}, {}, "config.json does not suit cupy_ep: num_groups must divide"),
+        ({"num_experts_per_tok": 9}, {}, "config.json does not suit cupy_ep: top_k"),
+        ({"n_shared_experts": None}, {}, r"mlp.shared_experts.\S* would be ignored"),
+        ({}, {f"{DOWN}.bias": np.ones(144, "f")}, f"{DOWN}.bias would be ignored"),
         ({"hidden_size": None}, {}, "no value for hidden_size"),
         ({"hidden_size": "144"}, {}, "'144', which is no int, for hidden_size"),
         (

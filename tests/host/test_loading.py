@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import cupy_ep as ep
 from cupy_ep import reference
@@ -65,3 +66,23 @@ def test_a_buffer_of_another_shape_is_refused(tmp_path, alone):
     checkpoint = ep.Checkpoint(write(tmp_path, *deepseek_fp8()[:2]))
     with pytest.raises(ValueError, match="hidden must be the checkpoint's, 144, got 256"):
         ep.MoE.load(alone, checkpoint, LAYER)
+
+
+def test_ranks_that_call_different_layers_are_told(tmp_path):
+    config, tensors, _ = deepseek_fp8()
+    folder = write(tmp_path, config | {"first_k_dense_replace": 0}, tensors)
+    save_file(
+        {f"model.layers.0.{name}": one for name, one in tensors.items()}, folder / "0.safetensors"
+    )
+    (folder / "model.safetensors").rename(folder / "1.safetensors")
+    checkpoint = ep.Checkpoint(folder)
+    cluster = ep.LocalCluster(checkpoint.config(max_tokens=8), 2)
+    layers = [ep.MoE.load(buffer, checkpoint, rank) for rank, buffer in enumerate(cluster.buffers)]
+    x, *outs = (cupy.zeros((3, 144), "bfloat16") for _ in range(3))
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in layers]
+    cluster.check()
+    for moe, out, stream in zip(layers, outs, streams, strict=True):
+        with stream:
+            moe(x, out=out)
+    with pytest.raises(ep.ConfigMismatchError):
+        cluster.check()

@@ -10,7 +10,7 @@ from cupy_ep.runtime.libraries import cupy
 from cupy_ep.runtime.programs import Program
 from tests import compare, samples
 
-from .support import poison, small_config, to_gpu
+from .support import occupy, poison, small_config, to_gpu
 
 SHAPE = {"num_experts": 7, "top_k": 3, "hidden": 144, "max_tokens": 40}
 FP8 = {"is_fp8": True}
@@ -148,6 +148,34 @@ def test_layers_share_a_scratch_that_grows_under_their_graphs():
         assert not bystander.get().any()
 
 
+def test_a_dropped_layer_lives_until_its_call_has_run(monkeypatch):
+    monkeypatch.setattr("cupy_ep.runtime.bindings.ALWAYS_HELD_BYTES", 1024)
+    config = small_config(**SHAPE)
+    parts, x = sample_layer(config), sample_tokens(config, 11, 0)
+    with ep.LocalCluster(config, 1) as cluster:
+        tokens, out = to_gpu(x), cupy.empty(x.shape, x.dtype)
+        moe = ep.MoE(cluster.buffers[0], *parts)
+        with cupy.cuda.Stream(non_blocking=True):
+            occupy(50)
+            moe(tokens, out=out)
+        del moe
+        heirs = [cupy.zeros(one.shape, one.dtype) for one in (parts[1].gate_up, parts[1].down)]
+        cupy.cuda.get_current_stream().synchronize()
+        cluster.check()
+        assert_is_the_layer(out, x, parts)
+        assert not any(one.get().any() for one in heirs)
+
+
+def test_a_weight_that_outgrows_the_scratch_is_refused():
+    config = small_config(**SHAPE)
+    with ep.LocalCluster(config, 1) as cluster:
+        router, experts, _ = sample_layer(config)
+        moe = ep.MoE(cluster.buffers[0], ep.Router(router.weight.astype("float32"), 3), experts)
+        moe._weights[0] = to_gpu(router.weight)  # As PyTorch's model.bfloat16() does to a tensor.
+        with pytest.raises(ValueError, match="changed its shape or dtype"):
+            moe(to_gpu(sample_tokens(config, 40, 0)))
+
+
 def overlapping_rank(group):
     config = samples.with_window(small_config(**SHAPE), group.size, 8)
     parts, overlaps, load = sample_layer(config, FP8, {}), [], Program.load
@@ -222,6 +250,8 @@ def test_bad_arguments_are_named():
             moe(x)
         with pytest.raises(ValueError, match="must not overlap"):
             moe(x[:4], out=x[:4])
+        with pytest.raises(ValueError, match="must not overlap another rank's"):
+            ep.MoE(cluster, router, experts)([x[:4], x[4:8]], out=[x[4:8], x[:4]])
         with pytest.raises(TypeError, match="topk_weights must come with topk_idx"):
             moe(x[:4], None, cupy.empty((4, 3), "float32"))
     with pytest.raises(ep.Error, match="closed"):
