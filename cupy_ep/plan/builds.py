@@ -12,6 +12,7 @@ from .tuning import TeamWarps, Tuning
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
 COPY_BYTES = Kernel("copy_bytes", {"kThreads": 1024})
+CLEAR_COUNTS = Kernel("clear_counts", {"kThreads": 256})
 QUIET = Kernel("quiet", {"kThreads": 32}, links_nvshmem=True)
 
 _CELL_BYTES = 16

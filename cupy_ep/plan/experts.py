@@ -5,18 +5,20 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from .builds import element_constants
+from .builds import CLEAR_COUNTS, element_constants
 from .checks import check_array
 from .formats import ArraySpec
 from .gemm import Activations, Gemm, Groups, Hardware, Matrices, launch_gemm
 from .kernels import Kernel, Launch
 from .plans import Description, Operands, Operation, Plan
-from .sizes import FP8, SCALE_CHANNELS, VECTOR_BYTES, ceil_div, round_up
+from .sizes import CACHE_LINE_BYTES, FP8, SCALE_CHANNELS, VECTOR_BYTES, ceil_div, round_up
 from .structs import Address, Argument
 
 HALF_DTYPES = ("bfloat16", "float16")
 EXPERT_ARRAYS = ("gate_up", "down", "gate_up_scales", "down_scales", "gate_up_bias", "down_bias")
 _CAST_BLOCKS_PER_SM = 8
+# With more rows, claiming the tiles gains more than the launch that clears its counters costs.
+CLAIM_ABOVE_ROWS = 8192
 
 
 class FeedForward(NamedTuple):
@@ -82,21 +84,31 @@ class FeedForward(NamedTuple):
         return self.first.is_fp8
 
     def scratch_bytes(self, capacity: int) -> int:
-        """For what passes from the first GEMM to the second."""
+        """For the GEMMs' two counters, and what passes from the first to the second."""
         row_bytes = self.second.row_bytes + 4 * self._scales_a_row
-        return round_up(capacity * row_bytes, VECTOR_BYTES)
+        return CACHE_LINE_BYTES + round_up(capacity * row_bytes, VECTOR_BYTES)
 
     def launches(
-        self, hardware: Hardware, groups: Groups, rows: Activations, scratch: Address, y: Address
+        self,
+        hardware: Hardware,
+        groups: Groups,
+        rows: Activations,
+        scratch: Address,
+        y: Address,
+        likely_rows: int,
     ) -> list[Launch]:
-        row_bytes = self.second.row_bytes
-        scales = scratch + groups.capacity * row_bytes
-        between = Activations(scratch, groups.capacity, row_bytes, scales, self._scales_a_row)
+        """The last is the second GEMM, which alone writes `y` and does not read the `rows`."""
+        row_bytes, gated = self.second.row_bytes, scratch + CACHE_LINE_BYTES
+        scales = gated + groups.capacity * row_bytes
+        between = Activations(gated, groups.capacity, row_bytes, scales, self._scales_a_row)
+        claims = likely_rows > CLAIM_ABOVE_ROWS
+        first, second = (scratch, scratch + 4) if claims else (0, 0)
         return [
+            *[CLEAR_COUNTS.launch(1, counts=scratch, size=2)] * claims,
             launch_gemm(
-                self.first, hardware, groups, rows, self.gate_up, scratch, scales, self.limit
+                self.first, hardware, groups, rows, self.gate_up, gated, scales, self.limit, first
             ),
-            launch_gemm(self.second, hardware, groups, between, self.down, y),
+            launch_gemm(self.second, hardware, groups, between, self.down, y, counter=second),
         ]
 
     def taking(
@@ -158,7 +170,7 @@ def plan_swiglu(
     )
     # `y` is not written again until the first GEMM has read it.
     casts, rows = experts.taking(hardware, groups, rows, y)
-    launches = casts + experts.launches(hardware, groups, rows, scratch, y)
+    launches = casts + experts.launches(hardware, groups, rows, scratch, y, groups.capacity)
     return Plan(operands, [launches] if groups.capacity and num_experts else [])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .builds import element_constants
 from .kernels import Kernel, Launch
-from .sizes import ceil_div
+from .sizes import VECTOR_BYTES, ceil_div
 from .structs import Address, Argument, TensorMap
 
 STEP_BYTES = 128
@@ -93,7 +93,7 @@ def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
     stage_bytes = (
         (rows + gemm.tile_weights) * STEP_BYTES + 4 * rows + 64
     )  # With label and barriers.
-    stages = min(shared_bytes // stage_bytes, _MOST_STAGES)
+    stages = min((shared_bytes - VECTOR_BYTES) // stage_bytes, _MOST_STAGES)
     constants = {
         "kThreads": _LOADER_THREADS + 2 * rows,
         "kInputs": gemm.inputs,
@@ -110,7 +110,7 @@ def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
         "kTileRows": rows,
         "kTileWeights": gemm.tile_weights,
         "kStages": stages,
-        "kSharedBytes": stages * stage_bytes,
+        "kSharedBytes": stages * stage_bytes + VECTOR_BYTES,
     }
     return Kernel("grouped_gemm", constants | element_constants(gemm.dtype))
 
@@ -124,7 +124,9 @@ def launch_gemm(
     out: Address,
     out_scales: Address = 0,
     limit: float = 0.0,
+    counter: Address = 0,
 ) -> Launch:
+    """With a `counter` that holds 0, blocks claim their tiles."""
     gemm = gemm._replace(gathers=bool(rows.gather))
     kernel = gemm_kernel(gemm, hardware.shared_bytes, hardware.has_wgmma)
     row_tiles = ceil_div(groups.capacity, kernel.constants["kTileRows"]) + groups.num_experts - 1
@@ -141,6 +143,7 @@ def launch_gemm(
     return kernel.launch(
         max(1, min(hardware.sms, most_tiles)),
         maps=maps,
+        counter=counter,
         groups=groups._asdict(),
         inputs=inputs,
         outputs={"bias": matrices.bias, "rows": out, "scales": out_scales, "limit": limit},

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from .builds import tally_constants
+from .builds import CLEAR_COUNTS, tally_constants
 from .checks import Shaped, check_array, check_integer
 from .formats import ArraySpec
 from .kernels import Kernel
@@ -49,7 +49,7 @@ def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
     nodes = Nodes(shape.num_ranks, shape.ranks_per_node)
     tally = tally_constants(nodes, shape.num_experts, shape.top_k, 2 * _FEWEST_TOKENS_A_BLOCK)
     count = Kernel("layout_count", tally | {"kThreads": _THREADS})
-    return Kernel("layout_clear", {"kThreads": 256}), count
+    return CLEAR_COUNTS, count
 
 
 def plan_layout(

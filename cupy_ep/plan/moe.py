@@ -159,7 +159,9 @@ class _Piece:
             return []
         groups, x = Groups.dense(count), Activations(self.tokens.x, count, self._geometry.row_bytes)
         casts, x = shared.taking(hardware, groups, x, self._at["shared.x"])
-        return casts + shared.launches(hardware, groups, x, self._at["shared.between"], self._out)
+        return casts + shared.launches(
+            hardware, groups, x, self._at["shared.between"], self._out, count
+        )
 
     def experts(self, hardware: Hardware) -> list[Launch]:
         """The two GEMMs. The first gathers its rows, so a token lies here once."""
@@ -169,7 +171,12 @@ class _Piece:
         arrivals = self._geometry.num_ranks * layer.piece_tokens
         x = Activations(at["x"], arrivals, payload.row_bytes, at["scales"], payload.scale_width)
         return layer.experts.launches(
-            hardware, groups, x._replace(gather=at["source"]), at["between"], at["y"]
+            hardware,
+            groups,
+            x._replace(gather=at["source"]),
+            at["between"],
+            at["y"],
+            self.tokens.rows * self._geometry.top_k,
         )
 
     def combine(self, schedule: Schedule, planner: Planner) -> list[Phase]:
@@ -241,12 +248,12 @@ def kernels_of_layer(
 
 def _first_half(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
     """It does not write `y`, so the piece before can be combined meanwhile."""
-    return piece.experts(hardware)[:1] + (after.route(hardware) if after else [])
+    return piece.experts(hardware)[:-1] + (after.route(hardware) if after else [])
 
 
 def _second_half(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
     """It does not read `x`, so the piece after can be dispatched meanwhile."""
-    return piece.experts(hardware)[1:] + (after.shared_experts(hardware) if after else [])
+    return piece.experts(hardware)[-1:] + (after.shared_experts(hardware) if after else [])
 
 
 def _check_batch(operands: Operands, layer: Layer) -> Tokens:

@@ -10,6 +10,7 @@ struct Params {
   Groups groups;
   GemmInputs inputs;
   GemmOutputs outputs;
+  u32* counter;
 };
 
 // Two warpgroups of multipliers need more than their equal share of the registers.
@@ -30,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   if (Loaders::has_this_warp()) {
     if constexpr (kMovesRegisters) ptx::keep_registers<56>();
-    GemmLoader{p.groups, p.inputs, p.maps, {shared}}.run();
+    GemmLoader{p.groups, p.inputs, p.maps, p.counter, {shared}}.run();
   } else {
     if constexpr (kMovesRegisters) ptx::take_registers<224>();
     GemmMultiplier{{shared}, p.inputs.scales_are_packed != 0}.run(

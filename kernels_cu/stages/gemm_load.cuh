@@ -30,11 +30,12 @@ struct GemmLoader {
   const Groups& groups;
   const GemmInputs& in;
   const GemmMaps& maps;
+  u32* counter;  // Of the tiles that blocks have claimed, from 0. Null if they take turns.
   Cursor cursor;
 
   __device__ void run() {
 #pragma unroll 1
-    for (u32 index = blockIdx.x;; index += gridDim.x) {
+    for (u32 index = blockIdx.x;; index = next_after(index)) {
       const Tile tile = Tile::number(groups, index);
       if (tile.rows.size() == 0) return announce_end();
       load(tile);
@@ -44,6 +45,17 @@ struct GemmLoader {
  private:
   static constexpr int kRowsAtOnce = Loaders::kThreads / kStepVectors;
   static constexpr int kPasses = kTileRows / kRowsAtOnce;
+
+  // Blocks that take turns drift apart over many tiles, and then each reads its weights from
+  // memory. Claimed tiles start in their order, so those that share weights find them in the L2
+  // cache.
+  __device__ u32 next_after(u32 index) const {
+    if (!counter) return index + gridDim.x;
+    Loaders::sync();
+    if (Loaders::thread() == 0) cursor.shared.claimed = gridDim.x + atomicAdd(counter, 1u);
+    Loaders::sync();
+    return cursor.shared.claimed;
+  }
 
   // A thread copies the same column of every kRowsAtOnce-th row, so its swizzle never changes.
   __device__ static int first_row() { return u32(Loaders::thread()) / kStepVectors; }

@@ -103,6 +103,7 @@ struct GemmShared {
   StageLabel labels[kStages];
   u64 is_full[kStages];
   u64 is_empty[kStages];
+  u32 claimed;
 
   // One thread calls this.
   __device__ void init() {

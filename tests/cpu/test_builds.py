@@ -148,11 +148,11 @@ def test_the_network_kernels_link_with_nvshmem(number, architecture):
 def test_a_failed_link_shows_the_linkers_words(monkeypatch):
     edit_source(
         monkeypatch,
-        "entry/layout_clear.cu",
+        "entry/clear_counts.cu",
         "__device__ void gone();\n__global__ void f() { gone(); }",
     )
-    with pytest.raises(ep.Error, match=r"(?s)cannot link layout_clear with NVSHMEM.*gone"):
-        compiler.build(kernels.Kernel("layout_clear", {"kThreads": 32}, links_nvshmem=True), 90)
+    with pytest.raises(ep.Error, match=r"(?s)cannot link clear_counts with NVSHMEM.*gone"):
+        compiler.build(kernels.Kernel("clear_counts", {"kThreads": 32}, links_nvshmem=True), 90)
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
@@ -171,7 +171,7 @@ def test_the_headers_are_those_of_the_loaded_nvshmem(is_whole, tmp_path, monkeyp
 
 
 def small_kernel(threads=32):
-    return kernels.Kernel("layout_clear", {"kThreads": threads})
+    return kernels.Kernel("clear_counts", {"kThreads": threads})
 
 
 @pytest.fixture
@@ -216,5 +216,5 @@ def test_a_damaged_or_unwritable_cache_costs_a_compile(cache, monkeypatch):
 
 def test_a_failed_build_shows_the_compilers_words(monkeypatch):
     edit_source(monkeypatch, "arch/types.cuh", "#error on purpose\n")
-    with pytest.raises(ep.Error, match=r"(?s)cannot compile layout_clear for sm_90.*on purpose"):
+    with pytest.raises(ep.Error, match=r"(?s)cannot compile clear_counts for sm_90.*on purpose"):
         compiler.build(small_kernel(), 90)

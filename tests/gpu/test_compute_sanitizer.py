@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cupy_ep as ep
+from cupy_ep.plan import experts as experts_plan
 from cupy_ep.plan.gemm import Hardware
 from cupy_ep.plan.kernels import kernel_files
 from cupy_ep.runtime.devices import current_gpu
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.gpu
 
 def run_layers(config):
     """Both kinds of router, and both paths of the GEMM."""
+    experts_plan.CLAIM_ABOVE_ROWS = 20  # For the first rank's routed experts.
     rng, gpu = np.random.default_rng(0), current_gpu()
     weight = samples.on_grid(rng, (config.num_experts, config.hidden), 2**-5, "bfloat16")
     x = [samples.on_grid(rng, (count, config.hidden), 2**-2, "bfloat16") for count in (20, 3)]

@@ -63,6 +63,11 @@ def test_swiglu_with_many_tiles(gemm_path, shape, intermediate, traits):
     test_swiglu_in_a_graph_follows_the_counts(gemm_path, shape, intermediate, traits, {})
 
 
+def test_blocks_may_claim_their_tiles(gemm_path, monkeypatch):
+    monkeypatch.setattr("cupy_ep.plan.experts.CLAIM_ABOVE_ROWS", 0)
+    test_swiglu_in_a_graph_follows_the_counts(gemm_path, SHAPE, 528, FP8, {})
+
+
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_a_nan_stays_in_its_row(gemm_path, alone, is_fp8):
     rng = np.random.default_rng(0)

@@ -80,7 +80,8 @@ def test_replays_and_eager_calls_give_the_layer(
 
 
 @pytest.mark.parametrize("pieces", [1, 3])
-def test_no_token_is_dropped_if_all_choose_one_rank(pieces):
+def test_no_token_is_dropped_if_all_choose_one_rank(pieces, monkeypatch):
+    monkeypatch.setattr("cupy_ep.plan.experts.CLAIM_ABOVE_ROWS", 0)
     config = small_config(**SHAPE)
     parts, x = sample_layer(config), [sample_tokens(config, 40, rank) for rank in range(2)]
     ids = np.tile([2, 0, 1], (40, 1))

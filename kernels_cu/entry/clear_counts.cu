@@ -1,4 +1,4 @@
-// Zeroes the counts that layout_count adds to. Unlike a memset, a kernel lets that one start early.
+// Zeroes the counts that a later kernel adds to. Unlike a memset, it lets that one start early.
 
 #include "core/team.cuh"
 
@@ -8,7 +8,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    layout_clear(const __grid_constant__ Params p) {
+    clear_counts(const __grid_constant__ Params p) {
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
   for (int i = threadIdx.x; i < p.size; i += kThreads) p.counts[i] = 0;
