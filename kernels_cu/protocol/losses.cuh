@@ -29,8 +29,11 @@ __device__ inline u64 notice_from(const Call& call, int peer, u64 Notices::* wor
 
 // Later calls neither wait for this peer nor write to it.
 __device__ inline void lose(const Call& call, int peer, int reason) {
+  const bool is_news = atomicCAS(&call.state().lost[peer], 0, reason) == 0;
+  // The reason is recorded first, or a team that saw the block's flag would record kCutOff instead.
+  __threadfence_system();
   atomicOr(reinterpret_cast<u32*>(&call.shared.is_lost[peer]), 1u);
-  if (atomicCAS(&call.state().lost[peer], 0, reason) != 0) return;
+  if (!is_news) return;
   // The host may look at any time, and does so in the opposite order.
   call.status().lost_in_call[peer] = call.number;
   call.status().lost_in_phase[peer] = call.phase;
