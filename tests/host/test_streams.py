@@ -24,7 +24,6 @@ from .places import (
 )
 from .support import ClusterRanks, RoundTrip, occupy, small_config, to_gpu
 from .test_arrays import OnlyInterface
-from .test_experts import weights
 
 PLACES = [*Recording.CAPTURERS, "torch stream", "cupy stream", "both streams"]
 # Which of x, topk_idx, topk_weights, gate_up and down are PyTorch's.
@@ -41,7 +40,8 @@ def check_readme_layer(torch, config, intermediate, place, mix, batches):
     """Its input comes late on its framework's stream, and its result is read with no wait."""
     rng, count = np.random.default_rng(0), config.max_tokens
     first = samples.batch(rng, config, [count]).of_rank(0)[:3]
-    arrays = [*map(to_gpu, (*first, *weights(rng, config, config.num_experts, intermediate)))]
+    experts = samples.experts(rng, config, config.num_experts, intermediate)
+    arrays = [*map(to_gpu, (*first, experts.gate_up, experts.down))]
     sources = [to_gpu(samples.values(rng, first[0].shape, "bfloat16")) for _ in range(batches)]
     with ep.LocalCluster(config, 1) as cluster, contextlib.ExitStack() as stack:
         (buffer,) = cluster.buffers
