@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent
-CASES = ["decode-1", "decode-32", "decode", "decode-expert", "decode-direct"]
+CASES = ["decode-1", "decode-32", "decode", "decode-expert", "decode-direct-whole"]
 CASES += ["prefill", "prefill-expert", "prefill-direct", "prefill-4sm"]
 
 
