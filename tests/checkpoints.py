@@ -45,6 +45,9 @@ def saved_by_transformers(folder, model_type, **options):
     for name, tensor in model.state_dict().items():
         spread = 0.1 if "correction" in name else 0.5 if "bias" in name else HIDDEN**-0.5
         tensor.copy_((spread * torch.randn(tensor.shape)).bfloat16())
+    if model_type == "gpt_oss":
+        # transformers 5.17 clamps at 7, whatever its config says. 5.27 follows the config.
+        model.model.layers[LAYER].mlp.experts.limit = config.swiglu_limit
     model.save_pretrained(folder, **options)
     edit_config(folder, model_type=model_type)
 
