@@ -63,8 +63,8 @@ struct GemmMultiplier {
 #pragma unroll 1
     while (true) {
       ptx::await_phase(cursor.is_full(), cursor.lap);
-      const Tile tile = cursor.label().tile;
-      const int rows = from_lane(tile.rows.size(), 0);
+      const Tile tile = read_tile();
+      const int rows = tile.rows.size();
       if (rows == 0) return;
       if (first_row_of_group() >= rows) {
         for_each_step(tile, [&](int) { release(); });
@@ -77,6 +77,16 @@ struct GemmMultiplier {
   }
 
  private:
+  // Only the lane that releases the stage reads it: racecheck takes an arrival to order the
+  // arriving lane's accesses alone.
+  __device__ Tile read_tile() const {
+    Tile own{};
+    if (lane_id() == 0) own = cursor.label().tile;
+    const Run rows{from_lane(own.rows.begin, 0), from_lane(own.rows.end, 0)};
+    return {rows, from_lane(own.expert, 0), from_lane(own.first_output, 0),
+            from_lane(own.slice, 0)};
+  }
+
   // Of the warps that have to multiply together.
   __device__ int first_row_of_group() const { return kUsesWgmma ? first_row / 64 * 64 : first_row; }
 
