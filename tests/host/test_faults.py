@@ -195,6 +195,15 @@ def test_the_longest_timeout_is_taken():
         RoundTrip(ranks, [8, 8]).load().run().verify()
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background jobs start with SIGINT ignored, and Python leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("on_timeout", ["raise", "mask"])
 def test_ctrl_c_ends_a_check_and_the_wait_behind_it(on_timeout):
     with ClusterRanks(small_config(timeout=300, on_timeout=on_timeout), 2) as ranks:
