@@ -40,8 +40,8 @@ class Teams(NamedTuple):
 
     @property
     def block_threads(self) -> int:
-        """See call.cuh for the warp that is in no team."""
-        return sum(self) + 32 * (self.receivers == 0)
+        """See call.cuh for the warps that are in no team."""
+        return sum(self) + 32 * ((self.announcers == 0) + (self.receivers == 0))
 
 
 def element_constants(dtype: str) -> dict[str, int]:
@@ -87,7 +87,7 @@ class Builds(NamedTuple):
         return _combine(self, teams, sums_rows or not teams.senders, row_for_each_expert)
 
     def combine_direct(self, step: Step) -> Kernel:
-        warps = max(1, self.tuning.combine_warps.lone_receivers - step.sent.runs)
+        warps = self.tuning.combine_warps.lone_receivers
         teams = Teams(32 * step.sent.runs, 0, 0, 32 * warps * step.received.runs)
         return _plain_exchange(self, "combine_direct", teams)
 

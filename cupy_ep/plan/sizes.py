@@ -226,7 +226,7 @@ class Geometry:
         for_weights = rdma_peers * self._bytes_with(4 * self.top_k)
         return _offsets(
             {
-                "state": 104 + 28 * self.num_ranks,
+                "state": 104 + round_up(28 * self.num_ranks, 8),
                 "statistics": 8 * (3 * self.num_ranks + self.most_local_experts),
                 "links": self.links * self.link_bytes,
                 "outboxes": max(for_rows * self.mailbox_bytes, for_weights),

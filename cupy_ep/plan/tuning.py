@@ -30,9 +30,9 @@ class TeamWarps(NamedTuple):
 class Tuning(NamedTuple):
     """A kernel has at most one block for each SM that it may use."""
 
-    dispatch_warps: TeamWarps = TeamWarps(16, 21, 9, 11)
-    combine_warps: TeamWarps = TeamWarps(14, 16, 8, 7)
-    mapper_warps: int = 3
+    dispatch_warps: TeamWarps = TeamWarps(16, 20, 9, 8)
+    combine_warps: TeamWarps = TeamWarps(14, 15, 8, 7)
+    mapper_warps: int = 2
     network_warps: int = 4  # Of each team, in a buffer that has RDMA peers.
     # Each warp's shared memory for the TMA, at most. With 0, rows go through registers.
     stage_bytes: int = 7168

@@ -23,10 +23,16 @@ __device__ inline Vector load(const Vector* address) {
   return v;
 }
 
-// The compiler does not move this one down to its first use.
+// The compiler does not move these down to their first use.
 __device__ inline int load_early(const int* address) {
   int value;
   asm volatile("ld.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ inline u64 load_early(const u64* address) {
+  u64 value;
+  asm volatile("ld.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 

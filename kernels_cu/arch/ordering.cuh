@@ -62,7 +62,7 @@ __device__ inline void evaluate_now(int& a, int& b, int& c, int& d) {
 }
 
 // From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.
-// It must not read or write global memory before this returns.
+// Until this returns, it must not write to global memory, and what it reads there is only a guess.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

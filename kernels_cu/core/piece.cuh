@@ -51,21 +51,21 @@ struct Piece {
 
   template <bool kEvictFirst = false>
   __device__ void load(const char* row, int index) {
-    const auto* units_of_row = reinterpret_cast<const Type*>(row);
+    const auto* first = reinterpret_cast<const Type*>(row) + u32(place_of(index, 0));
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const int place = place_of(index, unit);
-      units[unit] = is_in_row(place) ? load_unit<kEvictFirst>(units_of_row + place) : Type{};
+      const bool is_there = is_in_row(place_of(index, unit));
+      units[unit] = is_there ? load_unit<kEvictFirst>(first + unit * kLanes) : Type{};
     }
   }
 
   template <bool kEvictFirst = false>
   __device__ void store(char* row, int index) const {
+    auto* first = reinterpret_cast<Type*>(row) + u32(place_of(index, 0));
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const int place = place_of(index, unit);
-      if (is_in_row(place))
-        store_unit<kEvictFirst>(reinterpret_cast<Type*>(row) + place, units[unit]);
+      if (is_in_row(place_of(index, unit)))
+        store_unit<kEvictFirst>(first + unit * kLanes, units[unit]);
     }
   }
 };

@@ -12,10 +12,16 @@ constexpr int kMostLocalExperts = ceil_div(kExperts, kRanks);
 constexpr int kLargerRanks = kExperts % kRanks;
 
 __device__ inline int first_expert_of(int rank) {
-  return rank * kFewestLocalExperts + min(rank, kLargerRanks);
+  return rank * kFewestLocalExperts + min(u32(rank), u32(kLargerRanks));
 }
 
-__device__ inline int experts_on(int rank) { return kFewestLocalExperts + (rank < kLargerRanks); }
+__device__ inline int experts_on(int rank) {
+  return kFewestLocalExperts + in_range(rank, kLargerRanks);
+}
+
+__device__ inline Run experts_of(Run ranks) {
+  return {first_expert_of(ranks.begin), first_expert_of(ranks.end)};
+}
 
 __device__ inline int rank_of(u32 expert) {
   if (kLargerRanks > 0 && expert < first_expert_of(kLargerRanks)) {

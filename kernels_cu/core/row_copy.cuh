@@ -11,23 +11,21 @@
 template <int kBytes>
 struct VectorCopy {
   // A chunk is whole cache lines. With 7 units, rows of 7168 bytes are also whole chunks.
-  static constexpr int kUnits = kBytes % 4 == 0 ? 7 : 8;
-  static constexpr int kChunkBytes = Piece<kBytes, kUnits>::kPieceBytes;
-  static constexpr int kChunks = Piece<kBytes, kUnits>::kPerRow;
+  using Chunk = Piece<kBytes, kBytes % 4 == 0 ? 7 : 8>;
+  static constexpr int kChunks = Chunk::kPerRow;
   static constexpr bool kUsesTma = false;
   struct Shared {};
 
-  VectorCopy() = default;
   __device__ VectorCopy(Shared&) {}
 
   __device__ void start(const char* row, int chunk, bool) { piece_.load(row, chunk); }
   __device__ void finish(char* row, int chunk, bool) {
-    for_each_address<kTopK>(row, [&](char* to) { piece_.store(to, chunk); });
+    for_each_address(row, [&](char* to) { piece_.store(to, chunk); });
   }
   __device__ void precede_release() {}
 
  private:
-  Piece<kBytes, kUnits> piece_;
+  Chunk piece_;
 };
 
 // Through a stage in shared memory, by the TMA: a whole row is a few instructions, and far more

@@ -52,12 +52,14 @@ struct Tally {
   }
 
   // Calls reject(token, id) for each id that is neither an expert nor kNone. A barrier must follow.
+  // It goes from the far end of the team, whose first warps may have rows to load.
   template <class Team, class Reject>
   __device__ void mark(const Ids& ids, Run tokens, Reject reject) {
     constexpr int kInFlight = smaller(4, ceil_div(kTokens * kTopK, Team::kThreads));
     const u32 entries = tokens.size() * kTopK;
 #pragma unroll 1
-    for (u32 first = Team::thread(); first < entries; first += kInFlight * Team::kThreads) {
+    for (u32 first = Team::kThreads - 1 - Team::thread(); first < entries;
+         first += kInFlight * Team::kThreads) {
       i64 loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -98,8 +100,7 @@ struct Tally {
     int count = before[bin];
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      const int bits = clamp(token - word * 32, 0, 32);
-      count += __popc(marks[word][bin] & u32((1ull << bits) - 1));
+      count += __popc(marks[word][bin] & lowest_bits(max(token - word * 32, 0)));
     }
     return count;
   }

@@ -10,17 +10,23 @@ constexpr int kThreads = given::kThreads;  // Of a block.
 template <int kFirstThread, int kTeamThreads, int kBarrier>
 struct Team {
   static constexpr int kThreads = kTeamThreads;
+  static constexpr int kFirstWarp = kFirstThread / kLanes;
   static constexpr int kWarps = kThreads / kLanes;
   static constexpr int kEnd = kFirstThread + kThreads;
 
   __device__ static int thread() { return threadIdx.x - kFirstThread; }
-  __device__ static int warp() { return ptx::warp_in_block() - kFirstThread / kLanes; }
-  __device__ static bool has_this_warp() { return in_range(warp(), kWarps); }
+  __device__ static int warp() { return kWarps == 1 ? 0 : ptx::warp_in_block() - kFirstWarp; }
+  __device__ static bool has_warp(int warp_in_block) {
+    return in_range(warp_in_block - kFirstWarp, kWarps);
+  }
   // The block's barrier is met from the code of several teams.
   __device__ static void sync() {
+    if constexpr (kWarps == 1) return __syncwarp();
     kBarrier == 0 ? ptx::await_barrier<0, kThreads>()
                   : ptx::sync_named_barrier<kBarrier, kThreads>();
   }
+  // In place of `sync` at the block's barrier, for a warp that does not wait there.
+  __device__ static void pass() { ptx::arrive_at_barrier<kBarrier, kThreads>(); }
 
   // A thread for each index below `count`, which is at most kMost.
   template <int kMost, class Visit>
@@ -44,6 +50,9 @@ struct Team {
 };
 
 using Block = Team<0, kThreads, 0>;
+// Parts of the block for what it does as a call begins. They have no barrier of their own.
+using AllButFirstWarp = Team<kLanes, kThreads - kLanes, 0>;
+using LastWarp = Team<kThreads - kLanes, kLanes, 0>;
 
 // One team passes what it has written on to another, and does not wait for that one. Every warp of
 // each makes its call once.

@@ -38,6 +38,8 @@ __device__ inline u32 lanes_where(bool condition) { return __ballot_sync(kWholeW
 __device__ inline u32 lanes_sharing(int value) { return __match_any_sync(kWholeWarp, value); }
 __device__ inline int first_lane(u32 lanes) { return __ffs(lanes) - 1; }
 __device__ inline u32 without_first(u32 lanes) { return lanes & (lanes - 1); }
+// All of them, for a count of 32 or more.
+__device__ inline u32 lowest_bits(u32 count) { return __funnelshift_lc(~0u, 0, count); }
 __device__ inline int count_below(u32 lanes, int lane) {
   return __popc(lanes & ((1u << lane) - 1));
 }
@@ -72,22 +74,17 @@ __device__ inline float sum_of_lanes(float value) {
   return value;
 }
 
-// The whole warp calls visit(address) for each lane's address that is not null, in lane order.
-// Only the first kCount lanes may have one. Eight shuffles at a time, so that none waits behind a
-// store.
-template <int kCount, class T, class Visit>
-__device__ inline void for_each_address(T* address, Visit visit) {
-  constexpr int kBatch = kCount < 8 ? kCount : 8;
+// The whole warp calls visit(value) with that of each lane that `has_one`, in lane order.
+template <class T, class Visit>
+__device__ inline void for_each_of_lanes(T value, bool has_one, Visit visit) {
 #pragma unroll 1
-  for (int base = 0; base < kCount; base += kBatch) {
-    T* batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) batch[i] = from_lane(address, base + i);
-#pragma unroll
-    for (T* each : batch) {
-      if (each) visit(each);
-    }
-  }
+  for (u32 lanes = lanes_where(has_one); lanes; lanes = without_first(lanes))
+    visit(from_lane(value, first_lane(lanes)));
+}
+
+template <class T, class Visit>
+__device__ inline void for_each_address(T* address, Visit visit) {
+  for_each_of_lanes(address, address != nullptr, visit);
 }
 
 template <bool kCondition, class IfTrue, class IfFalse>

@@ -64,12 +64,11 @@ __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch,
 
 template <class Team>
 __device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, ReplySlots>& receive,
-                       ReplyReceiverShared<Team>& shared, int tokens) {
-  HomeEnds ends{call, tokens};
-  ends.idle_link = idle_link(p, ends.link_to(p.self.rank));
+                       int tokens) {
+  const int idle = idle_link(p, HomeEnds{call}.link_to(p.self.rank));
   const auto take_own_row = [&](Cell& cell, int token, int link) {
-    const int index =
-        link == ends.idle_link && token < tokens ? p.handle.find(p.self.rank, token) : kNone;
+    if (link != idle || token >= tokens) return;
+    const int index = p.handle.find(p.self.rank, token);
     if (index == kNone) return;
     const Arrival& arrival = p.handle.arrivals()[index];
     cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
@@ -87,7 +86,7 @@ __device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, R
           p.sums.finish(sum, token, token < tokens);
         });
   };
-  receive.run(shared, ends, take_own_row, sum_replies);
+  receive.run(tokens, idle, take_own_row, sum_replies);
 }
 
 template <class Team>
@@ -108,53 +107,62 @@ __device__ bool runs_now(const Params& p, int tokens) {
 
 __device__ bool sends_now(const Params& p, const TokenCounts& counts) {
   if (kMaxTokens <= kWindow || p.half < kStartIfShort) return true;
-  return Call::is_long(largest_of(counts.of_rank)) == (p.half == kStartIfLong);
+  return Call::is_long(counts.longest) == (p.half == kStartIfLong);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
-  Call::prefetch(p.self);
-  TokenCounts::prefetch(p.handle);
+  const int warp = Block::warp();
+  if (LastWarp::has_warp(warp)) {
+    Call::prefetch(p.self);
+    TokenCounts::prefetch(p.handle);
+  }
   Call call{p.self, p.step, shared.call, kCombine};
-  const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
-  Send send(call, p.handle, p.sums.rows);
-  Receive receive(call, p.sums.rows, HomeSum::kPerRow);
-
-  ptx::await_previous_kernel();
-  if (!p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
-  call.begin(p.signature, [&] {
-    shared.counts.load(p.self, p.handle, p.sums.rows);
-    as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { send.start(own.replies); });
-  });
-
-  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
-    if (p.half == kStartIfLong) return;
-    announce_replies<ReplySlots>(call, headers, own, shared.counts, idle_link(p, p.self.rank));
-  });
-  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
+  // What a team does before this is hidden behind the previous kernel.
+  const auto begin = [&](auto start_loads) {
+    ptx::await_previous_kernel();
+    start_loads();
+    if (p.step.only_sends()) ptx::admit_next_kernel();
+    call.begin(warp, p.signature, [&] {
+      if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.sums.rows);
+    });
+  };
+  const auto send = [&](auto& own) {
+    Send send(call, own.replies, shared.counts, p.handle, p.sums.rows, idle_link(p, p.self.rank));
+    Rows rows(own.rows);
+    begin([&] { send.start(); });
     if (!sends_now(p, shared.counts)) return;
     // Registers hold only a piece of a few rows, so all the rest is asked for at once.
     if constexpr (given::kSumsRows) {
-      send.for_first_rows(own.replies, [&](int number) {
+      send.for_first_rows([&](int number) {
         if (const char* row = p.outputs.row(number)) ptx::prefetch_bulk(row, kRowBytes, true);
       });
     }
-    Rows rows(own.rows);
     send.run<Rows::kUsesTma>(
-        own.replies, shared.counts, idle_link(p, p.self.rank),
         [&](const auto& replies) { rows.fill(replies, p.outputs, p.self.rank); });
-  });
-  as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) {
-    if (runs_now(p, largest_of(shared.counts.of_rank)))
-      RelayReplies<Relays>::run(call, own, shared.counts);
-  });
-  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
+  };
+  const auto announce = [&](auto& own) {
+    const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
+    begin([] {});
+    if (p.half == kStartIfLong) return;
+    announce_replies<ReplySlots>(call, headers, own, shared.counts, idle_link(p, p.self.rank));
+  };
+  const auto receive = [&](auto& own) {
+    Receive receive(call, own, p.sums.rows, HomeSum::kPerRow);
+    begin([&] { receive.start(); });
     finish_earlier_puts<Receivers>(call);
     if (runs_now(p, shared.counts.own)) {
-      sum_up(p, call, receive, own, shared.counts.own);
+      sum_up(p, call, receive, shared.counts.own);
     } else if (p.half == kWait && p.early_sums) {
       finish_early_sums<Receivers>(p);
     }
+  };
+  if (as_team<Senders>(warp, shared.send, p.step.sent, send)) return;
+  if (as_team<Announcers>(warp, shared.announce, p.step.sent, announce)) return;
+  if (as_team<Receivers>(warp, shared.receive, p.step.received, receive)) return;
+  begin([] {});
+  as_team<Relays>(warp, shared.relay, p.step.relayed, [&](auto& own) {
+    if (runs_now(p, shared.counts.longest)) RelayReplies<Relays>::run(call, own, shared.counts);
   });
 }

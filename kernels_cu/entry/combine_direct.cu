@@ -33,7 +33,7 @@ template <class Team>
 __device__ void offer(const Params& p, const Call& call, AnnouncerShared<Team, HomeEnds>& shared) {
   const Producer<Team, NoSlots, HomeEnds, false> producer{call, {call, 0}};
   const auto jobs = header_jobs<Team>(p.step, p.step.sent, kRanks);
-  producer.announce(jobs, &call.work().announcing, shared, [&](int home, char* header) {
+  producer.announce(jobs, &WorkCounters::announcing, shared, [&](int home, char* header) {
     if (lane_id() == 0) *reinterpret_cast<int*>(header) = p.handle->first_arrival[home];
   });
 }
@@ -89,15 +89,20 @@ __device__ void gather(const Params& p, const Call& call, ReceiverShared& shared
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_direct(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
-  Call::prefetch(p.self);
-  Block::prefetch(p.handle.data, sizeof(Summary) + 2 * sizeof(TokenCounts::of_rank));
+  const int warp = Block::warp();
+  if (LastWarp::has_warp(warp)) {
+    Call::prefetch(p.self);
+    LastWarp::prefetch(p.handle.data, sizeof(Summary) + 2 * sizeof(TokenCounts::of_rank));
+  }
   ptx::await_previous_kernel();
-  if (!p.step.received.runs()) ptx::admit_next_kernel();
+  if (p.step.only_sends()) ptx::admit_next_kernel();
 
   Call call{p.self, p.step, shared.call, kCombine};
-  call.begin(p.signature, [&] { shared.counts.load(p.self, p.handle, p.sums.rows); });
+  call.begin(warp, p.signature, [&] {
+    if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.sums.rows);
+  });
 
-  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) { offer(p, call, own); });
-  as_team<Receivers>(shared.receive, p.step.received,
+  as_team<Announcers>(warp, shared.announce, p.step.sent, [&](auto& own) { offer(p, call, own); });
+  as_team<Receivers>(warp, shared.receive, p.step.received,
                      [&](auto& own) { gather<Receivers>(p, call, own, shared.counts.own); });
 }

@@ -53,28 +53,29 @@ __device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_weights(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
+  const int warp = Block::warp();
   Call call{p.self, p.step, shared.call, kCombine};
-  const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
-  SendReplies<Senders, NumberSlots, false> send(call, p.handle, p.rows);
-  ReceiveReplies<Receivers, NumberSlots> receive(call, p.rows, 1);
+  SendReplies<Senders, NumberSlots, false> send(call, shared.send.own, shared.counts, p.handle,
+                                                p.rows, kNone);
 
   ptx::await_previous_kernel();
-  call.begin(p.signature, [&] {
-    shared.counts.load(p.self, p.handle, p.rows);
-    as_team<Senders>(shared.send, p.step.sent, [&](auto& own) { send.start(own); });
+  call.begin(warp, p.signature, [&] {
+    if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.rows);
+    as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) { send.start(); });
   });
 
-  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
+  as_team<Announcers>(warp, shared.announce, p.step.sent, [&](auto& own) {
+    const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
     announce_replies<NumberSlots>(call, headers, own, shared.counts, kNone);
   });
-  as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
-    send.run<false>(own, shared.counts, kNone,
-                    [&](const auto& replies) { send_numbers(p, replies); });
+  as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) {
+    send.run<false>([&](const auto& replies) { send_numbers(p, replies); });
   });
-  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
+  as_team<Receivers>(warp, shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);
-    receive.run(
-        own, {call, shared.counts.own}, [](Cell&, int, int) {},
-        [&](const auto& batch, const Job&) { take_numbers(p, batch); });
+    ReceiveReplies<Receivers, NumberSlots>(call, own, p.rows, 1)
+        .run(
+            shared.counts.own, kNone, [](Cell&, int, int) {},
+            [&](const auto& batch, const Job&) { take_numbers(p, batch); });
   });
 }

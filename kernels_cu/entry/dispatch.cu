@@ -36,41 +36,39 @@ struct Shared {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     dispatch(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
-  Call::prefetch(p.self);
-  const Numbering numbering{p.tokens.routing, p.handle, shared.tally, p.tokens.are_numbered != 0};
+  const int warp = Block::warp();
+  Numbering numbering{p.tokens.routing, p.handle, shared.tally, p.tokens.are_numbered != 0};
   const bool sends = Senders::kThreads > 0 && p.step.sent.runs();
-  as_team<Senders>(shared.send, p.step.sent, [&](auto&) { Send::prefetch(p.tokens); });
-  if (sends) numbering.prepare();
+  if (LastWarp::has_warp(warp)) Call::prefetch(p.self);
+  if (sends) numbering.prepare(warp);
 
   Call call{p.self, p.step, shared.call, kDispatch};
-  // All that comes before this is hidden behind the previous kernel.
-  const auto begin = [&](auto start_loads) {
+  // What a team does before this is hidden behind the previous kernel.
+  const auto begin = [&](auto start_loads, bool in_a_hurry = false) {
     ptx::await_previous_kernel();
-    if (!kDirect && !p.step.received.runs() && !p.step.relayed.runs()) ptx::admit_next_kernel();
     start_loads();
-    call.begin(p.signature, [&] {
-      if (sends) numbering.mark(p.self);
-    });
+    if (!kDirect && p.step.only_sends()) ptx::admit_next_kernel();
+    const auto mark = [&] {
+      if (sends) numbering.mark<AllButFirstWarp>(p.self);
+    };
+    call.begin(warp, p.signature, mark, in_a_hurry);
   };
-  if (sends && Senders::has_this_warp()) {
-    return as_team<Senders>(shared.send, p.step.sent, [&](auto& own) {
-      Send(call, own, p.tokens, p.targets, numbering).run(begin);
-    });
-  }
-  const auto headers = header_jobs<Announcers>(p.step, p.step.sent, HomeEnds{call}.size());
-  // Most often all ranks have as many tokens as this one.
-  const auto arrivals = Receive::jobs_for(p.step, p.tokens.routing.ids.rows);
-  begin([] {});
-
-  as_team<Announcers>(shared.announce, p.step.sent, [&](auto& own) {
+  const auto send = [&](auto& own) { Send(call, own, p.tokens, p.targets, numbering).run(begin); };
+  const auto announce = [&](auto& own) {
+    const auto headers = header_jobs<Announcers>(p.step, p.step.sent, HomeEnds{call}.size());
+    begin([] {});
     announce_tokens(call, headers, own, numbering, p.signature.dispatch);
-  });
-  as_team<Relays>(shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
-  as_team<Mappers>(shared.receive, p.step.received, [&](auto& own) {
-    MapRows<Mappers>{call, own.sources, p.out, p.handle}.run(p.zeroes_unused);
-  });
-  as_team<Receivers>(shared.receive, p.step.received, [&](auto& own) {
-    finish_earlier_puts<Receivers>(call);
-    Receive(call, own, p.out, p.handle).run(arrivals);
-  });
+  };
+  const auto map = [&](auto& own) {
+    MapRows<Mappers>{call, own.sources, p.out, p.handle}.run(begin, p.zeroes_unused);
+  };
+  const auto receive = [&](auto& own) {
+    Receive(call, own, p.out, p.handle).run(begin, p.tokens.routing.ids.rows);
+  };
+  if (as_team<Senders>(warp, shared.send, p.step.sent, send)) return;
+  if (as_team<Announcers>(warp, shared.announce, p.step.sent, announce)) return;
+  if (as_team<Receivers>(warp, shared.receive, p.step.received, receive)) return;
+  if (as_team<Mappers>(warp, shared.receive, p.step.received, map)) return;
+  begin([] {});
+  as_team<Relays>(warp, shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
 }

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int number = Block::warp(); number < Fp8Piece<1>::kPerRow; number += Block::kWarps) {
       Fp8Piece<1> piece;
       piece.start(p.x + offset, number);
+      piece.measure();
       piece.encode();
       piece.store(p.out + offset, number);
       piece.store_scales<1>(lane_id() == 0 ? p.out + offset + kHidden : nullptr, number);

@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 
-  if (Loaders::has_this_warp()) {
+  if (Loaders::has_warp(Block::warp())) {
     if constexpr (kMovesRegisters) ptx::keep_registers<56>();
     GemmLoader{p.groups, p.inputs, p.maps, p.counter, {shared}}.run();
   } else {

@@ -44,12 +44,19 @@ struct Fp8Piece {
       loaded_[i] = is_in_row(first) ? ptx::load<true>(from + i) : Vector{};
   }
 
-  __device__ void encode() {
-    float largest = 0;
+  // Finds the largest magnitudes. Several pieces do so before any encodes, so their shuffles
+  // overlap.
+  __device__ void measure() {
+    float largest[4] = {};
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) largest = fmaxf(largest, fabsf(channel(i)));
-    const Divider divide(scale_for(largest_among<kLanesPerScale>(largest)));
+    for (int i = 0; i < kLaneChannels; ++i)
+      largest[i % 4] = fmaxf(largest[i % 4], fabsf(channel(i)));
+    scale_ = largest_among<kLanesPerScale>(
+        fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])));
+  }
 
+  __device__ void encode() {
+    const Divider divide(scale_for(scale_));
     scale_ = divide.scale;
     const auto pair = [&](int i) {
       return to_e4m3_pair(divide(channel(i)), divide(channel(i + 1)));
@@ -119,11 +126,13 @@ struct CastToFp8 {
 
   __device__ void encode() {
 #pragma unroll
+    for (auto& piece : pieces_) piece.measure();
+#pragma unroll
     for (auto& piece : pieces_) piece.encode();
   }
 
   __device__ void finish(char* row, char* scales, int chunk) const {
-    for_each_address<kPlaces>(row, [&](char* to) {
+    for_each_address(row, [&](char* to) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) pieces_[i].store(to, chunk * kPieces + i);
     });

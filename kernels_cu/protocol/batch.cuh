@@ -35,6 +35,8 @@ struct Batch {
     return links.has(link) ? cells[index_of(token, link)] : Cell{};
   }
 
+  __device__ bool has_cells_for(int warp) const { return warp * kLanes < end(); }
+
   // A thread for each cell: visit(cell, token, link).
   template <class Visit>
   __device__ void for_each_cell(Visit visit) const {
@@ -43,14 +45,33 @@ struct Batch {
     });
   }
 
-  // A warp for each of the kParts of each cell that has a slot: visit(cell, token, link, part).
+  // As for_each_cell, with a barrier of the team between a thread's prepare(cell, token, link) and
+  // its visit(what that returned). A thread with several cells prepares only the first so early.
+  template <class Prepare, class Visit>
+  __device__ void for_each_cell_after_sync(Prepare prepare, Visit visit) const {
+    const auto prepared = [&](int index) {
+      const bool exists = index < end() && link_of(index) < links.end;
+      return prepare(exists ? cells[index] : Cell{nullptr, kNoToken}, token_of(index),
+                     link_of(index));
+    };
+    const auto first = prepared(Team::thread());
+    Team::sync();
+    visit(first);
+#pragma unroll 1
+    for (int index = Team::thread() + Team::kThreads; kCells > Team::kThreads && index < end();
+         index += Team::kThreads)
+      visit(prepared(index));
+  }
+
+  // A warp for each of the kParts of each cell with a positive tag: visit(cell, token, link, part).
+  // The last warps are first, since the first ones have cells to fill in.
   template <int kParts, class Visit>
   __device__ void for_each_slot(Visit visit) const {
-    u32 item = Team::warp();
+    u32 item = Team::kWarps - 1 - Team::warp();
 #pragma unroll 1
     for (int base = 0; base < end(); base += kLanes) {
       const int own = base + lane_id();
-      const u32 filled = lanes_where(own < end() && link_of(own) < links.end && cells[own].slot);
+      const u32 filled = lanes_where(own < end() && link_of(own) < links.end && cells[own].tag > 0);
       const u32 items = __popc(filled) * kParts;
 #pragma unroll 1
       for (; item < items; item += Team::kWarps) {
@@ -61,13 +82,12 @@ struct Batch {
     }
   }
 
-  // kWidth lanes for each cell, and the last warps first: visit(cell, token, link). The whole warp
+  // kWidth lanes for each cell, and the first warps first: visit(cell, token, link). The whole warp
   // makes each call, so some lanes' cells may have no slot.
   template <int kWidth, class Visit>
   __device__ void for_each_slot_by_lanes(Visit visit) const {
     constexpr int kEach = kLanes / kWidth;
-    const int first = (Team::kWarps - 1 - Team::warp()) * kEach;
-    for_each_step<kCells, Team::kWarps * kEach>(first, end(), [&](int base) {
+    for_each_step<kCells, Team::kWarps * kEach>(Team::warp() * kEach, end(), [&](int base) {
       const int own = base + lane_id() / kWidth;
       const Cell cell = own < end() && link_of(own) < links.end ? cells[own] : Cell{};
       if (lanes_where(cell.slot)) visit(cell, token_of(own), link_of(own));

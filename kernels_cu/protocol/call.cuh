@@ -8,13 +8,15 @@
 // A launch has up to five teams. One of no threads is left out. The announcers send the headers,
 // and a dispatch's mappers turn those that come into rows.
 using Announcers = Team<0, given::kAnnouncers, 1>;
-using Senders = Team<Announcers::kEnd, given::kSenders, 2>;
+using Senders = Team<kLanes, given::kSenders, 2>;
 using Relays = Team<Senders::kEnd, given::kRelays, 3>;
 using Mappers = Team<Relays::kEnd, given::kMappers, 4>;
 using Receivers = Team<Mappers::kEnd, given::kReceivers, 5>;
 constexpr int kFirstSpareBarrier = 6;
-// The last warp counts its block, which takes long. With no receivers it is in no team.
-static_assert(Receivers::kEnd + (Receivers::kThreads == 0) * kLanes == kThreads);
+// The first warp loads the State. The last counts its block, which takes long. With no announcers
+// or no receivers, that warp is in no team.
+static_assert(Announcers::kWarps <= 1 &&
+              Receivers::kEnd + (Receivers::kThreads == 0) * kLanes == kThreads);
 
 // Whether this call's tokens cross the network once for each node, by way of a relay there.
 constexpr bool kForwards = given::kForwards;
@@ -39,6 +41,8 @@ struct Step {
   int closes;  // It is the last.
   int ring;    // The slots that tokens take turns in, if they are more than kWindow.
   int batch;   // The tokens of a job, then.
+
+  __device__ bool only_sends() const { return !received.runs() && !relayed.runs(); }
 };
 
 // What a call's launches sign with: what kind of call it is. All ranks must agree.
@@ -56,20 +60,30 @@ struct CallShared {
   char* buffer_of[kRanks];
   int is_lost[kRanks];  // As far as this block knows.
 
-  // The whole block calls this. Its last threads load, since the first have loads of their own.
+  // One warp calls this.
   __device__ void load(const Endpoint& self, const Step& step, const Signature& signed_as) {
-    for_each_step<kRanks, kThreads>(kThreads - 1 - threadIdx.x, kRanks, [&](int peer) {
-      const volatile State& state = *self.state;
-      const u64 latest = state.call;
-      char* buffer = state.buffer_of[peer];
-      const int loss = state.lost[peer];
-      const u32 value = signed_as.value();
-      buffer_of[peer] = buffer;
-      is_lost[peer] = loss;
-      if (peer > 0) return;
-      number = latest + step.opens;
-      signature = value;
-    });
+    const volatile State& state = *self.state;
+    constexpr int kEach = ceil_div(kRanks, kLanes);
+    char* buffers[kEach];
+    int losses[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int peer = min(i * kLanes + lane_id(), kRanks - 1);
+      buffers[i] = state.buffer_of[peer];
+      losses[i] = state.lost[peer];
+    }
+    const u64 latest = state.call;
+    const u32 value = signed_as.value();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int peer = i * kLanes + lane_id();
+      if (peer >= kRanks) continue;
+      buffer_of[peer] = buffers[i];
+      is_lost[peer] = losses[i];
+    }
+    if (lane_id() != 0) return;
+    number = latest + step.opens;
+    signature = value;
   }
 };
 
@@ -77,6 +91,23 @@ struct CallShared {
 // count.
 constexpr int kTokenBits = 10;
 constexpr int kManyTokens = (1 << kTokenBits) - 1;
+
+// The call's number may change only when every block has read it. Nothing waits for that.
+static __device__ __noinline__ void count_block(State* state, u64 start, u64 number) {
+  if (ptx::add_acquire_release(&state->started_blocks, 1) != gridDim.x - 1) return;
+  state->started_blocks = 0;
+  state->started = start;
+  state->work[~number & 1] = {};
+  static_cast<volatile u64&>(state->call) = number;
+}
+
+// The host does not see the replays of other frameworks' graphs, so only the GPU can tell that a
+// call came between a start and its wait.
+static __device__ __noinline__ void end_start(const Endpoint& self) {
+  volatile State& state = *self.state;
+  if (state.started != self.start) report_bad_input(self, kOtherStart, 0);
+  state.started = 0;
+}
 
 struct Call {
   const Endpoint& self;
@@ -87,27 +118,36 @@ struct Call {
   // replayed at any point in any sequence of calls.
   u64 number = 0;  // From `begin` on.
 
-  // Every thread calls this once, and it holds a barrier of the whole block. load_more() is for
-  // other loads that the barrier is to cover.
+  // Every warp calls this once, and it holds a barrier of the whole block. load_more() is for other
+  // loads that the barrier is to cover. A warp that is `in_a_hurry` does not wait there. It has to
+  // meet one that did before it uses the Call, and then to `catch_up`.
   template <class LoadMore>
-  __device__ void begin(const Signature& signature, LoadMore load_more) {
-    shared.load(self, step, signature);
-    load_more();
+  __device__ void begin(int warp, const Signature& signature, LoadMore load_more,
+                        bool in_a_hurry = false) {
+    if (warp == 0) {
+      shared.load(self, step, signature);
+    } else {
+      load_more();
+    }
+    if (in_a_hurry) return Block::pass();
     Block::sync();
-    number = shared.number;
+    catch_up();
     if (threadIdx.x != kThreads - 1) return;
     if (step.opens) {
-      count_block();
-    } else if (step.closes) {
-      end_start();
+      count_block(self.state, self.start, number);
+    } else if (step.closes && self.start != 0 && blockIdx.x == 0) {
+      end_start(self);
     }
   }
 
+  __device__ void catch_up() { number = shared.number; }
+
   // The experts' weights have pushed these out of the L2 cache since the last call.
   __device__ static void prefetch(const Endpoint& self) {
-    Block::prefetch(self.state, kStatisticsOffset);
+    LastWarp::prefetch(self.state, kStatisticsOffset);
     char* buffer = reinterpret_cast<char*>(self.state);
-    if (blockIdx.x == 0 && threadIdx.x < kRanks) ptx::prefetch(link_in(buffer, threadIdx.x));
+    const int link = lane_id() * gridDim.x + blockIdx.x;
+    if (link < kRanks) ptx::prefetch(link_in(buffer, link));
   }
 
   __device__ int half() const { return number & 1; }
@@ -143,24 +183,6 @@ struct Call {
     return is_long(tokens) && token + step.ring < tokens;
   }
   __device__ static bool is_long(int tokens) { return kMaxTokens > kWindow && tokens > kWindow; }
-
- private:
-  // The number may change only when every block has read it. Nothing waits for that.
-  __device__ void count_block() const {
-    if (ptx::add_acquire_release(&state().started_blocks, 1) != gridDim.x - 1) return;
-    state().started_blocks = 0;
-    state().started = self.start;
-    state().work[half() ^ 1] = {};
-    static_cast<volatile u64&>(state().call) = number;
-  }
-
-  // The host does not see the replays of other frameworks' graphs, so only the GPU can tell that a
-  // call came between a start and its wait.
-  __device__ void end_start() const {
-    if (self.start == 0 || blockIdx.x != 0) return;
-    if (state().started != self.start) report_bad_input(self, kOtherStart, 0);
-    state().started = 0;
-  }
 };
 
 // A team that is left out takes no shared memory. Each team's starts on a cache line.
@@ -174,10 +196,15 @@ struct SharedIfAny<Team, Shared, true> {
   };
 };
 
-// Calls work(its shared memory) in the threads of the team, if that has a part in this launch.
+// Calls work(its shared memory) if `warp` is of the team and that has a part in this launch, and
+// says whether it did.
 template <class Team, class Shared, class Work>
-__device__ inline void as_team(Shared& shared, const Part& part, Work work) {
+__device__ inline bool as_team(int warp, Shared& shared, const Part& part, Work work) {
   if constexpr (Team::kThreads > 0) {
-    if (Team::has_this_warp() && part.runs()) work(shared.own);
+    if (Team::has_warp(warp) && part.runs()) {
+      work(shared.own);
+      return true;
+    }
   }
+  return false;
 }

@@ -8,27 +8,37 @@
 #include "protocol/jobs.cuh"
 #include "protocol/waits.cuh"
 
+// For a kernel that only receives. There is none across nodes, so link n is rank n's.
+constexpr bool kLooksEarly = Announcers::kThreads == 0;
+static_assert(!kLooksEarly || !kHasNetwork);
+
+// May precede await_previous_kernel, since the call's first launch has most often started by then.
+__device__ inline int likely_half(const Call& call) {
+  return kLooksEarly ? ptx::load_relaxed_system(&call.state().call) & 1 : 0;
+}
+
 template <class Team, class Slots, class Ends, bool kUsesTma>
 struct Consumer {
   const Call& call;
   Ends ends;
   bool* has_come;  // For each link, whether its header has. In shared memory.
+  Glimpse early_header = {};
   u64 early_flag = 0;
 
   // Comes first. Only one team of a launch `keeps_time`, for the statistics. The thread that has
   // waited on a link calls note(link, the header's word or 0).
   template <class Note>
   __device__ void await_headers(bool keeps_time, Note note) const {
-    // From the far end of the team, since its first threads have flags to look at.
-    const int first = Team::kThreads - 1 - Team::thread();
-    for_each_step<Ends::kMost, Team::kThreads>(first, ends.size(), [&](int link) {
+    for_each_step<Ends::kMost, Team::kThreads>(first_header(), ends.size(), [&](int link) {
       const End end = ends[link];
+      const bool is_timed = keeps_time && blockIdx.x == 0;
+      const u64 start = is_timed ? ptx::nanoseconds() : 0;
       Wait wait{call, end};
-      const bool is_there = end.here && wait.until_header();
-      has_come[link] = is_there;
-      note(link, is_there ? wait.seen : 0);
-      if (keeps_time && wait.waited_ns > 0 && blockIdx.x == 0) {
-        atomicAdd(&call.statistics().wait_ns[call.phase][end.client], wait.waited_ns);
+      const u64 word = !kForwards || end.here ? wait.until_header(early_header) : 0;
+      has_come[link] = word != 0;
+      note(link, word);
+      if (is_timed && wait.looks > 0) {
+        atomicAdd(&call.statistics().wait_ns[call.phase][end.client], ptx::nanoseconds() - start);
       }
     });
     // Passes what those threads acquired on to the team.
@@ -43,21 +53,29 @@ struct Consumer {
   __device__ void await_counts(bool keeps_time, int* tokens_from) const {
     await_headers(keeps_time, [&](int link, u64 word) {
       const int tokens = word & kManyTokens;
-      tokens_from[link] =
-          clamp(tokens < kManyTokens ? tokens : header_field(link, 0), 0, kMaxTokens);
+      const bool are_many = kMaxTokens >= kManyTokens && tokens == kManyTokens;
+      tokens_from[link] = clamp(are_many ? header_field(link, 0) : tokens, 0, kMaxTokens);
     });
   }
 
-  // Before the headers are awaited, for the team's first batch: what has come already then costs
-  // one round trip in all. This is no wait, and `open` decides what to make of it.
+  // These two are for the time in which the Call begins, with its `likely_half`. In a launch that
+  // only receives, all has often come already, and so costs no round trip of its own. They are no
+  // waits: a word counts only if it turns out to have this call's number.
+  __device__ void look_at_headers(int half) {
+    const int link = first_header();
+    if (!kLooksEarly || Ends::kMost > Team::kThreads || link >= ends.size()) return;
+    const Link* here = call.link_here(link);
+    early_header.abort = ptx::load_relaxed_system(&here->p2p.abort);
+    early_header.word = ptx::load_acquire_system(&here->p2p.header[half]);
+  }
+
   template <class Batch>
-  __device__ void look_ahead(const Batch& batch) {
-    if constexpr (!kHasNetwork && Batch::kCells <= Team::kThreads) {
-      batch.for_each_cell([&](Cell&, int token, int link) {
-        if (token < kWindow)
-          early_flag = ptx::load_acquire_system(&ends[link].here->flags[call.half()][token]);
-      });
-    }
+  __device__ void look_at_flags(int half, const Batch& first) {
+    if (!kLooksEarly || Batch::kCells > Team::kThreads) return;
+    first.for_each_cell([&](Cell&, int token, int link) {
+      if (token < kWindow)
+        early_flag = ptx::load_acquire_system(&call.link_here(link)->flags[half][token]);
+    });
   }
 
   // Only for one that has come.
@@ -65,10 +83,11 @@ struct Consumer {
     return mailbox_of(ends[link].here, call.half());
   }
 
-  // 0 if it has not.
+  // 0 if it has not. The load does not wait to know.
   __device__ int header_field(int link, int index) const {
-    return has_come[link] ? ptx::load_early(reinterpret_cast<const int*>(header_on(link)) + index)
-                          : 0;
+    if (kForwards && !ends[link].here) return 0;
+    const int field = ptx::load_early(reinterpret_cast<const int*>(header_on(link)) + index);
+    return has_come[link] ? field : 0;
   }
 
   // amend(cell, token, link) may change a cell before the team sees it.
@@ -110,6 +129,11 @@ struct Consumer {
   }
 
  private:
+  // From the second warp on: the first has flags to look at, and the last may count its block.
+  __device__ static int first_header() {
+    return u32(Team::thread() + Team::kThreads - kLanes) % Team::kThreads;
+  }
+
   // Tags and rows come from a peer, so they are clamped to what a mailbox can hold.
   __device__ Cell await_token(const End& end, int token, int tokens) const {
     Wait wait{call, end};
@@ -119,9 +143,9 @@ struct Consumer {
     if (!end.is_rdma()) {
       const Awaited flag{&end.here->flags[call.half()][slot], call.stamp(token << kTagBits),
                          kTagMask};
-      wait.seen = early_flag;
-      if (!flag.is(early_flag) && !wait.until(flag)) return {nullptr, kMissed};
-      return filled(mailbox + Slots::offset_of(slot), wait.seen);
+      char* place = mailbox + Slots::offset_of(slot);
+      const u64 seen = flag.is(early_flag) ? early_flag : wait.until(flag);
+      return seen ? filled(place, seen) : Cell{nullptr, kMissed};
     }
     u64* signal = &end.here->wave_signals[call.half()][wave % 2];
     if (wave > 0 && !wait.until({signal, call.stamp(wave)})) return {nullptr, kMissed};

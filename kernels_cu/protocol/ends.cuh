@@ -41,6 +41,12 @@ struct HomeEnds {
     return node().size() + other_node_index(call.self.rank, node_of(rank));
   }
 
+  // Those that the link leads to.
+  __device__ Run ranks_behind(int link) const {
+    const End end = (*this)[link];
+    return kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
+  }
+
   __device__ End operator[](int link) const {
     if (!kForwards) return plain_end(call, link);
     if (link < node().size()) return plain_end(call, node().begin + link);

@@ -71,7 +71,8 @@ struct Jobs {
 
   // Calls do_job(job), which must hold a barrier of the team. `claimed` is in shared memory.
   template <class DoJob>
-  __device__ void for_each(const Call& call, u32* counter, u32& claimed, DoJob do_job) const {
+  __device__ void for_each(const Call& call, u32 WorkCounters::* counter, u32& claimed,
+                           DoJob do_job) const {
     bool is_claiming = dealing_ == Dealing::kInOrder;
     Job job = first;
 #pragma unroll 1
@@ -82,7 +83,7 @@ struct Jobs {
       if (is_claiming) {
         if (Team::thread() == Team::kThreads - 1) {
           const bool is_needed = dealing_ == Dealing::kInOrder || !have_all_started(call);
-          claimed = is_needed ? atomicAdd(counter, 1u) : all_shares();
+          claimed = is_needed ? atomicAdd(&(call.work().*counter), 1u) : all_shares();
         }
         Team::sync();
         number = claimed;

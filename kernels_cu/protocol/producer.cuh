@@ -24,7 +24,7 @@ struct Producer {
 
   // Sends the headers. A warp calls write(link, header) for each.
   template <class Write>
-  __device__ void announce(const Jobs<Team>& jobs, u32* counter,
+  __device__ void announce(const Jobs<Team>& jobs, u32 WorkCounters::* counter,
                            AnnouncerShared<Team, Ends>& shared, Write write) const {
     jobs.for_each(call, counter, shared.claimed, [&](const Job& job) {
       const typename AnnouncerShared<Team, Ends>::Links links{{0, 1}, job.share, shared.cells};
@@ -74,14 +74,20 @@ struct Producer {
   // Every token raises its flag on every link, so a consumer never has to know what to expect.
   template <class Batch>
   __device__ void publish(const Batch& batch) const {
-    // Passes all warps' stores on to the threads that release them.
-    Team::sync();
-    batch.for_each_cell([&](const Cell& cell, int token, int link) {
-      if (cell.tag < 0) return;
+    struct Flag {
+      u64* word = nullptr;
+      u64 value = 0;
+    };
+    const auto flag_of = [&](const Cell& cell, int token, int link) -> Flag {
+      if (cell.tag < 0) return {};
       const End end = ends[link];
-      if (end.is_rdma()) return;
-      u64* flag = &end.there->flags[call.half()][call.slot_of(token, ends.tokens_on(link))];
-      ptx::store_release_system(flag, call.stamp(token << kTagBits | cell.tag));
+      if (end.is_rdma()) return {};
+      return {&end.there->flags[call.half()][call.slot_of(token, ends.tokens_on(link))],
+              call.stamp(token << kTagBits | cell.tag)};
+    };
+    // The barrier passes all warps' stores on to the threads that release them.
+    batch.for_each_cell_after_sync(flag_of, [](const Flag& flag) {
+      if (flag.word) ptx::store_release_system(flag.word, flag.value);
     });
     if constexpr (kCountsWaves) {
       Team::sync();
@@ -95,7 +101,9 @@ struct Producer {
   }
 
  private:
-  __device__ bool is_open(const End& end) const { return end.here && Wait{call, end}.is_open(); }
+  __device__ bool is_open(const End& end) const {
+    return (!kForwards || end.here) && Wait{call, end}.is_open();
+  }
 
   __device__ char* mailbox_for(const End& end) const {
     if (!end.is_rdma()) return mailbox_of(end.there, call.half());
@@ -139,7 +147,7 @@ struct Producer {
     links.for_each_cell([&](Cell& cell, int, int link) {
       const End end = ends[link];
       const int tokens = packed(link);
-      cell.slot = nullptr;
+      cell.tag = 0;
       if (tokens <= 0 || !is_counted(end, wave) || !is_open(end)) return;
       const int all = Run{0, ends.tokens_on(link)}.part(wave, kWaveTokens).size() + (wave == 0);
       u32* count = &end.here->tokens_packed[wave % 2];
@@ -149,7 +157,7 @@ struct Producer {
       if (!end.is_rdma()) return raise_header(link);
       cell.note = atomicExch(&end.here->rows_packed[wave % 2], 0u);
       // A relay that has missed a share of a sum has lost the sum's home by now.
-      if (!has_lost(call, end.peer)) cell.slot = mailbox_for(end);
+      cell.tag = !has_lost(call, end.peer);
     });
     if constexpr (kHasNetwork) {
       Team::sync();

@@ -37,9 +37,7 @@ struct WorkCounters {
 struct State {
   u64 call;  // The number of the latest call, once all blocks of its first launch have started.
   u32 resets;
-  u32 started;  // The `start` of the latest call, until its last launch.
-  u32 started_blocks;
-  u32 finished_blocks;
+  u32 started;     // The `start` of the latest call, until its last launch.
   u64 held_up_in;  // The latest call in which a wait took half the timeout.
   WorkCounters work[2];
   Traffic traffic;
@@ -47,6 +45,9 @@ struct State {
   u64 verdicts[kRanks];     // With masks: the stamp of a call, and whether the header came in it.
   u64 missed_in[kRanks];    // The latest dispatch in which the header came, but a token did not.
   int lost[kRanks];         // 0 or a Loss.
+  // Far from `call`: while blocks poll a cache line, additions to it take several times as long.
+  u32 started_blocks;
+  u32 finished_blocks;
 };
 
 // In host memory, so that the host can read it while kernels run.

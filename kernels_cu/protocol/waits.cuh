@@ -18,6 +18,11 @@ struct Awaited {
   __device__ u64 look(const End& end) const {
     return end.is_rdma() ? rdma::look_at(word) : ptx::load_acquire_system(word);
   }
+  // Follows the look that has seen it.
+  __device__ u64 acquire(const End& end, u64 seen) const {
+    if (end.is_rdma()) rdma::acquire(word, seen);
+    return seen;
+  }
 };
 
 struct Outcome {
@@ -25,18 +30,27 @@ struct Outcome {
   u64 seen = 0;
 };
 
+// What this block knows already: kHasCome if nothing speaks against the link.
+__device__ inline int known_loss(const Call& call, const End& end) {
+  const volatile int* is_lost = call.shared.is_lost;
+  if (is_lost[end.peer]) return kCutOff;
+  return kForwards && is_lost[end.client] ? kCutOff + kOfClient : kHasCome;
+}
+
 // A wait that is no longer about latency, and asks between its looks whether it is in vain.
 struct LongWait {
   const Call& call;
   const End& end;
 
   __device__ Outcome until(const Awaited& awaited) {
+    if (const int loss = known_loss(call, end)) return {loss};
     const u64 start = ptx::nanoseconds();
     // A peer is given up only after a look that followed the reason to do so.
     int if_absent = kNotYet;
 #pragma unroll 1
     while (true) {
-      if (const u64 seen = awaited.look(end); awaited.is(seen)) return {kHasCome, seen};
+      if (const u64 seen = awaited.look(end); awaited.is(seen))
+        return {kHasCome, awaited.acquire(end, seen)};
       if (if_absent != kNotYet) return {if_absent};
       waited_ns = ptx::nanoseconds() - start;
       if_absent = why_in_vain();
@@ -77,11 +91,8 @@ struct LongWait {
   }
 };
 
-// These two are not inlined, which keeps them out of the instruction cache of a healthy call.
-static __device__ __noinline__ Outcome wait_long(Call call, End end, Awaited awaited) {
-  return LongWait{call, end}.until(awaited);
-}
-
+// Not inlined, like wait_long and judge_header, which keeps it out of the instruction cache of a
+// healthy call.
 static __device__ __noinline__ void give_up(Call call, End end, int verdict) {
   // Only its relay speaks for a node in a combine, and any rank there can have delayed it.
   const bool blames_node =
@@ -98,75 +109,95 @@ static __device__ __noinline__ void give_up(Call call, End end, int verdict) {
   }
 }
 
-// One thread waits at this rank's end of a link. If it does so in vain, the link is given up.
+// The word that came, or else 0, with the link given up.
+__device__ inline u64 conclude(const Call& call, const End& end, const Outcome& outcome) {
+  if (outcome.verdict == kHasCome) return outcome.seen;
+  give_up(call, end, outcome.verdict);
+  return 0;
+}
+
+// The word of this call's header, of whatever signature and count.
+__device__ inline Awaited any_header(const Call& call, const End& end) {
+  Notices& notices = end.is_rdma() ? end.here->rdma : end.here->p2p;
+  return {&notices.header[call.half()], call.header_word(0), 0xffffffffu ^ 1 << kTokenBits};
+}
+
+// With masks no error would tell that blocks disagree on who is there, so the first one decides.
+__device__ inline Outcome agreed(const Call& call, const End& end, const Outcome& own) {
+  u64* shared = &call.state().verdicts[end.peer];
+  u64 first = ptx::load_relaxed_system(shared);
+  if ((first & ~u64(kTagMask)) != call.stamp(0)) {
+    const u64 earlier = first;
+    first = atomicCAS(shared, earlier, call.stamp(own.verdict));
+    if (first == earlier) return own;
+  }
+  Outcome outcome{int(first & kTagMask), own.seen};
+  if (own.verdict != kHasCome && outcome.verdict == kHasCome) {
+    // Another block has seen the header, so it is there for this one to acquire.
+    __threadfence_system();
+    const Awaited header = any_header(call, end);
+    outcome.seen = header.acquire(end, header.look(end));
+  }
+  return outcome;
+}
+
+static __device__ __noinline__ u64 wait_long(Call call, End end, Awaited awaited) {
+  return conclude(call, end, LongWait{call, end}.until(awaited));
+}
+
+// `seen` is the header's word if that has come, and `abort` the peer's flag before the wait.
+static __device__ __noinline__ u64 judge_header(Call call, End end, u64 seen, int abort) {
+  const Awaited header = any_header(call, end);
+  Outcome outcome = seen ? Outcome{kHasCome, seen} : LongWait{call, end}.until(header);
+  if (outcome.verdict == kHasCome && (outcome.seen & ~u64(kManyTokens)) != header.wanted)
+    outcome.verdict = kOtherCall;
+  if (abort && !call.shared.is_lost[end.peer]) outcome.verdict = abort;
+  return conclude(call, end, kMasks ? agreed(call, end, outcome) : outcome);
+}
+
+// A look at a header's word before the wait for it, and at the peer's abort flag.
+struct Glimpse {
+  u64 word = 0;
+  int abort = 0;
+};
+
+// One thread waits at this rank's end of a link. It gets the word that came, which is never 0. If
+// it waits in vain, it gets 0, and the link is given up.
 struct Wait {
   const Call& call;
   const End& end;
-  u64 seen = 0;
-  u64 waited_ns = 0;  // For a header.
+  int looks = 0;  // That were too early.
 
-  __device__ bool until(const Awaited& awaited) { return conclude(watch<false>(awaited)); }
+  __device__ u64 until(const Awaited& awaited) {
+    const u64 seen = watch(awaited);
+    return seen ? seen : wait_long(call, end, awaited);
+  }
 
   // For the header of this call, which a peer sends in every call, tokens or not.
-  __device__ bool until_header() {
-    Notices& notices = end.is_rdma() ? end.here->rdma : end.here->p2p;
-    const Awaited header{&notices.header[call.half()], call.header_word(0),
-                         0xffffffffu ^ 1 << kTokenBits};
-    const int abort = notice_from(call, end.peer, &Notices::abort);
-    int verdict = watch<true>(header);
-    if (verdict == kHasCome && (seen & ~u64(kManyTokens)) != header.wanted) verdict = kOtherCall;
-    if (abort && !call.shared.is_lost[end.peer]) verdict = abort;
-    return conclude(kMasks ? agreed(verdict, header) : verdict);
+  __device__ u64 until_header(const Glimpse& early) {
+    Awaited header = any_header(call, end);
+    header.ignored = kManyTokens;
+    const bool was_early = header.is(early.word) && !known_loss(call, end);
+    const int abort = was_early ? early.abort : notice_from(call, end.peer, &Notices::abort);
+    const u64 seen = was_early ? early.word : watch(header);
+    return kMasks || !seen || abort ? judge_header(call, end, seen, abort) : seen;
   }
 
   // For a link that needs no wait just now.
-  __device__ bool is_open() { return conclude(known_loss()); }
+  __device__ bool is_open() const {
+    const int loss = known_loss(call, end);
+    // The loss of either rank of a relay's link has to be passed on to the other.
+    if (kForwards && loss) give_up(call, end, loss);
+    return !loss;
+  }
 
  private:
-  __device__ int known_loss() const {
-    const volatile int* is_lost = call.shared.is_lost;
-    if (is_lost[end.peer]) return kCutOff;
-    return kForwards && is_lost[end.client] ? kCutOff + kOfClient : kHasCome;
-  }
-
-  template <bool kKeepsTime>
-  __device__ int watch(const Awaited& awaited) {
-    if (const int loss = known_loss()) return loss;
-    Outcome outcome{kHasCome, awaited.look(end)};
-    if (!awaited.is(outcome.seen)) {
-      const u64 start = kKeepsTime ? ptx::nanoseconds() : 0;
+  __device__ u64 watch(const Awaited& awaited) {
+    if (known_loss(call, end)) return 0;
 #pragma unroll 1
-      for (int looks = 1; looks < ptx::kQuickLooks && !awaited.is(outcome.seen); ++looks) {
-        outcome.seen = awaited.look(end);
-      }
-      if (!awaited.is(outcome.seen)) outcome = wait_long(call, end, awaited);
-      if (kKeepsTime) waited_ns = ptx::nanoseconds() - start;
+    for (; looks < ptx::kQuickLooks; ++looks) {
+      if (const u64 seen = awaited.look(end); awaited.is(seen)) return awaited.acquire(end, seen);
     }
-    seen = outcome.seen;
-    if (outcome.verdict == kHasCome && end.is_rdma()) rdma::acquire(awaited.word, seen);
-    return outcome.verdict;
-  }
-
-  // With masks no error would tell that blocks disagree on who is there, so the first one decides.
-  __device__ int agreed(int verdict, const Awaited& header) {
-    u64* shared = &call.state().verdicts[end.peer];
-    u64 first = ptx::load_relaxed_system(shared);
-    if ((first & ~u64(kTagMask)) != call.stamp(0)) {
-      const u64 earlier = first;
-      first = atomicCAS(shared, earlier, call.stamp(verdict));
-      if (first == earlier) return verdict;
-    }
-    if (verdict != kHasCome && (first & kTagMask) == kHasCome) {
-      // Another block has seen the header, so it is there for this one to acquire.
-      __threadfence_system();
-      seen = header.look(end);
-      if (end.is_rdma()) rdma::acquire(header.word, seen);
-    }
-    return first & kTagMask;
-  }
-
-  __device__ bool conclude(int verdict) const {
-    if (verdict != kHasCome) give_up(call, end, verdict);
-    return verdict == kHasCome;
+    return 0;
   }
 };

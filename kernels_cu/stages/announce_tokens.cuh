@@ -23,11 +23,9 @@ template <class Team>
 __device__ inline void announce_tokens(const Call& call, const Jobs<Team>& jobs,
                                        AnnouncerShared<Team, HomeEnds>& shared,
                                        const Numbering& numbering, const u32* repeated) {
-  const Producer<Team, TokenSlots, HomeEnds, false> producer{call, {call, numbering.num_tokens()}};
-  producer.announce(jobs, &call.work().announcing, shared, [&](int link, char* mailbox) {
-    const End end = producer.ends[link];
-    const Run ranks =
-        kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
+  const Producer<Team, TokenSlots, HomeEnds, false> producer{call, {call, numbering.num_tokens}};
+  producer.announce(jobs, &WorkCounters::announcing, shared, [&](int link, char* mailbox) {
+    const Run ranks = producer.ends.ranks_behind(link);
 #pragma unroll 1
     for (int rank = ranks.begin; rank < ranks.end; ++rank) {
       write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank, numbering,
@@ -35,7 +33,7 @@ __device__ inline void announce_tokens(const Call& call, const Jobs<Team>& jobs,
     }
 #pragma unroll 4
     for (int bin = lane_id(); kDirect && bin < kBins; bin += kLanes) {
-      reinterpret_cast<int*>(mailbox)[field_of_bin(end.peer, bin)] = numbering.total(bin);
+      reinterpret_cast<int*>(mailbox)[field_of_bin(ranks.begin, bin)] = numbering.total(bin);
     }
   });
 

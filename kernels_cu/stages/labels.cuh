@@ -5,41 +5,34 @@
 #include "protocol/call.cuh"
 #include "stages/result.cuh"
 
-// A token in a slot.
+// One choice of a token in a slot. Making it starts all its loads, and does not read the map.
 struct Delivery {
   const RowMap& map;
   const RowLayout& layout;
-  const TokenMetadata& metadata;
   int first_expert;  // This rank's, as the choices number them.
   int source;
-  int tag;
+  int k;
+  Choice choice;
+  int ordinal;
 
-  __device__ int arrival() const { return map.arrival_of(source, metadata.ordinal(tag)); }
+  __device__ int arrival() const { return map.arrival_of(source, ordinal); }
+  __device__ int local_expert() const { return choice.expert() - first_expert; }
 
-  // kNone if that choice is not for this rank.
-  __device__ int expert_row(const Choice& choice) const {
-    return map.row_of(source, choice.expert() - first_expert, choice.position());
+  // kNone if the choice is not for this rank.
+  __device__ int expert_row() const {
+    const int row = map.row_of(source, local_expert(), choice.position());
+    return k < kTopK ? row : kNone;
   }
 
-  // The row for choice k: kNone if it has none here, kDropped if that does not fit.
-  __device__ int row(int k, const Choice& choice) const {
-    const int row = !layout.is_by_rank() ? expert_row(choice) : k == 0 ? arrival() : kNone;
-    return row < layout.capacity ? row : kDropped;
-  }
+  // kNone if the choice has no row here, kDropped if that does not fit.
+  __device__ int row() const { return fitted(layout.is_by_rank() ? only_row() : expert_row()); }
 
-  // The row of `x` that choice k fills, or kNone.
-  __device__ int row_to_fill(int k, const Choice& choice) const {
-    if (layout.is_indexed()) return k == 0 ? arrival() : kNone;
-    return k < kTopK ? max(row(k, choice), kNone) : kNone;
-  }
+  // The row of `x` that the choice fills, or a negative number.
+  __device__ int row_to_fill() const { return layout.is_indexed() ? only_row() : row(); }
 
-  __device__ bool has_a_row() const {
-#pragma unroll 1
-    for (int k = 0; k < kTopK; ++k) {
-      if (row(k, metadata.choices[k]) >= 0) return true;
-    }
-    return false;
-  }
+ private:
+  __device__ int only_row() const { return k == 0 ? arrival() : kNone; }
+  __device__ int fitted(int row) const { return row < layout.capacity ? row : kDropped; }
 };
 
 struct Labels {
@@ -48,9 +41,16 @@ struct Labels {
   const Result& out;
   const Handle& handle;
 
-  __device__ Delivery delivery(const Cell& cell, int source) const {
+  __device__ Delivery delivery(const Cell& cell, int source, int k) const {
     const int first_expert = first_expert_of(call.self.rank) - first_expert_behind(call.self.rank);
-    return {map, out.layout, metadata_in(cell.slot), first_expert, source, cell.tag};
+    const TokenMetadata& metadata = metadata_in(cell.slot);
+    return {map,
+            out.layout,
+            first_expert,
+            source,
+            k,
+            Choice::load(metadata.choices[min(k, kTopK - 1)]),
+            metadata.ordinal(cell.tag)};
   }
 
   // A cell's note is the index of its arrival in the handle. For a dense token, the thread that has
@@ -88,56 +88,58 @@ struct Labels {
   // A lane for each choice of each token in a slot. The map is not read before await_map().
   template <class Batch, class AwaitMap>
   __device__ void label(const Batch& batch, AwaitMap await_map) const {
-    batch.template for_each_slot_by_lanes<kChoiceLanes>([&](const Cell& cell, int token,
-                                                            int source) {
-      const int k = lane_id() % kChoiceLanes;
-      const Choice choice = cell.slot && k < kTopK ? metadata_in(cell.slot).choices[k] : Choice{};
-      await_map();
-      label(cell, token, source, choice);
-    });
+    batch.template for_each_slot_by_lanes<kChoiceLanes>(
+        [&](const Cell& cell, int token, int source) {
+          const int k = lane_id() % kChoiceLanes;
+          // Lanes with no token choose no expert, and have no arrival.
+          const Delivery own =
+              cell.slot ? delivery(cell, source, k) : Delivery{map, out.layout, 0, 0, k, {}, kNone};
+          await_map();
+          label(cell, token, own);
+        });
   }
 
  private:
   static constexpr int kChoiceLanes = kTopK <= 4 ? 4 : kTopK <= 8 ? 8 : kTopK <= 16 ? 16 : 32;
 
-  __device__ void label(const Cell& cell, int token, int source, const Choice& choice) const {
-    const int k = lane_id() % kChoiceLanes;
-    const bool is_choice = cell.slot && k < kTopK, by_rank = out.layout.is_by_rank();
-    int row = kNone, local_expert = kNone;
-    const float weight = choice.weight;
-    if (is_choice) {
-      const Delivery own = delivery(cell, source);
-      row = own.row(k, choice);
-      if (by_rank && own.expert_row(choice) != kNone)
-        local_expert = choice.expert() - own.first_expert;
-    }
+  __device__ void label(const Cell& cell, int token, const Delivery& own) const {
+    const int k = own.k, row = own.row();
+    const float weight = own.choice.weight;
     const u32 same_token = kWholeWarp >> (kLanes - kChoiceLanes) << (lane_id() - k);
     const short rows = __popc(lanes_where(row != kNone) & same_token);
     const short tag = lanes_where(row >= 0) & same_token ? cell.tag : 0;
-    const int only_row = by_rank ? from_lane(row, lane_id() - k) : kNone;
-    if (!is_choice || !in_range(cell.note, handle.most_arrivals)) return;
+    if (!cell.slot || k >= kTopK || !in_range(cell.note, handle.most_arrivals)) return;
 
     Arrival& arrival = handle.arrivals()[cell.note];
     arrival.terms[k] = {row, weight};
     if (k == 0) {
-      arrival.source = source;
+      arrival.source = own.source;
       arrival.tag = tag;
       arrival.rows = rows;
     }
     if (out.layout.is_indexed()) {
-      if (row >= 0) out.source[row] = delivery(cell, source).arrival();
+      if (row >= 0) out.source[row] = own.arrival();
       return;
     }
-    if (row >= 0) out.source[row] = source * kMaxTokens + token;
-    if (row >= 0 && !by_rank) out.topk_weights[row] = weight;
-    if (only_row < 0) return;
-    out.topk_idx[i64(only_row) * kTopK + k] = local_expert;
-    out.topk_weights[i64(only_row) * kTopK + k] = local_expert == kNone ? 0.0f : weight;
+    if (row >= 0) out.source[row] = own.source * kMaxTokens + token;
+    if (!out.layout.is_by_rank()) {
+      if (row >= 0) out.topk_weights[row] = weight;
+    } else if (tag > 0) {
+      const i64 entry = i64(own.arrival()) * kTopK + k;
+      const bool is_local = own.expert_row() != kNone;
+      out.topk_idx[entry] = is_local ? own.local_expert() : kNone;
+      out.topk_weights[entry] = is_local ? weight : 0.0f;
+    }
   }
 
   // A token whose rows were all dropped takes no room in the handle, and gets no reply.
   __device__ bool is_kept(const Cell& cell, int source) const {
     if (!cell.slot) return false;
-    return map.rows_needed(out.layout) <= out.layout.capacity || delivery(cell, source).has_a_row();
+    if (map.rows_needed(out.layout) <= out.layout.capacity) return true;
+#pragma unroll 1
+    for (int k = 0; k < kTopK; ++k) {
+      if (delivery(cell, source, k).row() >= 0) return true;
+    }
+    return false;
   }
 };

@@ -23,15 +23,19 @@ struct MapRows {
   const Result& out;
   const Handle& handle;
 
-  // Given no tokens to receive, it only works out the rows needed.
-  __device__ void run(bool zeroes_unused) const {
-    const Consumer<Team, TokenSlots, ExpertEnds, false> headers{
+  // Given no tokens to receive, it only works out the rows needed. For `begin` see SendTokens.
+  template <class Begin>
+  __device__ void run(Begin begin, bool zeroes_unused) const {
+    Consumer<Team, TokenSlots, ExpertEnds, false> headers{
         call, {call, sources.tokens_from}, sources.has_come};
     const int local_experts = experts_on(call.self.rank);
+    const int warp = Team::warp();
     RowMap& map = sources.map;
+    const int half = likely_half(call);
+    begin([&] { headers.look_at_headers(half); });
     headers.await_counts(true, sources.tokens_from);
     CountsHandoff::give();
-    map.build<Team>(out.layout, local_experts, headers);
+    map.build<Team>(warp, out.layout, local_experts, headers);
     MapHandoff::give();
 
     const Part part = call.step.received;

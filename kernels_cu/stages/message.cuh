@@ -18,9 +18,10 @@ struct Header {
   int tokens_per_expert[kMostLocalExperts];
 };
 
+constexpr int kSlotsField = 1, kFirstCountField = 2;
+
 // In a direct dispatch every rank lays out every result. So there the counts go on past the
 // receiver's own experts, through all bins, and wrap around.
-constexpr int kFirstCountField = 2;
 constexpr int kDirectHeaderBytes = (kFirstCountField + kBins) * sizeof(int);
 
 __device__ inline int field_of_bin(int receiver, int bin) {
@@ -44,6 +45,10 @@ struct alignas(8) Choice {
   __device__ static Choice of(int expert, int position, float weight) {
     return {u32(expert + 1) << kPositionBits | position, weight};
   }
+  __device__ static Choice load(const Choice& in_slot) {
+    const u64 both = ptx::load_early(reinterpret_cast<const u64*>(&in_slot));
+    return {u32(both), __uint_as_float(both >> 32)};
+  }
   // kNone if it takes another link, or repeats an earlier choice.
   __device__ int expert() const { return int(packed >> kPositionBits) - 1; }
   // Among the sender's tokens for that expert.
@@ -57,7 +62,9 @@ struct TokenMetadata {
   // the way.
   int ordinals[given::kForwards ? kTopK : 1];
 
-  __device__ int ordinal(int tag) const { return ordinals[given::kForwards ? tag - 1 : 0]; }
+  __device__ int ordinal(int tag) const {
+    return ptx::load_early(&ordinals[given::kForwards ? tag - 1 : 0]);
+  }
 };
 
 // A slot holds the payload, the scales and the metadata, less what a direct dispatch puts in place.

@@ -51,33 +51,43 @@ __device__ inline void record_count(const Endpoint& self, const Ids& ids, const 
   handle->summary.rows_of_x = ids.rows;
 }
 
+// Every block finds the same ids, so one reports them.
+static __device__ __noinline__ void reject(const Endpoint& self, i64 id) {
+  if (blockIdx.x == 0) report_bad_input(self, kBadExpert, id);
+}
+
 // What a send knows of its tokens, from either source. The whole block makes it ready.
 struct Numbering {
   const Routing& routing;
   const Handle& handle;
   Tally& tally;
   bool is_in_handle;
+  int num_tokens = 0;  // From `prepare` on.
 
   // Comes first. Only for a count of tokens on the device does it wait for the previous kernel.
-  __device__ void prepare() const {
-    if (is_in_handle) return ptx::await_previous_kernel();
-    Block::prefetch(routing.ids.data, routing.ids.rows * routing.ids.row_bytes());
-    Block::prefetch(routing.weights, routing.ids.rows * kTopK * sizeof(float));
+  __device__ void prepare(int warp) {
+    num_tokens = routing.ids.rows;
+    if (is_in_handle) {
+      ptx::await_previous_kernel();
+      num_tokens = clamp(handle->summary.num_tokens, 0, num_tokens);
+      return;
+    }
     tally.clear<Block>();
-    if (routing.ids.live_count) ptx::await_previous_kernel();
+    if (LastWarp::has_warp(warp)) {
+      LastWarp::prefetch(routing.ids.data, num_tokens * routing.ids.row_bytes());
+      LastWarp::prefetch(routing.weights, num_tokens * kTopK * sizeof(float));
+    }
+    if (routing.ids.live_count) {
+      ptx::await_previous_kernel();
+      num_tokens = routing.ids.count();
+    }
   }
 
-  // A barrier must follow.
+  // The whole team calls this. A barrier must follow.
+  template <class Team>
   __device__ void mark(const Endpoint& self) const {
     if (is_in_handle) return;
-    tally.mark<Block>(routing.ids, routing.ids.all(), [&](int, i64 id) {
-      if (blockIdx.x == 0) report_bad_input(self, kBadExpert, id);
-    });
-  }
-
-  __device__ int num_tokens() const {
-    return is_in_handle ? clamp(handle->summary.num_tokens, 0, routing.ids.rows)
-                        : routing.ids.count();
+    tally.mark<Team>(routing.ids, {0, num_tokens}, [&](int, i64 id) { reject(self, id); });
   }
 
   __device__ int total(int bin) const {
@@ -88,14 +98,13 @@ struct Numbering {
     return is_in_handle ? handle->experts[token * kTopK + k] : tally.experts[token * kTopK + k];
   }
 
-  // 1 + the first of the token's choices for which is_wanted(expert), or 0.
-  template <class IsWanted>
-  __device__ short tag(int token, IsWanted is_wanted) const {
+  // 1 + the first of the token's choices that is among those experts, or 0.
+  __device__ short tag(int token, Run wanted) const {
     const auto among = [&](const auto* experts) {
       short found = 0;
 #pragma unroll 8
       for (int k = kTopK - 1; k >= 0; --k) {
-        if (is_wanted(experts[token * kTopK + k])) found = k + 1;
+        if (wanted.has(experts[token * kTopK + k])) found = k + 1;
       }
       return found;
     };

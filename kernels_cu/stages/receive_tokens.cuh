@@ -2,14 +2,12 @@
 // the one row that the sender filled. A warp takes one chunk of one token at a time.
 #pragma once
 
-#include "core/row_copy.cuh"
+#include "protocol/producer.cuh"
 #include "stages/labels.cuh"
 #include "stages/map_rows.cuh"
 
 template <class Team>
 struct ReceiveTokens {
-  // The slots are in the L2 cache, from where registers are quicker than the TMA.
-  using Copy = VectorCopy<kPayloadBytes>;
   using Incoming = Batch<Team, kRanks>;
 
   struct Shared {
@@ -19,31 +17,31 @@ struct ReceiveTokens {
     u32 voids;  // Whether this team has to look for sources that were lost midway.
   };
 
-  // For a call in which no rank has more than so many tokens.
-  __device__ static Jobs<Team> jobs_for(const Step& step, int tokens) {
-    const auto sharing = tokens <= kDenseTokens ? Sharing::kIfBlocksAreIdle : Sharing::kNever;
-    return jobs_of_receivers<Team>(step, {step.received, tokens, Call::is_long(tokens),
-                                          Incoming::kMostTokens, kRanks, sharing});
-  }
-
   __device__ ReceiveTokens(const Call& call, Shared& shared, const Result& out,
                            const Handle& handle)
       : call_(call),
         shared_(shared),
         out_(out),
+        scales_(out),
         consumer_{call, {call, shared.sources.tokens_from}, shared.sources.has_come},
         labels_{call, shared.sources.map, out, handle} {}
 
-  // The `jobs` are for the expected number of tokens.
-  __device__ void run(Jobs<Team> jobs) {
+  // For `begin` see SendTokens. Most often all ranks have as many tokens as this one's `own`.
+  template <class Begin>
+  __device__ void run(Begin begin, int own) {
+    const int half = likely_half(call_);
+    Jobs<Team> jobs = jobs_for(own);
     if (Team::thread() == 0) shared_.voids = 0;
-    consumer_.look_ahead(Incoming{jobs.first.tokens, jobs.first.share, shared_.cells});
+    begin([&] {
+      consumer_.look_at_flags(half, Incoming{jobs.first.tokens, jobs.first.share, shared_.cells});
+    });
+    finish_earlier_puts<Team>(call_);
     CountsHandoff::take();
     if (const int longest = largest_of(shared_.sources.tokens_from); !jobs.suit(longest)) {
-      jobs = jobs_for(call_.step, longest);
+      jobs = jobs_for(longest);
       consumer_.early_flag = 0;
     }
-    jobs.for_each(call_, &call_.work().receiving, shared_.claimed,
+    jobs.for_each(call_, &WorkCounters::receiving, shared_.claimed,
                   [&](const Job& job) { receive(job); });
     await_map();
     if (call_.step.received.end == 0) return;
@@ -53,6 +51,13 @@ struct ReceiveTokens {
   }
 
  private:
+  // For a call in which no rank has more than so many tokens.
+  __device__ Jobs<Team> jobs_for(int tokens) const {
+    const auto sharing = tokens <= kDenseTokens ? Sharing::kIfBlocksAreIdle : Sharing::kNever;
+    return jobs_of_receivers<Team>(call_.step, {call_.step.received, tokens, Call::is_long(tokens),
+                                                Incoming::kMostTokens, kRanks, sharing});
+  }
+
   // As late as can be, so that the first rows are loaded meanwhile.
   __device__ void await_map() {
     if (!has_map_) MapHandoff::take();
@@ -80,48 +85,44 @@ struct ReceiveTokens {
     }
     const bool are_in_place = kDirect && !kScalesInSlot && out_.layout.is_by_rank();
     if (!are_in_place) {
-      batch.template for_each_slot<Copy::kChunks>(
-          [&](const Cell& cell, int, int source, int chunk) {
-            place(cell, source, chunk);
-            if (!kDirect && job.is_long)
-              discard_chunk<kPayloadBytes, Copy::kChunkBytes, 1>(cell.slot, chunk);
-          });
+      batch.template for_each_slot<kRowParts>(
+          [&](const Cell& cell, int, int source, int part) { place(cell, source, part); });
     }
     labels_.label(batch, [&] { await_map(); });
     await_map();
     consumer_.release(batch, job.is_long);
   }
 
-  __device__ char* payload_of(int row) const {
-    return row == kNone ? nullptr : out_.x + i64(row) * kPayloadBytes;
+  // Lane k finds the row of the token's choice number k. Slots are in the L2 cache, from where
+  // registers are quicker than the TMA.
+  __device__ void place(const Cell& cell, int source, int index) {
+    const int k = lane_id();
+    const Delivery delivery = labels_.delivery(cell, source, k);
+    RowPart part{index};
+    if constexpr (!kDirect) part.load_payload(cell.slot);
+    if constexpr (kScalesInSlot) part.load_scales(cell.slot + kScalesOffset);
+    await_map();
+    const int own = delivery.row_to_fill();
+    if constexpr (kDirect) return fill_from_first(part, own);
+    for_each_of_lanes(own, own >= 0, [&](int row) {
+      part.store_payload(out_, row);
+      part.store_scales(scales_, row);
+    });
+    discard_chunk<kPayloadBytes, PayloadPiece::kPieceBytes, 1>(cell.slot, index);
   }
 
-  // Lane k fills the row of the token's choice number k.
-  __device__ void place(const Cell& cell, int source, int chunk) {
-    const int k = lane_id();
-    const Delivery delivery = labels_.delivery(cell, source);
-    const Choice choice = delivery.metadata.choices[min(k, kTopK - 1)];
-    Copy copy;
-    ScaleCopy scales;
-    if (kScalesInSlot && chunk == 0) scales.start(cell.slot + kScalesOffset);
-    if constexpr (!kDirect) copy.start(cell.slot, chunk, true);
-    await_map();
-    int row = delivery.row_to_fill(k, choice);
-    if constexpr (!kDirect) copy.finish(payload_of(row), chunk, true);
-    if (kScalesInSlot && chunk == 0) scales.finish(out_, row);
-
-    if constexpr (kDirect) {
-      const u32 rows = lanes_where(row != kNone);
-      if (!without_first(rows)) return;
-      const int filled = from_lane(row, first_lane(rows));
-      if (k == first_lane(rows)) row = kNone;
-      copy.start(payload_of(filled), chunk, false);
-      if (!kScalesInSlot && chunk == 0) {
-        scales.start(out_.scales + i64(filled) * kScaleBytes);
-        scales.finish(out_, row);
-      }
-      copy.finish(payload_of(row), chunk, true);
+  // The sender has filled the first of the lanes' rows, perhaps but for its scales.
+  __device__ void fill_from_first(RowPart& part, int own) const {
+    const u32 lanes = lanes_where(own >= 0);
+    const int filled = from_lane(own, first_lane(lanes));
+    if (without_first(lanes)) {
+      part.load_payload(out_.x + i64(filled) * kPayloadBytes);
+      if (!kScalesInSlot) part.load_scales(out_.scales + i64(filled) * kScaleBytes);
     }
+    for_each_of_lanes(own, own >= 0, [&](int row) {
+      if (row != filled) part.store_payload(out_, row);
+      if (row != filled || kScalesInSlot) part.store_scales(scales_, row);
+    });
   }
 
   // With masks the result has to be right, so the last team does this, when no other writes a row.
@@ -151,6 +152,7 @@ struct ReceiveTokens {
   const Call& call_;
   Shared& shared_;
   const Result& out_;
+  const ScaleMatrix scales_;
   Consumer<Team, TokenSlots, ExpertEnds, false> consumer_;
   const Labels labels_;
   bool has_map_ = false;

@@ -32,11 +32,12 @@ struct Reply {
 };
 
 // Lane k of replies_to(token) is the reply to choice k. done(sum, token) takes each piece's sum.
+// The last token is first: its replies came last, and so are the likeliest to be in the L2 cache.
 template <class Team, bool kEvictFirst, class RepliesTo, class Done>
 __device__ inline void reduce(Run tokens, Run pieces, RepliesTo replies_to, Done done) {
   int item = Team::warp();
 #pragma unroll 1
-  for (int token = tokens.begin; token < tokens.end; ++token, item -= pieces.size()) {
+  for (int token = tokens.end - 1; token >= tokens.begin; --token, item -= pieces.size()) {
     if (item >= pieces.size()) continue;
     const Reply reply = replies_to(token);
 #pragma unroll 1

@@ -31,13 +31,13 @@ struct RelayReplies {
     // So a relay's header also says that all ranks of its node have begun this call.
     members.await_headers(false);
     clients.announce(header_jobs<Team>(call.step, call.step.relayed, num_clients),
-                     &call.work().relaying_headers, shared.announcer, [](int, char*) {});
+                     &WorkCounters::relaying_headers, shared.announcer, [](int, char*) {});
 
     const int longest = largest_of(shared.tokens_from, num_clients);
     const Work work{call.step.relayed,     longest,     Call::is_long(longest),
                     Incoming::kMostTokens, num_clients, Sharing::kAlways};
     jobs_of_senders<Team>(call.step, work, true)
-        .for_each(call, &call.work().relaying, shared.claimed, [&](const Job& job) {
+        .for_each(call, &WorkCounters::relaying, shared.claimed, [&](const Job& job) {
           if (job.share.size() == 0) return Team::sync();
           const int client = job.share.begin;
           const Incoming incoming{job.tokens, members.ends.links_for(client), shared.incoming};

@@ -39,7 +39,7 @@ struct RelayTokens {
     const Work work{call_.step.relayed,    longest, Call::is_long(longest),
                     Outgoing::kMostTokens, clients, Sharing::kAlways};
     jobs_of_senders<Team>(call_.step, work, true)
-        .for_each(call_, &call_.work().relaying, shared_.claimed, [&](const Job& job) {
+        .for_each(call_, &WorkCounters::relaying, shared_.claimed, [&](const Job& job) {
           if (job.share.size() == 0) return Team::sync();
           forward(job);
         });
@@ -51,7 +51,7 @@ struct RelayTokens {
     // A client whose header has not come is lost, and so its links are left out.
     const auto jobs = header_jobs<Team>(call_.step, call_.step.relayed, members_.ends.size());
     members_.announce(
-        jobs, &call_.work().relaying_headers, shared_.announcer, [&](int link, char* mailbox) {
+        jobs, &WorkCounters::relaying_headers, shared_.announcer, [&](int link, char* mailbox) {
           const auto* headers = reinterpret_cast<const Header*>(clients_.header_on(link / members));
           const auto* from = reinterpret_cast<const int*>(&headers[link % members]);
           constexpr int kFields = sizeof(Header) / sizeof(int);

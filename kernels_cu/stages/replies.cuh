@@ -11,25 +11,38 @@
 struct TokenCounts {
   int of_rank[kRanks];
   int own;
+  int longest;
 
-  // The whole block calls this, before the Call begins. There are no tokens after a reset, since a
-  // rank that was lost may never have got those that went to it.
+  // One warp calls this, as the Call begins. There are no tokens after a reset, since a rank that
+  // was lost may never have got those that went to it.
   __device__ void load(const Endpoint& self, const Handle& handle, int rows) {
-    Block::for_each<kRanks>(kRanks, [&](int rank) {
-      const int tokens = clamp(handle->tokens_from[rank], 0, kMaxTokens);
-      const bool is_stale = handle->summary.resets != self.state->resets;
-      of_rank[rank] = is_stale ? 0 : tokens;
-      if (rank != self.rank) return;
-      own = of_rank[rank];
-      if (blockIdx.x == 0 && is_stale) report_bad_input(self, kStaleHandle, 0);
-      if (blockIdx.x == 0 && own > rows) report_bad_input(self, kTooFewRows, own);
-    });
+    int counts[ceil_div(kRanks, kLanes)], most = 0;
+#pragma unroll
+    for (int i = 0; i * kLanes < kRanks; ++i)
+      counts[i] = handle->tokens_from[min(i * kLanes + lane_id(), kRanks - 1)];
+    const bool is_stale = handle->summary.resets != self.state->resets;
+#pragma unroll
+    for (int i = 0; i * kLanes < kRanks; ++i) {
+      const int rank = i * kLanes + lane_id();
+      const int count = is_stale ? 0 : clamp(counts[i], 0, kMaxTokens);
+      if (rank < kRanks) of_rank[rank] = count;
+      if (rank == self.rank) own = count;
+      if (rank == self.rank && (is_stale || count > rows)) reject(self, is_stale, count);
+      most = max(most, count);
+    }
+    most = __reduce_max_sync(kWholeWarp, most);
+    if (lane_id() == 0) longest = most;
   }
 
-  // Before the previous kernel has ended.
+  // The last warp calls this, before the previous kernel has ended.
   __device__ static void prefetch(const Handle& handle) {
-    Block::prefetch(handle.data, sizeof(Summary) + 2 * sizeof(of_rank));
-    Block::prefetch(handle.arrivals(), kDenseArrivals * sizeof(Arrival));
+    LastWarp::prefetch(handle.data, sizeof(Summary) + 2 * sizeof(of_rank));
+    LastWarp::prefetch(handle.arrivals(), kDenseArrivals * sizeof(Arrival));
+  }
+
+ private:
+  __device__ __noinline__ static void reject(const Endpoint& self, bool is_stale, int count) {
+    if (blockIdx.x == 0) report_bad_input(self, is_stale ? kStaleHandle : kTooFewRows, count);
   }
 };
 
@@ -39,7 +52,7 @@ __device__ inline void announce_replies(const Call& call, const Jobs<Team>& jobs
                                         AnnouncerShared<Team, ExpertEnds>& shared,
                                         const TokenCounts& counts, int idle_link) {
   const Producer<Team, Slots, ExpertEnds, false> producer{call, {call, counts.of_rank, idle_link}};
-  producer.announce(jobs, &call.work().announcing, shared, [](int, char*) {});
+  producer.announce(jobs, &WorkCounters::announcing, shared, [](int, char*) {});
 }
 
 // The replies of one job. A cell's note is its own index.
@@ -67,41 +80,48 @@ template <class Team, class Slots, bool kRowForEachTerm>
 struct SendReplies {
   using Shared = typename Replies<Team>::Shared;
 
-  // Before the previous kernel has ended. Most often all ranks have as many tokens as this one.
-  __device__ SendReplies(const Call& call, const Handle& handle, int expected_tokens)
-      : call_(call), handle_(handle), jobs_(jobs_for(min(expected_tokens, kMaxTokens))) {}
+  // Before the previous kernel has ended. Most often all ranks have as many tokens as this one. No
+  // reply takes the `idle_link`.
+  __device__ SendReplies(const Call& call, Shared& shared, const TokenCounts& counts,
+                         const Handle& handle, int expected_tokens, int idle_link)
+      : call_(call),
+        shared_(shared),
+        counts_(counts),
+        handle_(handle),
+        idle_link_(idle_link),
+        jobs_(jobs_for(min(expected_tokens, kMaxTokens))) {}
 
   // While the Call begins, so that the counts and the first arrivals take one round trip in all.
-  __device__ void start(Shared& shared) const { recall(shared, jobs_.first); }
+  __device__ void start() const { recall(jobs_.first); }
 
   // After the Call has begun. Calls visit(row) for each row that the first job is likely to read,
-  // if that has one token's for several homes. It is the first warp's work, whose cells those are.
+  // if that has one token's for several homes. The last warp does so while the first finds slots.
   template <class Visit>
-  __device__ void for_first_rows(const Shared& shared, Visit visit) const {
+  __device__ void for_first_rows(Visit visit) const {
     const Job& job = jobs_.first;
-    if (job.tokens.size() != 1 || job.share.size() < 2 || Team::warp() != 0) return;
+    if (Team::warp() != Team::kWarps - 1 || job.tokens.size() != 1 || job.share.size() < 2) return;
+    // After a wrong guess, the first warp would write the terms again meanwhile.
+    if (!jobs_.suit(counts_.longest)) return;
     for_each_lane<kRanks * kTopK>(min(job.share.size(), kLanes) * kTopK, [&](u32 term) {
-      if (shared.cells[term / kTopK].tag > 0) visit(shared.terms[term / kTopK][term % kTopK].row);
+      visit(shared_.terms[term / kTopK][term % kTopK].row);
     });
-    __syncwarp();
   }
 
   // fill(replies) writes them.
   template <bool kUsesTma, class Fill>
-  __device__ void run(Shared& shared, const TokenCounts& counts, int idle_link, Fill fill) {
-    const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{call_,
-                                                               {call_, counts.of_rank, idle_link}};
-    const int longest = largest_of(counts.of_rank);
-    const bool are_jobs_kept = jobs_.suit(longest);
-    if (!are_jobs_kept) jobs_ = jobs_for(longest);
+  __device__ void run(Fill fill) {
+    const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{
+        call_, {call_, counts_.of_rank, idle_link_}};
+    const bool are_jobs_kept = jobs_.suit(counts_.longest);
+    if (!are_jobs_kept) jobs_ = jobs_for(counts_.longest);
     bool is_recalled = are_jobs_kept && jobs_.first.tokens.size() > 0;
-    jobs_.for_each(call_, &call_.work().sending, shared.claimed, [&](const Job& job) {
-      if (!is_recalled) recall(shared, job);
+    jobs_.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
+      if (!is_recalled) recall(job);
       is_recalled = false;
-      const Outgoing batch{job.tokens, job.share, shared.cells};
-      producer.open(batch,
-                    [&](int token, int home) { return shared.cells[batch.index_of(token, home)]; });
-      fill(Replies<Team>{batch, shared});
+      const Outgoing batch{job.tokens, job.share, shared_.cells};
+      producer.open(
+          batch, [&](int token, int home) { return shared_.cells[batch.index_of(token, home)]; });
+      fill(Replies<Team>{batch, shared_});
       producer.publish(batch);
     });
   }
@@ -116,10 +136,10 @@ struct SendReplies {
     return jobs_of_senders<Team>(call_.step, work, kCountsWaves);
   }
 
-  // Reads the job's arrivals from the handle. That of a token which its rank did not have is never
-  // used.
-  __device__ void recall(Shared& shared, const Job& job) const {
-    const Outgoing batch{job.tokens, job.share, shared.cells};
+  // Reads the job's arrivals from the handle. That of a token which its rank did not have is stale,
+  // and gets no slot.
+  __device__ void recall(const Job& job) const {
+    const Outgoing batch{job.tokens, job.share, shared_.cells};
     batch.for_each_cell([&](Cell& cell, int token, int home) {
       const int index = handle_.find(home, token);
       if (index == kNone) return void(cell = {});
@@ -130,14 +150,19 @@ struct SendReplies {
       const Arrival arrival = handle_.arrivals()[index];
       const int own = batch.index_of(token, home);
 #pragma unroll
-      for (int k = 0; k < kTopK; ++k) shared.terms[own][k] = arrival.terms[k];
+      for (int k = 0; k < kTopK; ++k)
+        shared_.terms[own][k] = {arrival.tag > 0 ? arrival.terms[k].row : kNone,
+                                 arrival.terms[k].weight};
       const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
       cell = {nullptr, short(clamp(arrival.tag, 0, kTopK)), rows, own};
     });
   }
 
   const Call& call_;
+  Shared& shared_;
+  const TokenCounts& counts_;
   const Handle& handle_;
+  const int idle_link_;
   Jobs<Team> jobs_;
 };
 
@@ -155,26 +180,41 @@ struct ReplyReceiverShared {
 template <class Team, class Slots>
 struct ReceiveReplies {
   // Before the previous kernel has ended.
-  __device__ ReceiveReplies(const Call& call, int rows, int pieces)
-      : call_(call), rows_(rows), pieces_(pieces), jobs_(jobs_for(rows)) {}
+  __device__ ReceiveReplies(const Call& call, ReplyReceiverShared<Team>& shared, int rows,
+                            int pieces)
+      : call_(call),
+        shared_(shared),
+        rows_(rows),
+        pieces_(pieces),
+        half_(likely_half(call)),
+        jobs_(jobs_for(rows)),
+        consumer_{call, {call, 0}, shared.has_come} {}
+
+  // While the Call begins.
+  __device__ void start() {
+    consumer_.look_at_headers(half_);
+    consumer_.look_at_flags(half_, batch_of(jobs_.first));
+  }
 
   // drain(batch, job) does the reading. For `amend` see Consumer::open.
   template <class Amend, class Drain>
-  __device__ void run(ReplyReceiverShared<Team>& shared, const HomeEnds& ends, Amend amend,
-                      Drain drain) {
-    Consumer<Team, Slots, HomeEnds, false> consumer{call_, ends, shared.has_come};
-    if (!jobs_.suit(ends.tokens)) jobs_ = jobs_for(ends.tokens);
-    consumer.look_ahead(Homecoming<Team>{jobs_.first.tokens, {0, ends.size()}, shared.cells});
-    consumer.await_headers(true);
-    jobs_.for_each(call_, &call_.work().receiving, shared.claimed, [&](const Job& job) {
-      const Homecoming<Team> batch{job.tokens, {0, ends.size()}, shared.cells};
-      consumer.open(batch, amend);
+  __device__ void run(int tokens, int idle_link, Amend amend, Drain drain) {
+    consumer_.ends.tokens = tokens;
+    consumer_.ends.idle_link = idle_link;
+    consumer_.await_headers(true);
+    if (!jobs_.suit(tokens)) {
+      jobs_ = jobs_for(tokens);
+      consumer_.early_flag = 0;
+    }
+    jobs_.for_each(call_, &WorkCounters::receiving, shared_.claimed, [&](const Job& job) {
+      const Homecoming<Team> batch = batch_of(job);
+      consumer_.open(batch, amend);
       // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
       if (job.is_last) ptx::admit_next_kernel();
       Homecoming<Team> wanted = batch;
       wanted.tokens.end = clamp(rows_, batch.tokens.begin, batch.tokens.end);
       drain(wanted, job);
-      consumer.release(batch, job.is_long);
+      consumer_.release(batch, job.is_long);
     });
   }
 
@@ -187,8 +227,15 @@ struct ReceiveReplies {
                                                 Homecoming<Team>::kMostTokens, pieces_, sharing});
   }
 
+  __device__ Homecoming<Team> batch_of(const Job& job) const {
+    return {job.tokens, {0, consumer_.ends.size()}, shared_.cells};
+  }
+
   const Call& call_;
+  ReplyReceiverShared<Team>& shared_;
   const int rows_;
   const int pieces_;
+  const int half_;
   Jobs<Team> jobs_;
+  Consumer<Team, Slots, HomeEnds, false> consumer_;
 };

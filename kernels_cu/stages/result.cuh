@@ -1,11 +1,15 @@
 // The arrays of a Dispatched, and the parts of them that no token fills.
 #pragma once
 
-#include "core/piece.cuh"
+#include "core/row_copy.cuh"
 #include "stages/row_map.cuh"
 
 constexpr int kResultScaleBytes = given::kResultScaleBytes;
 constexpr bool kPackScales = given::kPackScales;  // They travel as float32, and end as UE8M0.
+
+// Scales are stored word by word, since a column-major result scatters them.
+using ScaleWord = Select<kResultScaleBytes % 4 == 0, u32, u8>::Type;
+constexpr int kScaleWords = kResultScaleBytes / sizeof(ScaleWord);
 
 struct Result {
   char* x;  // [capacity, kPayloadBytes]
@@ -21,28 +25,26 @@ struct Result {
   int scale_column_stride;  // 0 if the scales are row-major.
 };
 
-// Scales are stored word by word, since a column-major result scatters them.
-using ScaleWord = Select<kResultScaleBytes % 4 == 0, u32, u8>::Type;
-constexpr int kScaleWords = kResultScaleBytes / sizeof(ScaleWord);
+// The result's scales, in either order.
+struct ScaleMatrix {
+  __device__ explicit ScaleMatrix(const Result& out)
+      : first_(reinterpret_cast<ScaleWord*>(out.scales)),
+        row_stride_(out.scale_column_stride ? 1 : kScaleWords),
+        word_stride_(max(out.scale_column_stride, 1)),
+        batch_gap_(out.scale_column_stride && out.layout.kind == kBatchedLayout
+                       ? i64(word_stride_) * kScaleWords - kBatchRows
+                       : 0) {}
 
-// A row's scales in the result.
-struct ScaleRow {
-  ScaleWord* first;
-  i64 stride;
-
-  __device__ ScaleRow(const Result& out, int row)
-      : first(reinterpret_cast<ScaleWord*>(out.scales)), stride(out.scale_column_stride) {
-    if (stride == 0) {
-      first += i64(row) * kScaleWords;
-      stride = 1;
-    } else {
-      // In the batched layout each expert has a matrix of its own.
-      const int batch = out.layout.kind == kBatchedLayout ? row / kBatchRows : 0;
-      first += batch * stride * kScaleWords + (row - batch * kBatchRows);
-    }
+  __device__ ScaleWord& at(u32 row, u32 word) const {
+    return first_[u64(word) * word_stride_ + u64(row) * row_stride_ +
+                  row / kBatchRows * batch_gap_];
   }
 
-  __device__ ScaleWord& operator[](int word) const { return first[word * stride]; }
+ private:
+  ScaleWord* first_;
+  u32 row_stride_;
+  u32 word_stride_;
+  u64 batch_gap_;  // In the batched layout each expert has a column-major matrix of its own.
 };
 
 __device__ inline ScaleWord load_scale_word(const char* scales, int word) {
@@ -58,42 +60,43 @@ __device__ inline ScaleWord load_scale_word(const char* scales, int word) {
   return packed;
 }
 
-// A warp copies a token's scales, as a RowCopy does its row. `finish` writes them to each lane's
-// row that is not kNone.
-struct ScaleCopy {
-  __device__ void start(const char* scales) { load(scales_ = scales, 0); }
+// A warp takes a token to its rows in so many parts, each with a share of the payload and of the
+// scales.
+using PayloadPiece = VectorCopy<kPayloadBytes>::Chunk;
+constexpr int kRowParts = larger(PayloadPiece::kPerRow, ceil_div(kScaleWords, 2 * kLanes));
 
-  __device__ void finish(const Result& out, int row) {
-    const ScaleRow own(out, row);
-#pragma unroll 1
-    for (int base = 0; base < kScaleWords; base += kInFlight * kLanes) {
-      if (base > 0) load(scales_, base);
-#pragma unroll 1
-      for (u32 lanes = lanes_where(row != kNone); lanes; lanes = without_first(lanes)) {
-        ScaleRow to = own;
-        to.first = from_lane(own.first, first_lane(lanes));
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const int word = base + i * kLanes + lane_id();
-          if (word < kScaleWords) to[word] = words_[i];
-        }
-      }
-    }
+struct RowPart {
+  int index;
+  PayloadPiece payload = {};
+  ScaleWord scales[larger(ceil_div(kScaleWords, kRowParts* kLanes), 1)] = {};
+
+  __device__ void load_payload(const char* row) {
+    if (has_payload()) payload.load(row, index);
+  }
+  __device__ void load_scales(const char* from) {
+    for_each_word([&](int i, int word) { scales[i] = load_scale_word(from, word); });
+  }
+
+  __device__ void store_payload(const Result& out, u32 row) const {
+    if (has_payload()) payload.store<true>(out.x + u64(row) * kPayloadBytes, index);
+  }
+  __device__ void store_scales(const ScaleMatrix& to, int row) const {
+    for_each_word([&](int i, int word) { to.at(row, word) = scales[i]; });
   }
 
  private:
-  static constexpr int kInFlight = kScaleWords > kLanes ? 2 : 1;
-
-  __device__ void load(const char* scales, int base) {
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int word = base + i * kLanes + lane_id();
-      if (word < kScaleWords) words_[i] = load_scale_word(scales, word);
-    }
+  __device__ bool has_payload() const {
+    return kRowParts == PayloadPiece::kPerRow || index < PayloadPiece::kPerRow;
   }
 
-  const char* scales_ = nullptr;
-  ScaleWord words_[kInFlight] = {};
+  template <class Visit>
+  __device__ void for_each_word(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i * kRowParts * kLanes < kScaleWords; ++i) {
+      const int word = (i * kRowParts + index) * kLanes + lane_id();
+      if (word < kScaleWords) visit(i, word);
+    }
+  }
 };
 
 // One warp writes the counts. They describe the rows that fitted, so that a reader stays in bounds.
@@ -140,7 +143,7 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
 // The whole warp calls this.
 __device__ inline void zero_row(const Result& out, int row) {
   store_zeros<kPayloadBytes>(out.x + i64(row) * kPayloadBytes);
-  for_each_lane<kScaleWords>(kScaleWords, [&](int word) { ScaleRow(out, row)[word] = 0; });
+  for_each_lane<kScaleWords>(kScaleWords, [&](int word) { ScaleMatrix(out).at(row, word) = 0; });
 }
 
 // All blocks' teams zero every row that holds no token.
@@ -172,10 +175,11 @@ __device__ inline void void_rows(const Result& out, const RowMap& map, int sourc
   const bool by_rank = out.layout.is_by_rank();
 #pragma unroll 1
   for (int expert = 0; expert < (by_rank ? 1 : kMostLocalExperts); ++expert) {
-    const int begin = by_rank ? map.first_arrival[source] : map.first_row[source][expert];
-    const int end = by_rank ? map.first_arrival[source + 1] : map.first_row[source + 1][expert];
+    const Run rows = by_rank ? Run{map.first_arrival[source], map.first_arrival[source + 1]}
+                             : map.rows_of(expert, source);
 #pragma unroll 1
-    for (int row = begin + Team::warp(); row < min(end, out.layout.capacity); row += Team::kWarps) {
+    for (int row = rows.begin + Team::warp(); row < min(rows.end, out.layout.capacity);
+         row += Team::kWarps) {
       zero_row(out, row);
       if (lane_id() >= (by_rank ? kTopK : 1)) continue;
       const i64 entry = by_rank ? i64(row) * kTopK + lane_id() : row;

@@ -20,7 +20,7 @@ struct RowLayout {
 
   // The rows from the start of an expert with so many tokens to the start of the next.
   __device__ int span_of(int tokens) const {
-    if (kind == kBatchedLayout) return kBatchRows;
-    return alignment == 1 ? tokens : round_up(tokens, alignment);
+    if (alignment > 1) tokens = round_up(tokens, alignment);
+    return kind == kBatchedLayout ? kBatchRows : tokens;
   }
 };

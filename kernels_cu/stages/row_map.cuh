@@ -7,35 +7,18 @@
 
 // Lives in shared memory.
 struct RowMap {
-  // Source s fills rows [first_row[s][e], first_row[s + 1][e]) of local expert e.
-  int first_row[kRanks + 1][kMostLocalExperts];
+  int first_row[kMostLocalExperts];
+  int tokens_through[kRanks][kMostLocalExperts];  // For that expert, from sources 0 to s.
   // Arrivals are numbered by source, then by token. In the rank layout that number is the row.
   int first_arrival[kRanks + 1];
   int end_row;  // After the last expert and its padding.
 
   // The whole team calls this. A barrier must follow.
   template <class Team, class Consumer>
-  __device__ void build(const RowLayout& layout, int local_experts, const Consumer& consumer) {
-    // All but the first of each header.
-    constexpr int kFields = sizeof(Header) / sizeof(int) - 1, kAll = kRanks * kFields;
-    constexpr int kInFlight = smaller(4, ceil_div(kAll, Team::kThreads));
-    for_each_step<kAll, kInFlight * Team::kThreads>(Team::thread(), kAll, [&](u32 first) {
-      int loaded[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const u32 number = min(first + i * Team::kThreads, kAll - 1u);
-        loaded[i] = consumer.header_field(number / kFields, 1 + number % kFields);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const u32 number = first + i * Team::kThreads;
-        if (number < kAll) keep(number / kFields, number % kFields - 1, loaded[i], local_experts);
-      }
-    });
-    Team::sync();
-    const int warp = Team::warp();
-    if (warp == 0) place_experts(layout, local_experts);
-    if (warp == Team::kWarps - 1) number_arrivals();
+  __device__ void build(int warp, const RowLayout& layout, int local_experts,
+                        const Consumer& headers) {
+    if (warp == Team::kWarps - 1) number_arrivals(headers);
+    if (warp == 0) place_experts(layout, local_experts, headers);
   }
 
   __device__ int num_arrivals() const { return first_arrival[kRanks]; }
@@ -43,19 +26,23 @@ struct RowMap {
     return layout.is_by_rank() ? num_arrivals() : end_row;
   }
 
-  __device__ int begin_of(int expert) const { return first_row[0][expert]; }
-  __device__ int end_of(int expert) const { return first_row[kRanks][expert]; }
+  __device__ Run rows_of(int expert, int source) const {
+    const int before = source > 0 ? tokens_through[source - 1][expert] : 0;
+    return {first_row[expert] + before, first_row[expert] + tokens_through[source][expert]};
+  }
+  __device__ int begin_of(int expert) const { return first_row[expert]; }
+  __device__ int end_of(int expert) const { return rows_of(expert, kRanks - 1).end; }
 
   __device__ bool holds_token(const RowLayout& layout, int row) const {
     if (layout.kind == kBatchedLayout) return row < end_of(u32(row) / kBatchRows);
-    return row < end_of(segment_of<kMostLocalExperts>(first_row[0], row));
+    return row < end_of(segment_of<kMostLocalExperts>(first_row, row));
   }
 
   // These two are kNone for what the source's header did not announce.
   __device__ int row_of(int source, int local_expert, int position) const {
-    if (!in_range(local_expert, kMostLocalExperts)) return kNone;
-    const int row = first_row[source][local_expert] + position;
-    return row < first_row[source + 1][local_expert] ? row : kNone;
+    const bool is_local = in_range(local_expert, kMostLocalExperts);
+    const Run rows = rows_of(is_local ? local_expert : 0, source);
+    return is_local && position < rows.size() ? rows.begin + position : kNone;
   }
 
   __device__ int arrival_of(int source, int ordinal) const {
@@ -65,41 +52,45 @@ struct RowMap {
 
  private:
   // Counts come from a peer, so they are clamped.
-  __device__ void keep(int source, int expert, int count, int local_experts) {
-    int& entry = expert == kNone ? first_arrival[source] : first_row[source][expert];
-    entry = expert < local_experts ? clamp(count, 0, kMaxTokens) : 0;
+  template <class Consumer>
+  __device__ static int count_in(const Consumer& headers, int source, int field) {
+    return min(u32(headers.header_field(source, field)), u32(kMaxTokens));
   }
 
-  // These two replace the counts by their prefix sums.
-  __device__ void place_experts(const RowLayout& layout, int local_experts) {
+  template <class Consumer>
+  __device__ void place_experts(const RowLayout& layout, int local_experts,
+                                const Consumer& headers) {
+    constexpr int kInFlight = smaller(kRanks, 16);
     RunningSum rows;
 #pragma unroll 1
     for (int base = 0; base < kMostLocalExperts; base += kLanes) {
       const int expert = base + lane_id();
       int tokens = 0;
-      if (expert < kMostLocalExperts) {
-#pragma unroll 8
-        for (int source = 0; source < kRanks; ++source) tokens += first_row[source][expert];
+#pragma unroll 1
+      for (int first = 0; first < kRanks && expert < kMostLocalExperts; first += kInFlight) {
+        int counts[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i)
+          counts[i] = count_in(headers, min(first + i, kRanks - 1), kFirstCountField + expert);
+#pragma unroll
+        for (int i = 0; i < kInFlight && first + i < kRanks; ++i) {
+          tokens += expert < local_experts ? counts[i] : 0;
+          tokens_through[first + i][expert] = tokens;
+        }
       }
-      int row = rows.add(expert < local_experts ? layout.span_of(tokens) : 0);
-      if (expert >= kMostLocalExperts) continue;
-#pragma unroll 8
-      for (int source = 0; source < kRanks; ++source) {
-        const int count = first_row[source][expert];
-        first_row[source][expert] = row;
-        row += count;
-      }
-      first_row[kRanks][expert] = row;
+      const int row = rows.add(expert < local_experts ? layout.span_of(tokens) : 0);
+      if (expert < kMostLocalExperts) first_row[expert] = row;
     }
     if (lane_id() == 0) end_row = rows.total;
   }
 
-  __device__ void number_arrivals() {
+  template <class Consumer>
+  __device__ void number_arrivals(const Consumer& headers) {
     RunningSum arrivals;
 #pragma unroll 1
     for (int base = 0; base < kRanks; base += kLanes) {
       const int source = base + lane_id();
-      const int first = arrivals.add(source < kRanks ? first_arrival[source] : 0);
+      const int first = arrivals.add(source < kRanks ? count_in(headers, source, kSlotsField) : 0);
       if (source < kRanks) first_arrival[source] = first;
     }
     if (lane_id() == 0) first_arrival[kRanks] = arrivals.total;

@@ -28,40 +28,37 @@ struct SendTokens {
     bool has_come[kRanks];
   };
 
-  // Before the previous kernel has ended.
-  __device__ static void prefetch(const Tokens& tokens) {
-    if (tokens.are_numbered) return;
-    Team::prefetch(tokens.scales, tokens.routing.ids.rows * kScaleBytes);
-    // The TMA asks for a whole row at once by itself.
-    if (!Codec::kUsesTma) Team::prefetch(tokens.x, tokens.routing.ids.rows * kInputBytes);
-  }
-
-  __device__ SendTokens(const Call& call, Shared& shared, const Tokens& tokens,
-                        const Targets& targets, const Numbering& numbering)
+  __device__ SendTokens(Call& call, Shared& shared, const Tokens& tokens, const Targets& targets,
+                        const Numbering& numbering)
       : call_(call),
         shared_(shared),
         tokens_(tokens),
         targets_(targets),
         numbering_(numbering),
-        producer_{call, {call, numbering.num_tokens()}},
+        producer_{call, {call, numbering.num_tokens}},
         codec_(shared.codec) {}
 
-  // begin(start_loads) waits for the previous kernel, and begins the call.
+  // begin(start_loads, in_a_hurry) waits for the previous kernel, and begins the Call.
   template <class Begin>
   __device__ void run(Begin begin) {
+    prefetch();
     const HomeEnds& ends = producer_.ends;
     const bool is_long = Call::is_long(ends.tokens);
     const auto sharing = is_long ? Sharing::kNever : Sharing::kIfBlocksAreIdle;
     const Work work{call_.step.sent,       ends.tokens, is_long,
                     Outgoing::kMostTokens, ends.size(), sharing};
     const auto jobs = jobs_of_senders<Team>(call_.step, work, kCountsWaves || kDirect);
+    const int warp = Team::warp();
     // From the far end of the team, since its first warps find the slots.
-    const u32 first_item = Team::kWarps - 1 - Team::warp();
+    const u32 first_item = Team::kWarps - 1 - warp;
     bool is_started = jobs.first.tokens.size() > 0;
-    begin([&] { start(jobs.first.tokens, first_item); });
+    // A warp that has only a chunk to encode does so while the Call begins.
+    const bool only_encodes = !kDirect && is_started && first_item % kParts < Codec::kChunks &&
+                              !Outgoing{jobs.first.tokens}.has_cells_for(warp);
+    begin([&] { start(jobs.first.tokens, first_item); }, only_encodes);
 
     bool knows_rows = false;
-    jobs.for_each(call_, &call_.work().sending, shared_.claimed, [&](const Job& job) {
+    jobs.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
       if (!is_started) start(job.tokens, first_item);
       if constexpr (kDirect) {
         if (!knows_rows) find_rows();
@@ -77,6 +74,14 @@ struct SendTokens {
   // The metadata is a part of its own, so that no row waits for its prefix sums.
   static constexpr int kParts = Codec::kChunks + 1;
   using GivenScales = Piece<kHasGivenScales ? kScaleBytes : 1, 1>;
+
+  __device__ void prefetch() const {
+    if (tokens_.are_numbered) return;
+    const int rows = tokens_.routing.ids.rows;
+    if (kHasGivenScales) Team::prefetch(tokens_.scales, rows * kScaleBytes);
+    // The TMA asks for a whole row at once by itself.
+    if (!Codec::kUsesTma) Team::prefetch(tokens_.x, rows * kInputBytes);
+  }
 
   // A header also says that its rank's result may be overwritten.
   __device__ void find_rows() const {
@@ -101,8 +106,7 @@ struct SendTokens {
   __device__ void send(const Job& job, u32 item) {
     const Outgoing batch{job.tokens, job.share, shared_.cells};
     producer_.reserve(batch, [&](int token, int link) {
-      return Cell{nullptr,
-                  numbering_.tag(token, [&](int expert) { return link_for(expert) == link; })};
+      return Cell{nullptr, numbering_.tag(token, experts_of(producer_.ends.ranks_behind(link)))};
     });
     const bool records = job.share.has(0);
     bool has_slots = false;
@@ -110,7 +114,10 @@ struct SendTokens {
     do {
       const int token = job.tokens.begin + item / kParts;
       if (token < job.tokens.end) prepare(token, item % kParts, records);
-      if (!has_slots) Team::sync();
+      if (!has_slots) {
+        Team::sync();
+        call_.catch_up();
+      }
       has_slots = true;
       if (token < job.tokens.end) finish(batch, token, item % kParts);
       item += Team::kWarps;
@@ -136,11 +143,8 @@ struct SendTokens {
   // Lane k holds the token's choice number k.
   __device__ void prepare(int token, int part, bool records) {
     const int k = lane_id();
-    if (k < kTopK && (kDirect || part == Codec::kChunks)) {
+    if (k < kTopK && (kDirect || part == Codec::kChunks))
       choice_ = numbering_.choice(token, k, choice_.weight);
-    } else if (k < kTopK) {
-      choice_.expert = numbering_.expert(token, k);
-    }
     if (part < Codec::kChunks) return codec_.encode();
     if (records && !tokens_.are_numbered && k < kTopK)
       choice_.record(numbering_.handle, token * kTopK + k);
@@ -149,6 +153,7 @@ struct SendTokens {
 
   __device__ void finish(const Outgoing& batch, int token, int part) {
     const int k = lane_id();
+    if (k < kTopK && !kDirect) choice_.expert = numbering_.expert(token, k);
     // A token crosses a link once, however many experts it meets there.
     const Cell cell = batch.at(token, link_for(choice_.expert));
     char* slot = cell.tag == k + 1 ? cell.slot : nullptr;
@@ -165,14 +170,14 @@ struct SendTokens {
     if (part < Codec::kChunks) return codec_.finish(payload, scales, part);
 
     if (slot && !kForwards) metadata_in(slot).ordinals[0] = choice_.ordinal;
-    for_each_address<kTopK>(slot, [&](char* to) {
+    for_each_address(slot, [&](char* to) {
       if (k < kTopK) metadata_in(to).choices[k] = to == cell.slot ? travelling_ : Choice{};
       if (k < kTopK && kForwards) metadata_in(to).ordinals[k] = choice_.ordinal;
     });
 #pragma unroll 1
     for (int index = 0; kHasGivenScales && index < GivenScales::kPerRow; ++index) {
       if (index > 0) scales_.load(tokens_.scales + i64(token) * kScaleBytes, index);
-      for_each_address<kTopK>(scales, [&](char* to) { scales_.store(to, index); });
+      for_each_address(scales, [&](char* to) { scales_.store(to, index); });
     }
   }
 
@@ -192,7 +197,7 @@ struct SendTokens {
                       weight);
   }
 
-  const Call& call_;
+  Call& call_;
   Shared& shared_;
   const Tokens& tokens_;
   const Targets& targets_;

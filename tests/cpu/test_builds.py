@@ -130,6 +130,7 @@ def test_the_largest_config_fits_in_shared_memory(architecture):
     "case, architecture",
     [
         (Exchange(8, 8, experts=2040, top_k=32, hidden=64, direct=True), 90),
+        (Exchange(256, 256, ranks=1, experts=4096, top_k=32, hidden=1024, direct=True), 86),
         (Exchange(experts=1792, top_k=28, ranks=256), 120),
     ],
 )

@@ -32,7 +32,7 @@ NARROWINGS = [
     ("protocol/consumer.cuh", "__threadfence_system", "__threadfence"),
     ("protocol/waits.cuh", "load_acquire_system(word)", "load_relaxed_system(word)"),
     ("protocol/consumer.cuh", "ptx::load_acquire_system(", "ptx::load_relaxed_system("),
-    ("protocol/producer.cuh", "ptx::store_release_system(flag, ", "*flag = ("),
+    ("protocol/producer.cuh", "ptx::store_release_system(flag.word, ", "*flag.word = ("),
     ("protocol/producer.cuh", "ptx::store_release_system(word, ", "*word = ("),
     ("protocol/consumer.cuh", "ptx::store_release_system(credit, ", "*credit = ("),
 ]
@@ -50,20 +50,22 @@ def ptx_of(kernel):
 
 
 def least_counts(kernel):
-    """Each wait has a first look and a loop of looks."""
     if kernel.constants["kRelays"]:
         return {ACQUIRE: 1, RELEASE: 1, FENCE: 1, COUNT: 1}
-    # Waits: for headers, flags and credits, the long one, and a combine's look ahead. Releases: of
-    # the first three, and the notices of a long wait and of a loss.
-    waits = 4 * 2 + (kernel.name == "combine")
-    return {ACQUIRE: waits, RELEASE: 3 + 2, FENCE: 2, COUNT: 1}
+    # Waits: for headers and flags, and the two long ones, each of which looks in two places.
+    # Releases: of credits, of the two long waits' notices, and of a loss.
+    waits, releases = 2 + 2 * 2, 1 + 2 + 1
+    # Senders wait for credits, and release headers and flags. Without them come two early looks.
+    sends = kernel.constants["kSenders"] > 0
+    return {ACQUIRE: waits + (1 if sends else 2), RELEASE: releases + 2 * sends, FENCE: 2, COUNT: 1}
 
 
 def faults():
     """A line for each kernel that lacks an instruction, or has a weaker one."""
     for case in ("prefill", "nodes-2x4-prefill-forward"):
-        whole_calls = [*exchange_kernels(getattr(CASES[case], "exchange", CASES[case]), 90)][4:6]
-        for kernel in whole_calls:
+        kernels_in_turn = [*exchange_kernels(getattr(CASES[case], "exchange", CASES[case]), 90)]
+        # The receives and the whole calls, which across nodes are the same kernels.
+        for kernel in dict.fromkeys(kernels_in_turn[2:6]):
             # Anew, since a kernel keeps the files that it has read.
             text = ptx_of(kernels.Kernel(kernel.name, kernel.constants))
             found = Counter(name.replace("fence.sc", "membar") for name in ORDERING.findall(text))

@@ -71,7 +71,9 @@ def stop_a_rank(layers, seed, count, until_ns):
     """Returns that rank, the others, and what was played."""
     cluster, late = layers.cluster, seed % 4
     played = layers.play(count, cluster.ranks)
-    turns = int(2 ** layers.rng.uniform(3, 10 if cluster.geometry.window == 6 else 11.5))
+    # The rank has to stop before it ends, and a long layer can take it as few as 210 turns.
+    most_turns = 1024 if cluster.geometry.window == 6 else 200 * count
+    turns = int(2 ** layers.rng.uniform(3, np.log2(most_turns)))
     cluster.run(seed, clock_runs=True, stall=Stall(late, turns, until_ns))
     return late, [rank for rank in cluster.ranks if rank != late], played
 

@@ -34,27 +34,30 @@ FAULTS = {
     ),
     "a credit before the read, in a combine": Edit(
         "replies.cuh",
-        "drain(wanted, job);\n      consumer.release(batch, job.is_long);",
-        "consumer.release(batch, job.is_long);\n      drain(wanted, job);",
+        "drain(wanted, job);\n      consumer_.release(batch, job.is_long);",
+        "consumer_.release(batch, job.is_long);\n      drain(wanted, job);",
     ),
     "a credit before all warps have read": Edit(
         "consumer.cuh", "before the credits.\n    Team::sync();", "before the credits."
     ),
     "no wait for a credit": Edit("call.cuh", "token >= step.ring;", "token >= 2 * step.ring;"),
     "a flag before all warps have written": Edit(
-        "producer.cuh", "that release them.\n    Team::sync();", "that release them."
+        "batch.cuh", "Team::sync();\n    visit(first);", "visit(first);"
     ),
     "no flag for a token that goes elsewhere": Edit(
-        "producer.cuh", "if (cell.tag < 0) return;", "if (cell.tag <= 0) return;"
+        "producer.cuh", "if (cell.tag < 0) return {};", "if (cell.tag <= 0) return {};"
     ),
     "no header from an idle rank": Edit(
         "producer.cuh", "    jobs.for_each(call,", "    if (ends.tokens_on(0)) jobs.for_each(call,"
     ),
     "rows placed before the map is there": Edit(
-        "receive_tokens.cuh", "    await_map();\n    int row =", "    int row ="
+        "receive_tokens.cuh", "    await_map();\n    const int own =", "    const int own ="
     ),
     "no barrier after the headers": Edit(
         "consumer.cuh", "on to the team.\n    Team::sync();", "on to the team."
+    ),
+    "a call's number used by a warp that has not caught up": Edit(
+        "send_tokens.cuh", "call_.catch_up();", ""
     ),
     "a new number before all blocks have the old": Edit(
         "call.cuh", "1) != gridDim.x - 1) return;", "1) != 0) return;"

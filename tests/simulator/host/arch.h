@@ -51,6 +51,7 @@ inline void store(Vector* address, const Vector& value) {
 }
 
 inline int load_early(const int* address) { return *address; }
+inline u64 load_early(const u64* address) { return *address; }
 
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 

@@ -37,6 +37,10 @@ inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned count) {
+  return ((unsigned long long)high << 32 | low) << min(count, 32u) >> 32;
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
   const unsigned long long bytes = (unsigned long long)high << 32 | low;
   unsigned result = 0;
