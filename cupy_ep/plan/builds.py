@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .formats import Payload
 from .kernels import Kernel
 from .nodes import Nodes
-from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, Geometry, Slot, ceil_div, round_up
+from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, VECTOR_BYTES, Geometry, Slot, ceil_div, round_up
 from .steps import Step
 from .tuning import TeamWarps, Tuning
 
@@ -182,6 +182,15 @@ def _stage_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
     return warps * round_up(chunk, CACHE_LINE_BYTES) + round_up(8 * warps, CACHE_LINE_BYTES)
 
 
+def _queue_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
+    """What a team's SumRows takes."""
+    if not threads:
+        return 0
+    warps, piece = threads // 32, 32 * VECTOR_BYTES * tuning.send_sum.units
+    idle_warps = warps % min(warps, ceil_div(row_bytes, piece))
+    return (warps - idle_warps) * tuning.send_sum.rows * piece
+
+
 def _terms_bytes(geometry: Geometry, teams: Teams) -> int:
     """See Replies in replies.cuh."""
     cells = max(min(teams.senders, 2048 // geometry.top_k), geometry.num_ranks)
@@ -228,9 +237,9 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
 
 @cache
 def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
-    nbytes = _terms_bytes(builds.geometry, teams) + _stage_bytes(
-        builds.tuning, 0 if sums_rows else teams.senders, builds.geometry.row_bytes
-    )
+    rows_bytes = _queue_bytes if sums_rows else _stage_bytes
+    nbytes = _terms_bytes(builds.geometry, teams)
+    nbytes += rows_bytes(builds.tuning, teams.senders, builds.geometry.row_bytes)
     return _exchange(
         builds, "combine", teams, nbytes, kSumsRows=sums_rows, kRowForEachExpert=row_for_each_expert
     )

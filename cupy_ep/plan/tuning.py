@@ -42,10 +42,10 @@ class Tuning(NamedTuple):
     ring_bytes: int = 40 << 20
     # A long call's jobs are so small that a ring holds this many for each block.
     jobs_in_ring: int = 2
-    send_sum: SumTuning = SumTuning(4, 3)
+    send_sum: SumTuning = SumTuning(4, 4)
     home_sum: SumTuning = SumTuning(2, 8)
 
     @classmethod
     def for_architecture(cls, architecture: int) -> "Tuning":
         # Older GPUs have no TMA, and sm_120 has too little shared memory for the stages.
-        return cls() if 90 <= architecture < 120 else cls(stage_bytes=0)
+        return cls() if 90 <= architecture < 120 else cls(stage_bytes=0, send_sum=SumTuning(2, 2))

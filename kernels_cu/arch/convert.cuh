@@ -23,6 +23,13 @@ __device__ inline float from_float16(u16 bits) {
   return value;
 }
 
+// Within one unit in the last place. Subnormals count as 0, in and out.
+__device__ inline float rough_reciprocal(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
+}
+
 constexpr bool kConvertsToE4m3 = __CUDA_ARCH__ >= 890;
 
 __device__ inline u16 to_e4m3_pair(float low, float high) {

@@ -1,26 +1,9 @@
-// Tensor cores, and the background copies that feed them.
+// Tensor cores.
 #pragma once
 
 #include "arch/memory.cuh"
 
 namespace ptx {
-
-// If it `is_wanted`, copies one vector to shared memory in the background: zeros unless `from` is
-// `valid`. The condition is in here so that the compiler shares the addresses' work among copies.
-__device__ inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted = true) {
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;\n"
-      "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),
-      "l"(from), "r"(valid ? 16 : 0), "r"(u32(is_wanted))
-      : "memory");
-}
-
-__device__ inline void start_word_copy(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
-               : "memory");
-}
-
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8x8 matrices. Lane i names row i % 8 of matrix i / 8.
 __device__ inline Vector load_matrices(const Vector* row) {

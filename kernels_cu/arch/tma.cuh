@@ -6,21 +6,6 @@
 
 namespace ptx {
 
-__device__ inline u64 cache_policy(bool evict_first) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
-}
-
-// Only a hint, which older GPUs go without.
-__device__ inline void prefetch_bulk(const void* address, u32 bytes, bool evict_first) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
-               "r"(bytes), "l"(cache_policy(evict_first)));
-#endif
-}
-
 // Orders this thread's bulk copies with the ordinary accesses that it has made or acquired.
 __device__ inline void fence_bulk_copies() {
   asm volatile("fence.proxy.async.global;" ::: "memory");

@@ -57,9 +57,8 @@ struct Tally {
   __device__ void mark(const Ids& ids, Run tokens, Reject reject) {
     constexpr int kInFlight = smaller(4, ceil_div(kTokens * kTopK, Team::kThreads));
     const u32 entries = tokens.size() * kTopK;
-#pragma unroll 1
-    for (u32 first = Team::kThreads - 1 - Team::thread(); first < entries;
-         first += kInFlight * Team::kThreads) {
+    const int own = Team::kThreads - 1 - Team::thread();
+    for_each_step<kTokens * kTopK, kInFlight * Team::kThreads>(own, entries, [&](u32 first) {
       i64 loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -79,7 +78,7 @@ struct Tally {
           reject(tokens.begin + token, loaded[i]);
         }
       }
-    }
+    });
   }
 
   // Calls visit(tokens) for each kTokens of the run, with those marked.

@@ -19,6 +19,13 @@ struct Team {
   __device__ static bool has_warp(int warp_in_block) {
     return in_range(warp_in_block - kFirstWarp, kWarps);
   }
+  // Whether one of this team's warps is the block's first, or its last. Most teams need no code.
+  __device__ static bool has_first(int warp_in_block) {
+    return kFirstWarp == 0 && warp_in_block == 0;
+  }
+  __device__ static bool has_last(int warp_in_block) {
+    return kEnd == ::kThreads && warp_in_block == kEnd / kLanes - 1;
+  }
   // The block's barrier is met from the code of several teams.
   __device__ static void sync() {
     if constexpr (kWarps == 1) return __syncwarp();

@@ -1,6 +1,7 @@
 // A combine, or the part of one that its Step names.
 
 #include "stages/relay_replies.cuh"
+#include "stages/sum_rows.cuh"
 
 // The caller of start_combine may reuse `y` at once. If a rank has more tokens than the window, the
 // send can only end if that rank receives, so then that too happens in the start. Only the handle
@@ -120,37 +121,29 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   Call call{p.self, p.step, shared.call, kCombine};
   // What a team does before this is hidden behind the previous kernel.
-  const auto begin = [&](auto start_loads) {
+  const auto begin = [&](auto team, auto start_loads) {
     ptx::await_previous_kernel();
     start_loads();
     if (p.step.only_sends()) ptx::admit_next_kernel();
-    call.begin(warp, p.signature, [&] {
-      if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.sums.rows);
+    call.begin(team, warp, p.signature, [&] {
+      if (team.has_last(warp)) shared.counts.load(p.self, p.handle, p.sums.rows);
     });
   };
   const auto send = [&](auto& own) {
     Send send(call, own.replies, shared.counts, p.handle, p.sums.rows, idle_link(p, p.self.rank));
-    Rows rows(own.rows);
-    begin([&] { send.start(); });
-    if (!sends_now(p, shared.counts)) return;
-    // Registers hold only a piece of a few rows, so all the rest is asked for at once.
-    if constexpr (given::kSumsRows) {
-      send.for_first_rows([&](int number) {
-        if (const char* row = p.outputs.row(number)) ptx::prefetch_bulk(row, kRowBytes, true);
-      });
-    }
-    send.run<Rows::kUsesTma>(
-        [&](const auto& replies) { rows.fill(replies, p.outputs, p.self.rank); });
+    Rows rows(own.rows, p.outputs, p.self.rank);
+    begin(Senders{}, [&] { send.start(); });
+    if (sends_now(p, shared.counts)) send.run(rows);
   };
   const auto announce = [&](auto& own) {
     const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
-    begin([] {});
+    begin(Announcers{}, [] {});
     if (p.half == kStartIfLong) return;
     announce_replies<ReplySlots>(call, headers, own, shared.counts, idle_link(p, p.self.rank));
   };
   const auto receive = [&](auto& own) {
     Receive receive(call, own, p.sums.rows, HomeSum::kPerRow);
-    begin([&] { receive.start(); });
+    begin(Receivers{}, [&] { receive.start(); });
     finish_earlier_puts<Receivers>(call);
     if (runs_now(p, shared.counts.own)) {
       sum_up(p, call, receive, shared.counts.own);
@@ -161,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (as_team<Senders>(warp, shared.send, p.step.sent, send)) return;
   if (as_team<Announcers>(warp, shared.announce, p.step.sent, announce)) return;
   if (as_team<Receivers>(warp, shared.receive, p.step.received, receive)) return;
-  begin([] {});
+  begin(Block{}, [] {});
   as_team<Relays>(warp, shared.relay, p.step.relayed, [&](auto& own) {
     if (runs_now(p, shared.counts.longest)) RelayReplies<Relays>::run(call, own, shared.counts);
   });

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (p.step.only_sends()) ptx::admit_next_kernel();
 
   Call call{p.self, p.step, shared.call, kCombine};
-  call.begin(warp, p.signature, [&] {
+  call.begin(Block{}, warp, p.signature, [&] {
     if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.sums.rows);
   });
 

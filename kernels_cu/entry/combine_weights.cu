@@ -24,17 +24,24 @@ struct Shared {
   TokenCounts counts;
 };
 
-template <class Team>
-__device__ void send_numbers(const Params& p, const Replies<Team>& replies) {
-  replies.batch.template for_each_slot<1>([&](const Cell& cell, int, int, int) {
-    const int k = lane_id();
-    if (k >= kTopK) return;
-    // In the rank layout a token's only row is its first term.
-    const int row = replies.shared.terms[cell.note][p.by_rank ? 0 : k].row;
-    const i64 entry = p.by_rank ? i64(row) * kTopK + k : row;
-    reinterpret_cast<float*>(cell.slot)[k] = in_range(row, p.capacity) ? p.values[entry] : 0.0f;
-  });
-}
+struct SendNumbers {
+  static constexpr bool kUsesTma = false;
+
+  const Params& p;
+
+  __device__ void start(const Replies<Senders>&) const {}
+
+  __device__ void fill(const Replies<Senders>& replies) const {
+    replies.batch.for_each_slot<1>([&](const Cell& cell, int, int, int) {
+      const int k = lane_id();
+      if (k >= kTopK) return;
+      // In the rank layout a token's only row is its first term.
+      const int row = replies.term(cell, p.by_rank ? 0 : k).row;
+      const i64 entry = p.by_rank ? i64(row) * kTopK + k : row;
+      reinterpret_cast<float*>(cell.slot)[k] = in_range(row, p.capacity) ? p.values[entry] : 0.0f;
+    });
+  }
+};
 
 template <class Team>
 __device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
@@ -59,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                                                 p.rows, kNone);
 
   ptx::await_previous_kernel();
-  call.begin(warp, p.signature, [&] {
+  call.begin(Block{}, warp, p.signature, [&] {
     if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.rows);
     as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) { send.start(); });
   });
@@ -69,7 +76,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     announce_replies<NumberSlots>(call, headers, own, shared.counts, kNone);
   });
   as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) {
-    send.run<false>([&](const auto& replies) { send_numbers(p, replies); });
+    SendNumbers numbers{p};
+    send.run(numbers);
   });
   as_team<Receivers>(warp, shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);

@@ -44,19 +44,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   Call call{p.self, p.step, shared.call, kDispatch};
   // What a team does before this is hidden behind the previous kernel.
-  const auto begin = [&](auto start_loads, bool in_a_hurry = false) {
+  const auto begin = [&](auto team, auto start_loads, bool in_a_hurry = false) {
     ptx::await_previous_kernel();
     start_loads();
     if (!kDirect && p.step.only_sends()) ptx::admit_next_kernel();
     const auto mark = [&] {
       if (sends) numbering.mark<AllButFirstWarp>(p.self);
     };
-    call.begin(warp, p.signature, mark, in_a_hurry);
+    call.begin(team, warp, p.signature, mark, in_a_hurry);
   };
   const auto send = [&](auto& own) { Send(call, own, p.tokens, p.targets, numbering).run(begin); };
   const auto announce = [&](auto& own) {
     const auto headers = header_jobs<Announcers>(p.step, p.step.sent, HomeEnds{call}.size());
-    begin([] {});
+    begin(Announcers{}, [] {});
     announce_tokens(call, headers, own, numbering, p.signature.dispatch);
   };
   const auto map = [&](auto& own) {
@@ -69,6 +69,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (as_team<Announcers>(warp, shared.announce, p.step.sent, announce)) return;
   if (as_team<Receivers>(warp, shared.receive, p.step.received, receive)) return;
   if (as_team<Mappers>(warp, shared.receive, p.step.received, map)) return;
-  begin([] {});
+  begin(Block{}, [] {});
   as_team<Relays>(warp, shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
 }

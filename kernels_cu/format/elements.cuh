@@ -40,9 +40,19 @@ __device__ inline Vector to_vector(const float (&channels)[kVectorChannels]) {
 constexpr int kScaleChannels = 128;  // That share one scale.
 constexpr float kLargestE4m3 = 448.0f;
 constexpr u32 kE4m3NaN = 0x7f;
+constexpr float kLargestFloat = 0x1.fffffep127f;
 
+// These two have the bits of a division. They go without its branch for extreme numbers, which a
+// scale never is, and which keeps the compiler from overlapping one division with the next.
 __device__ inline float e4m3_scale(float largest_magnitude) {
-  return fmaxf(largest_magnitude, 1e-4f) / kLargestE4m3;
+  const float largest = fmaxf(largest_magnitude, 1e-4f), estimate = largest * (1 / kLargestE4m3);
+  const float scale = fmaf(fmaf(estimate, -kLargestE4m3, largest), 1 / kLargestE4m3, estimate);
+  return largest > kLargestFloat ? largest : scale;
+}
+
+__device__ inline float reciprocal_of_scale(float scale) {
+  const float estimate = ptx::rough_reciprocal(scale);
+  return fmaf(estimate, -fmaf(fminf(scale, kLargestFloat), estimate, -1.0f), estimate);
 }
 
 // For GPUs without the instruction, and with the same result.

@@ -19,12 +19,12 @@ __device__ inline float scale_for(float largest_magnitude) {
 struct Divider {
   float scale, reciprocal;
 
-  __device__ explicit Divider(float scale) : scale(scale), reciprocal(1.0f / scale) {}
+  __device__ explicit Divider(float scale) : scale(scale), reciprocal(reciprocal_of_scale(scale)) {}
 
   __device__ float operator()(float value) const {
     if constexpr (kElementBytes == 4) return value / scale;
-    constexpr float kLargestFloat = 0x1.fffffep127f;  // An infinite scale must give 0, not NaN.
     const float estimate = value * reciprocal;
+    // An infinite scale must give 0, not NaN.
     const float excess = fmaf(estimate, fminf(scale, kLargestFloat), -value);
     return fmaf(-excess, reciprocal, estimate);
   }

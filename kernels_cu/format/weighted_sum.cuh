@@ -7,8 +7,8 @@
 
 constexpr int kRowBytes = given::kHidden * kElementBytes;
 
-// A lane holds kSumUnits vectors of the sum, and has kSumRows rows in flight.
-template <int kSumUnits, int kSumRows>
+// A lane holds kSumUnits vectors of the sum. It loads up to kSumRows rows at once.
+template <int kSumUnits, int kSumRows = 1>
 struct WeightedSum {
   using RowPiece = Piece<kRowBytes, kSumUnits>;
   static constexpr int kPieceBytes = RowPiece::kPieceBytes;
@@ -18,6 +18,16 @@ struct WeightedSum {
   float sum[kSumUnits][kVectorChannels] = {};
 
   __device__ explicit WeightedSum(int index) : index(index) {}
+
+  __device__ void add(const RowPiece& piece, float weight) {
+#pragma unroll
+    for (int unit = 0; unit < kSumUnits; ++unit) {
+#pragma unroll
+      for (int i = 0; i < kVectorChannels; ++i) {
+        sum[unit][i] = fmaf(weight, channel_of(piece.units[unit], i), sum[unit][i]);
+      }
+    }
+  }
 
   // Each of the first kTopK lanes names a row, or null. They are added in lane order, which fixes
   // the result's bits.
@@ -78,16 +88,6 @@ struct WeightedSum {
 #pragma unroll
       for (int i = 0; i < kVectorChannels; ++i) {
         if (RowPiece::is_in_row(place)) visit(sum[unit][i], place * kVectorChannels + i);
-      }
-    }
-  }
-
-  __device__ void add(const RowPiece& piece, float weight) {
-#pragma unroll
-    for (int unit = 0; unit < kSumUnits; ++unit) {
-#pragma unroll
-      for (int i = 0; i < kVectorChannels; ++i) {
-        sum[unit][i] = fmaf(weight, channel_of(piece.units[unit], i), sum[unit][i]);
       }
     }
   }

@@ -30,6 +30,10 @@ struct Batch {
     return (token - tokens.begin) * kMostLinks + link - links.begin;
   }
 
+  // Not all indices below this need be the batch's.
+  __device__ int end() const { return tokens.size() * kMostLinks; }
+  __device__ bool has(int index) const { return index < end() && link_of(index) < links.end; }
+
   // An empty cell if the link is another job's.
   __device__ Cell at(int token, int link) const {
     return links.has(link) ? cells[index_of(token, link)] : Cell{};
@@ -50,8 +54,7 @@ struct Batch {
   template <class Prepare, class Visit>
   __device__ void for_each_cell_after_sync(Prepare prepare, Visit visit) const {
     const auto prepared = [&](int index) {
-      const bool exists = index < end() && link_of(index) < links.end;
-      return prepare(exists ? cells[index] : Cell{nullptr, kNoToken}, token_of(index),
+      return prepare(has(index) ? cells[index] : Cell{nullptr, kNoToken}, token_of(index),
                      link_of(index));
     };
     const auto first = prepared(Team::thread());
@@ -71,7 +74,7 @@ struct Batch {
 #pragma unroll 1
     for (int base = 0; base < end(); base += kLanes) {
       const int own = base + lane_id();
-      const u32 filled = lanes_where(own < end() && link_of(own) < links.end && cells[own].tag > 0);
+      const u32 filled = lanes_where(has(own) && cells[own].tag > 0);
       const u32 items = __popc(filled) * kParts;
 #pragma unroll 1
       for (; item < items; item += Team::kWarps) {
@@ -89,7 +92,7 @@ struct Batch {
     constexpr int kEach = kLanes / kWidth;
     for_each_step<kCells, Team::kWarps * kEach>(Team::warp() * kEach, end(), [&](int base) {
       const int own = base + lane_id() / kWidth;
-      const Cell cell = own < end() && link_of(own) < links.end ? cells[own] : Cell{};
+      const Cell cell = has(own) ? cells[own] : Cell{};
       if (lanes_where(cell.slot)) visit(cell, token_of(own), link_of(own));
     });
   }
@@ -117,7 +120,6 @@ struct Batch {
   }
 
  private:
-  __device__ int end() const { return tokens.size() * kMostLinks; }
   __device__ int token_of(u32 index) const { return tokens.begin + index / kMostLinks; }
   __device__ int link_of(u32 index) const { return links.begin + index % kMostLinks; }
 };

@@ -94,6 +94,7 @@ constexpr int kManyTokens = (1 << kTokenBits) - 1;
 
 // The call's number may change only when every block has read it. Nothing waits for that.
 static __device__ __noinline__ void count_block(State* state, u64 start, u64 number) {
+  if (lane_id() != 0) return;
   if (ptx::add_acquire_release(&state->started_blocks, 1) != gridDim.x - 1) return;
   state->started_blocks = 0;
   state->started = start;
@@ -104,6 +105,7 @@ static __device__ __noinline__ void count_block(State* state, u64 start, u64 num
 // The host does not see the replays of other frameworks' graphs, so only the GPU can tell that a
 // call came between a start and its wait.
 static __device__ __noinline__ void end_start(const Endpoint& self) {
+  if (lane_id() != 0) return;
   volatile State& state = *self.state;
   if (state.started != self.start) report_bad_input(self, kOtherStart, 0);
   state.started = 0;
@@ -118,13 +120,13 @@ struct Call {
   // replayed at any point in any sequence of calls.
   u64 number = 0;  // From `begin` on.
 
-  // Every warp calls this once, and it holds a barrier of the whole block. load_more() is for other
-  // loads that the barrier is to cover. A warp that is `in_a_hurry` does not wait there. It has to
-  // meet one that did before it uses the Call, and then to `catch_up`.
-  template <class LoadMore>
-  __device__ void begin(int warp, const Signature& signature, LoadMore load_more,
+  // Every warp calls this once, naming its team, and it holds a barrier of the whole block.
+  // load_more() is for other loads that the barrier is to cover. A warp that is `in_a_hurry` does
+  // not wait there. It has to meet one that did before it uses the Call, and then to `catch_up`.
+  template <class Team, class LoadMore>
+  __device__ void begin(Team, int warp, const Signature& signature, LoadMore load_more,
                         bool in_a_hurry = false) {
-    if (warp == 0) {
+    if (Team::has_first(warp)) {
       shared.load(self, step, signature);
     } else {
       load_more();
@@ -132,7 +134,7 @@ struct Call {
     if (in_a_hurry) return Block::pass();
     Block::sync();
     catch_up();
-    if (threadIdx.x != kThreads - 1) return;
+    if (!Team::has_last(warp)) return;
     if (step.opens) {
       count_block(self.state, self.start, number);
     } else if (step.closes && self.start != 0 && blockIdx.x == 0) {

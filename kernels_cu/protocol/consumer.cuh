@@ -31,7 +31,7 @@ struct Consumer {
   __device__ void await_headers(bool keeps_time, Note note) const {
     for_each_step<Ends::kMost, Team::kThreads>(first_header(), ends.size(), [&](int link) {
       const End end = ends[link];
-      const bool is_timed = keeps_time && blockIdx.x == 0;
+      const bool is_timed = keeps_time && blockIdx.x == gridDim.x - 1;
       const u64 start = is_timed ? ptx::nanoseconds() : 0;
       Wait wait{call, end};
       const u64 word = !kForwards || end.here ? wait.until_header(early_header) : 0;

@@ -9,10 +9,10 @@
 // The whole warp calls this.
 __device__ inline void write_header(Header& header, int rank, const Numbering& numbering,
                                     int tokens) {
+  const int slots = numbering.total(bin_of_rank(rank));
   for_each_lane<kMostLocalExperts>(kDirect ? 0 : experts_on(rank), [&](int expert) {
     header.tokens_per_expert[expert] = numbering.total(first_expert_of(rank) + expert);
   });
-  const int slots = numbering.total(bin_of_rank(rank));
   if (lane_id() != 0) return;
   header.num_tokens = tokens;
   header.num_slots = slots;

@@ -145,7 +145,7 @@ struct GemmEpilogue {
 #pragma unroll
     for (int i = 0; i < 2 * kOutputFragments; ++i)
       largest = fmaxf(largest, fabsf(value(i / 2, i % 2)));
-    const float scale = e4m3_scale(largest_among<4>(largest)), factor = 1.0f / scale;
+    const float scale = e4m3_scale(largest_among<4>(largest)), factor = reciprocal_of_scale(scale);
     if (row.exists && quad_lane() == 0)
       out.scales[row.number * kColumnTiles + tile.first_output / kTileOutputs] = scale;
 

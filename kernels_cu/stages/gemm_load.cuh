@@ -1,7 +1,7 @@
 // A grouped GEMM's loaders: they find the block's tiles, and keep the ring of stages full.
 #pragma once
 
-#include "arch/mma.cuh"
+#include "arch/async_copy.cuh"
 #include "arch/tma.cuh"
 #include "stages/gemm_shape.cuh"
 

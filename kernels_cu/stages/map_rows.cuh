@@ -32,7 +32,7 @@ struct MapRows {
     const int warp = Team::warp();
     RowMap& map = sources.map;
     const int half = likely_half(call);
-    begin([&] { headers.look_at_headers(half); });
+    begin(Team{}, [&] { headers.look_at_headers(half); });
     headers.await_counts(true, sources.tokens_from);
     CountsHandoff::give();
     map.build<Team>(warp, out.layout, local_experts, headers);

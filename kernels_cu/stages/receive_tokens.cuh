@@ -32,7 +32,7 @@ struct ReceiveTokens {
     const int half = likely_half(call_);
     Jobs<Team> jobs = jobs_for(own);
     if (Team::thread() == 0) shared_.voids = 0;
-    begin([&] {
+    begin(Team{}, [&] {
       consumer_.look_at_flags(half, Incoming{jobs.first.tokens, jobs.first.share, shared_.cells});
     });
     finish_earlier_puts<Team>(call_);

@@ -62,17 +62,15 @@ struct Replies {
 
   struct Shared {
     typename Outgoing::Cells cells;
-    Term terms[Outgoing::kCells][kTopK];
+    Term terms[Outgoing::kCells * kTopK];
     u32 claimed;
   };
 
   Outgoing batch;
   const Shared& shared;
 
-  // Lane k gets the term for choice k.
-  __device__ Term term_of(const Cell& cell) const {
-    return lane_id() < kTopK ? shared.terms[cell.note][lane_id()] : Term{kNone, 0.0f};
-  }
+  __device__ const Term& term(u32 index) const { return shared.terms[index]; }
+  __device__ const Term& term(const Cell& cell, int k) const { return term(cell.note * kTopK + k); }
 };
 
 // A slot holds one unit, or if kRowForEachTerm one for each term.
@@ -94,34 +92,27 @@ struct SendReplies {
   // While the Call begins, so that the counts and the first arrivals take one round trip in all.
   __device__ void start() const { recall(jobs_.first); }
 
-  // After the Call has begun. Calls visit(row) for each row that the first job is likely to read,
-  // if that has one token's for several homes. The last warp does so while the first finds slots.
-  template <class Visit>
-  __device__ void for_first_rows(Visit visit) const {
-    const Job& job = jobs_.first;
-    if (Team::warp() != Team::kWarps - 1 || job.tokens.size() != 1 || job.share.size() < 2) return;
-    // After a wrong guess, the first warp would write the terms again meanwhile.
-    if (!jobs_.suit(counts_.longest)) return;
-    for_each_lane<kRanks * kTopK>(min(job.share.size(), kLanes) * kTopK, [&](u32 term) {
-      visit(shared_.terms[term / kTopK][term % kTopK].row);
-    });
-  }
-
-  // fill(replies) writes them.
-  template <bool kUsesTma, class Fill>
-  __device__ void run(Fill fill) {
-    const Producer<Team, Slots, ExpertEnds, kUsesTma> producer{
+  // maker.start(replies) may read their terms, and maker.fill(replies) writes them to their slots.
+  template <class Maker>
+  __device__ void run(Maker& maker) {
+    const Producer<Team, Slots, ExpertEnds, Maker::kUsesTma> producer{
         call_, {call_, counts_.of_rank, idle_link_}};
     const bool are_jobs_kept = jobs_.suit(counts_.longest);
     if (!are_jobs_kept) jobs_ = jobs_for(counts_.longest);
-    bool is_recalled = are_jobs_kept && jobs_.first.tokens.size() > 0;
+    bool is_started = are_jobs_kept && jobs_.first.tokens.size() > 0;
+    if (is_started) maker.start(replies_of(jobs_.first));
     jobs_.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
-      if (!is_recalled) recall(job);
-      is_recalled = false;
-      const Outgoing batch{job.tokens, job.share, shared_.cells};
+      const Replies<Team> replies = replies_of(job);
+      const Outgoing& batch = replies.batch;
+      if (!is_started) {
+        recall(job);
+        Team::sync();
+        maker.start(replies);
+      }
+      is_started = false;
       producer.open(
           batch, [&](int token, int home) { return shared_.cells[batch.index_of(token, home)]; });
-      fill(Replies<Team>{batch, shared_});
+      maker.fill(replies);
       producer.publish(batch);
     });
   }
@@ -136,25 +127,29 @@ struct SendReplies {
     return jobs_of_senders<Team>(call_.step, work, kCountsWaves);
   }
 
+  __device__ Replies<Team> replies_of(const Job& job) const {
+    return {{job.tokens, job.share, shared_.cells}, shared_};
+  }
+
   // Reads the job's arrivals from the handle. That of a token which its rank did not have is stale,
   // and gets no slot.
   __device__ void recall(const Job& job) const {
-    const Outgoing batch{job.tokens, job.share, shared_.cells};
+    const Outgoing batch = replies_of(job).batch;
     batch.for_each_cell([&](Cell& cell, int token, int home) {
       const int index = handle_.find(home, token);
-      if (index == kNone) return void(cell = {});
       // Arrivals lie roughly in the order of their tokens, so a later job will want these.
       constexpr int kAhead = 512;
       if (job.is_long && index + kAhead < handle_.most_arrivals)
         ptx::prefetch(&handle_.arrivals()[index + kAhead]);
-      const Arrival arrival = handle_.arrivals()[index];
+      const Arrival arrival = handle_.arrivals()[max(index, 0)];
+      const short tag = index == kNone ? 0 : clamp(arrival.tag, 0, kTopK);
       const int own = batch.index_of(token, home);
 #pragma unroll
       for (int k = 0; k < kTopK; ++k)
-        shared_.terms[own][k] = {arrival.tag > 0 ? arrival.terms[k].row : kNone,
-                                 arrival.terms[k].weight};
+        shared_.terms[own * kTopK + k] = {tag > 0 ? arrival.terms[k].row : kNone,
+                                          arrival.terms[k].weight};
       const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
-      cell = {nullptr, short(clamp(arrival.tag, 0, kTopK)), rows, own};
+      cell = {nullptr, tag, rows, own};
     });
   }
 

@@ -1,4 +1,4 @@
-// The rows that a combine sends home, and the two ways in which it makes them from `y`.
+// The rows that a combine sends home, and how it copies them from `y`.
 #pragma once
 
 #include "core/row_copy.cuh"
@@ -26,8 +26,9 @@ struct ExpertOutputs {
   int is_weighted;
   int leaves_own_rows;  // For the receive to read where they are.
 
+  __device__ bool has(int number) const { return in_range(number, capacity); }
   __device__ const char* row(int number) const {
-    return in_range(number, capacity) ? y + i64(number) * kRowBytes : nullptr;
+    return has(number) ? y + i64(number) * kRowBytes : nullptr;
   }
 };
 
@@ -39,12 +40,17 @@ struct CopyRows {
   static constexpr bool kUsesTma = Copy::kUsesTma;
 
   Copy copy;
+  const ExpertOutputs& outputs;
+  int self;
 
-  __device__ CopyRows(Shared& shared) : copy(shared) {}
+  __device__ CopyRows(Shared& shared, const ExpertOutputs& outputs, int self)
+      : copy(shared), outputs(outputs), self(self) {}
 
-  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs, int self) {
+  __device__ void start(const Replies<Team>&) const {}
+
+  __device__ void fill(const Replies<Team>& replies) {
     replies.batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
-      const int row = replies.term_of(cell).row;
+      const int row = lane_id() < kTopK ? replies.term(cell, lane_id()).row : kNone;
       u32 terms = lanes_where(row != kNone);
 #pragma unroll 1
       for (int index = 0; terms && (kSharesMailboxes || index < cell.rows);
@@ -59,24 +65,5 @@ struct CopyRows {
       }
     });
     copy.precede_release();
-  }
-};
-
-// A token's rows are summed with their weights, and one row goes home.
-template <class Team>
-struct SumRows {
-  using Sum = WeightedSum<given::kSendSumUnits, given::kSendSumRows>;
-  struct Shared {};
-  static constexpr bool kUsesTma = false;
-
-  __device__ SumRows(Shared&) {}
-
-  __device__ void fill(const Replies<Team>& replies, const ExpertOutputs& outputs, int) {
-    replies.batch.template for_each_slot<Sum::kPerRow>([&](const Cell& cell, int, int, int piece) {
-      const Term term = replies.term_of(cell);
-      Sum sum(piece);
-      sum.template add<true>(outputs.row(term.row), outputs.is_weighted ? term.weight : 1.0f);
-      sum.template store<false>(cell.slot);
-    });
   }
 };

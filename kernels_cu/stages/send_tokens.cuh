@@ -38,7 +38,7 @@ struct SendTokens {
         producer_{call, {call, numbering.num_tokens}},
         codec_(shared.codec) {}
 
-  // begin(start_loads, in_a_hurry) waits for the previous kernel, and begins the Call.
+  // begin(team, start_loads, in_a_hurry) waits for the previous kernel, and begins the Call.
   template <class Begin>
   __device__ void run(Begin begin) {
     prefetch();
@@ -55,7 +55,7 @@ struct SendTokens {
     // A warp that has only a chunk to encode does so while the Call begins.
     const bool only_encodes = !kDirect && is_started && first_item % kParts < Codec::kChunks &&
                               !Outgoing{jobs.first.tokens}.has_cells_for(warp);
-    begin([&] { start(jobs.first.tokens, first_item); }, only_encodes);
+    begin(Team{}, [&] { start(jobs.first.tokens, first_item); }, only_encodes);
 
     bool knows_rows = false;
     jobs.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
@@ -133,8 +133,8 @@ struct SendTokens {
     if (part < Codec::kChunks) {
       codec_.start(tokens_.x + i64(token) * kInputBytes, part);
     } else {
-      if (!tokens_.are_numbered && lane_id() < kTopK)
-        choice_.weight = tokens_.routing.weight(token * kTopK + lane_id());
+      if (!tokens_.are_numbered)
+        choice_.weight = tokens_.routing.weight(token * kTopK + min(lane_id(), kTopK - 1));
       if (kHasGivenScales) scales_.load(tokens_.scales + i64(token) * kScaleBytes, 0);
     }
     return true;

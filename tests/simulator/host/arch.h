@@ -61,11 +61,6 @@ inline void discard_line(const void* line) {
   __builtin_memset(const_cast<void*>(line), 0xdd, 128);
 }
 
-inline void prefetch_bulk(const void* address, u32 bytes, bool) {
-  prefetch(address);
-  prefetch(static_cast<const char*>(address) + bytes - 1);
-}
-
 using sim::await_bulk_load, sim::await_bulk_reads, sim::await_bulk_stores, sim::dynamic_shared,
     sim::fence_bulk_copies, sim::init_bulk_barrier;
 
@@ -91,6 +86,8 @@ inline u32 to_float16_pair(float low, float high) {
   return to_float16(low) | to_float16(high) << 16;
 }
 inline float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline float rough_reciprocal(float value) { return 1.0f / value; }
 
 // As on sm_80, so that the cast in software is tested.
 constexpr bool kConvertsToE4m3 = false;
@@ -133,8 +130,15 @@ inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted 
   if (is_wanted) *to = valid ? *static_cast<const Vector*>(from) : Vector{};
 }
 
+inline void start_last_copy(Vector* to, const void* from, bool is_wanted) {
+  start_copy(to, from, true, is_wanted);
+}
+
 inline void start_word_copy(void* to, const void* from) { __builtin_memcpy(to, from, 4); }
 inline void await_copies() {}
+inline void end_copy_group() {}
+template <int kLatestLeft>
+inline void await_copy_groups() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void fence_shared_for_async() {}
 
