@@ -135,8 +135,6 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
         "kDenseTokens": geometry.dense_tokens,
         "kHandleHeadBytes": geometry.handle_offsets["arrivals"],
         "kStageBytes": tuning.stage_bytes,
-        "kSendSumUnits": tuning.send_sum.units,
-        "kSendSumRows": tuning.send_sum.rows,
         "kHomeSumUnits": tuning.home_sum.units,
         "kHomeSumRows": tuning.home_sum.rows,
     }
@@ -183,12 +181,12 @@ def _stage_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
 
 
 def _queue_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
-    """What a team's SumRows takes."""
+    """What a team's SumRows takes for each row in flight."""
     if not threads:
         return 0
     warps, piece = threads // 32, 32 * VECTOR_BYTES * tuning.send_sum.units
     idle_warps = warps % min(warps, ceil_div(row_bytes, piece))
-    return (warps - idle_warps) * tuning.send_sum.rows * piece
+    return (warps - idle_warps) * piece
 
 
 def _terms_bytes(geometry: Geometry, teams: Teams) -> int:
@@ -237,9 +235,23 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
 
 @cache
 def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
-    rows_bytes = _queue_bytes if sums_rows else _stage_bytes
-    nbytes = _terms_bytes(builds.geometry, teams)
-    nbytes += rows_bytes(builds.tuning, teams.senders, builds.geometry.row_bytes)
-    return _exchange(
-        builds, "combine", teams, nbytes, kSumsRows=sums_rows, kRowForEachExpert=row_for_each_expert
-    )
+    tuning, row_bytes = builds.tuning, builds.geometry.row_bytes
+    # With hundreds of ranks, a small GPU has room for fewer rows in flight.
+    for depth in range(tuning.send_sum.rows, 0, -1):
+        if sums_rows:
+            nbytes = depth * _queue_bytes(tuning, teams.senders, row_bytes)
+        else:
+            nbytes = _stage_bytes(tuning, teams.senders, row_bytes)
+        kernel = _exchange(
+            builds,
+            "combine",
+            teams,
+            nbytes + _terms_bytes(builds.geometry, teams),
+            kSumsRows=sums_rows,
+            kRowForEachExpert=row_for_each_expert,
+            kSendSumUnits=tuning.send_sum.units,
+            kSendSumRows=depth,
+        )
+        if kernel.shared_bytes <= tuning.shared_bytes:
+            break
+    return kernel

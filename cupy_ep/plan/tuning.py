@@ -34,6 +34,7 @@ class Tuning(NamedTuple):
     combine_warps: TeamWarps = TeamWarps(14, 15, 8, 7)
     mapper_warps: int = 2
     network_warps: int = 4  # Of each team, in a buffer that has RDMA peers.
+    shared_bytes: int = 227 << 10  # Of a block.
     # Each warp's shared memory for the TMA, at most. With 0, rows go through registers.
     stage_bytes: int = 7168
     # With more tokens than this, a dispatch numbers them in kernels of their own.
@@ -47,5 +48,7 @@ class Tuning(NamedTuple):
 
     @classmethod
     def for_architecture(cls, architecture: int) -> "Tuning":
+        if 90 <= architecture < 120:
+            return cls()
         # Older GPUs have no TMA, and sm_120 has too little shared memory for the stages.
-        return cls() if 90 <= architecture < 120 else cls(stage_bytes=0, send_sum=SumTuning(2, 2))
+        return cls(shared_bytes=99 << 10, stage_bytes=0, send_sum=SumTuning(2, 4))

@@ -45,7 +45,11 @@ struct MapRows {
       if (Team::thread() == 0) handle->summary.rows_needed = map.rows_needed(out.layout);
       return;
     }
-    if (Team::spare_warp() == 0) summarize(local_experts);
+    // Three warps, since one would be the last of a short call to end.
+    const int spare = Team::spare_warp(), last = Team::grid_warps() - 1;
+    if (spare == 0) record_sources();
+    if (spare == min(1, last)) write_counts(out, map, local_experts);
+    if (spare == min(2, last)) add_to_statistics(local_experts);
     if (out.layout.is_indexed()) return;
     label_unused_rows<Team>(out, map);
     if (zeroes_unused) {
@@ -56,21 +60,24 @@ struct MapRows {
   }
 
  private:
-  // One warp records the totals, and adds them to the statistics.
-  __device__ void summarize(int local_experts) const {
+  __device__ void record_sources() const {
     const RowMap& map = sources.map;
     const int needed = map.rows_needed(out.layout);
     if (lane_id() == 0 && needed > out.layout.capacity) {
       call.status().rows_needed = max(+call.status().rows_needed, needed);
     }
     for_each_lane<kRanks>(kRanks, [&](int source) {
-      const int count = map.first_arrival[source + 1] - map.first_arrival[source];
-      atomicAdd(&call.statistics().tokens_from[source], u64(count));
-      if (out.source_counts) out.source_counts[source] = count;
+      if (out.source_counts) out.source_counts[source] = map.arrivals_from(source);
       handle->tokens_from[source] = sources.tokens_from[source];
       handle->first_arrival[source] = map.first_arrival[source];
     });
-    write_counts(out, map, local_experts);
+  }
+
+  __device__ void add_to_statistics(int local_experts) const {
+    const RowMap& map = sources.map;
+    for_each_lane<kRanks>(kRanks, [&](int source) {
+      atomicAdd(&call.statistics().tokens_from[source], u64(map.arrivals_from(source)));
+    });
     for_each_lane<kMostLocalExperts>(local_experts, [&](int expert) {
       atomicAdd(&call.statistics().tokens_for[expert],
                 u64(map.end_of(expert) - map.begin_of(expert)));

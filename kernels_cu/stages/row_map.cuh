@@ -22,6 +22,9 @@ struct RowMap {
   }
 
   __device__ int num_arrivals() const { return first_arrival[kRanks]; }
+  __device__ int arrivals_from(int source) const {
+    return first_arrival[source + 1] - first_arrival[source];
+  }
   __device__ int rows_needed(const RowLayout& layout) const {
     return layout.is_by_rank() ? num_arrivals() : end_row;
   }
@@ -46,8 +49,7 @@ struct RowMap {
   }
 
   __device__ int arrival_of(int source, int ordinal) const {
-    const int first = first_arrival[source];
-    return in_range(ordinal, first_arrival[source + 1] - first) ? first + ordinal : kNone;
+    return in_range(ordinal, arrivals_from(source)) ? first_arrival[source] + ordinal : kNone;
   }
 
  private:
