@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from functools import partial
+from multiprocessing.context import SpawnProcess
 
 import pytest
 
@@ -58,11 +59,17 @@ def test_ranks_gather_and_see_their_environment():
         (take_different_steps, ep.Error, r"rank \d is \w+, but rank \d is \w+"),
     ],
 )
-def test_one_ranks_failure_ends_all_promptly(main, error, message):
-    start = time.monotonic()
+def test_one_ranks_failure_ends_all_before_they_are_killed(main, error, message, monkeypatch):
+    were_alive, kill = [], SpawnProcess.kill
+
+    def note_and_kill(process):
+        were_alive.append(process.is_alive())
+        kill(process)
+
+    monkeypatch.setattr(SpawnProcess, "kill", note_and_kill)
     with pytest.raises(error, match=message):
         run_ranks(main, 2, {})
-    assert time.monotonic() - start < 9  # Less than the grace before a rank is killed.
+    assert were_alive == [False, False]
     assert multiprocessing.active_children() == []
 
 
