@@ -1,27 +1,18 @@
-// Copies to shared memory that a thread starts, and that run in the background. Where a copy has a
-// condition, that is in here so that the compiler shares the addresses' work among copies.
+// Copies to shared memory that a thread starts, and that run in the background. None has a
+// cache policy: with one, NVRTC 12.8 to 13.3 can emit an instruction with unset registers.
 #pragma once
 
 #include "arch/memory.cuh"
 
 namespace ptx {
 
-// If it `is_wanted`, copies one vector: zeros unless `from` is `valid`.
+// If it `is_wanted`, copies one vector: zeros unless `from` is `valid`. The condition is in here so
+// that the compiler shares the addresses' work among copies.
 __device__ inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted = true) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;\n"
       "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),
       "l"(from), "r"(valid ? 16 : 0), "r"(u32(is_wanted))
-      : "memory");
-}
-
-// For a vector that is read once, and so is the first to leave the L2 cache again.
-__device__ inline void start_last_copy(Vector* to, const void* from, bool is_wanted) {
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;\n"
-      "@wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(
-          shared_address(to)),
-      "l"(from), "l"(cache_policy(true)), "r"(u32(is_wanted))
       : "memory");
 }
 

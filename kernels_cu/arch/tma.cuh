@@ -6,6 +6,13 @@
 
 namespace ptx {
 
+__device__ inline u64 cache_policy(bool evict_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
 // Orders this thread's bulk copies with the ordinary accesses that it has made or acquired.
 __device__ inline void fence_bulk_copies() {
   asm volatile("fence.proxy.async.global;" ::: "memory");

@@ -17,8 +17,8 @@ struct PieceQueue {
     const auto* first = reinterpret_cast<const Vector*>(row) + u32(Piece::place_of(index, 0));
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      ptx::start_last_copy(&stages[number % kDepth][unit][lane_id()], first + unit * kLanes,
-                           Piece::is_in_row(Piece::place_of(index, unit)));
+      ptx::start_copy(&stages[number % kDepth][unit][lane_id()], first + unit * kLanes, true,
+                      Piece::is_in_row(Piece::place_of(index, unit)));
     }
     ptx::end_copy_group();
   }

@@ -42,8 +42,9 @@ constexpr float kLargestE4m3 = 448.0f;
 constexpr u32 kE4m3NaN = 0x7f;
 constexpr float kLargestFloat = 0x1.fffffep127f;
 
-// These two have the bits of a division. They go without its branch for extreme numbers, which a
-// scale never is, and which keeps the compiler from overlapping one division with the next.
+// These two go without a division's branch for extreme numbers, which a scale never is, and which
+// keeps the compiler from overlapping one division with the next. The scale has a division's bits,
+// and so has its reciprocal for the scales of all 16-bit numbers.
 __device__ inline float e4m3_scale(float largest_magnitude) {
   const float largest = fmaxf(largest_magnitude, 1e-4f), estimate = largest * (1 / kLargestE4m3);
   const float scale = fmaf(fmaf(estimate, -kLargestE4m3, largest), 1 / kLargestE4m3, estimate);

@@ -71,6 +71,9 @@ FAULTS = {
     "a line dropped with the metadata in it": Edit(
         "piece.cuh", "byte + kCacheLineBytes <= kBytes", "byte < kBytes"
     ),
+    "a row summed before it has come": Edit(
+        "piece_queue.cuh", "await_copy_groups<kDepth - 1>", "await_copy_groups<kDepth>"
+    ),
     "a stage reused while stores read it": Edit("row_copy.cuh", "ptx::await_bulk_reads();", ""),
 }
 

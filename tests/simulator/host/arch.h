@@ -72,6 +72,24 @@ inline void start_bulk_store(char* to, const char* from, u32 bytes, bool) {
   sim::start_bulk_store(to, from, bytes);
 }
 
+inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted = true) {
+  if (is_wanted) sim::start_vector_copy(to, valid ? from : nullptr);
+}
+
+inline void start_word_copy(void* to, const void* from) { __builtin_memcpy(to, from, 4); }
+
+using sim::end_copy_group;
+
+template <int kLatestLeft>
+inline void await_copy_groups() {
+  sim::await_copy_groups(kLatestLeft);
+}
+
+inline void await_copies() {
+  end_copy_group();
+  await_copy_groups<0>();
+}
+
 inline u32 to_bfloat16(float value) {
   const u32 bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -87,7 +105,11 @@ inline u32 to_float16_pair(float low, float high) {
 }
 inline float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
-inline float rough_reciprocal(float value) { return 1.0f / value; }
+// One unit off, as the GPU's may be.
+inline float rough_reciprocal(float value) {
+  const u32 bits = __float_as_uint(1.0f / value);
+  return __uint_as_float(bits - (bits > 0));
+}
 
 // As on sm_80, so that the cast in software is tested.
 constexpr bool kConvertsToE4m3 = false;
@@ -119,26 +141,17 @@ inline void count_at(u64* barrier, int arrivals, int bytes) {
 }
 
 inline void arrive(u64* barrier) { count_at(barrier, 1, 0); }
-inline void arrive_after_copies(u64* barrier) { arrive(barrier); }
+inline void arrive_after_copies(u64* barrier) {
+  await_copies();
+  arrive(barrier);
+}
+
 inline void arrive_and_expect(u64* barrier, u32 bytes) { count_at(barrier, 1, bytes); }
 
 inline void await_phase(u64* barrier, u32 parity) {
   while (__builtin_bit_cast(Mbarrier, sim::poll(barrier)).parity == parity) sim::sleep();
 }
 
-inline void start_copy(Vector* to, const void* from, bool valid, bool is_wanted = true) {
-  if (is_wanted) *to = valid ? *static_cast<const Vector*>(from) : Vector{};
-}
-
-inline void start_last_copy(Vector* to, const void* from, bool is_wanted) {
-  start_copy(to, from, true, is_wanted);
-}
-
-inline void start_word_copy(void* to, const void* from) { __builtin_memcpy(to, from, 4); }
-inline void await_copies() {}
-inline void end_copy_group() {}
-template <int kLatestLeft>
-inline void await_copy_groups() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void fence_shared_for_async() {}
 

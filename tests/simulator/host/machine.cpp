@@ -171,6 +171,7 @@ class Machine {
     Block& block = *thread_->warp->block;
     block.kernel->entry(block.kernel->from);
     if (thread_->stores.are_running()) fail("the thread ended before its bulk stores");
+    if (thread_->copies.are_running()) fail("the thread ended before its copies");
     thread_->stores.show_completed();
     --thread_->warp->live;
     --block.live;
@@ -490,6 +491,12 @@ void start_bulk_store(char* to, const char* from, unsigned bytes) {
 void await_bulk_reads() { Machine::current->thread().stores.read_sources(); }
 void await_bulk_stores() { Machine::current->thread().stores.complete(); }
 void fence_bulk_copies() { Machine::current->thread().stores.show_completed(); }
+
+void start_vector_copy(void* to, const void* from) {
+  Machine::current->thread().copies.start(to, from);
+}
+void end_copy_group() { Machine::current->thread().copies.end_group(); }
+void await_copy_groups(int latest_left) { Machine::current->thread().copies.complete(latest_left); }
 
 }  // namespace sim
 

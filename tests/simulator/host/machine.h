@@ -47,6 +47,10 @@ void await_bulk_reads();
 void await_bulk_stores();
 void fence_bulk_copies();
 
+void start_vector_copy(void* to, const void* from);
+void end_copy_group();
+void await_copy_groups(int latest_left);
+
 // NVSHMEM's operations, on addresses in the calling rank's symmetric heap.
 void put(void* to, const void* from, unsigned long bytes, int peer);
 void put_signal(unsigned long long* flag, unsigned long long value, bool add, int peer);

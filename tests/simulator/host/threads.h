@@ -54,6 +54,7 @@ struct Thread {
   u64 naps = 0, swaps_seen = 0;
   long quiet_point;
   BulkStores stores;
+  VectorCopies copies;
 };
 
 struct Block;

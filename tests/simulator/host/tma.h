@@ -1,7 +1,8 @@
-// Bulk copies. Each happens either at once or as late as the kernel's waits and fences allow.
+// Background copies. Each happens either at once or as late as the kernel's waits and fences allow.
 #pragma once
 
 #include <cstring>
+#include <deque>
 #include <vector>
 
 // A barrier and the load that it stands for.
@@ -67,4 +68,37 @@ class BulkStores {
 
   std::vector<Store> stores_;
   size_t read_ = 0, completed_ = 0;
+};
+
+// One thread's copies of vectors to shared memory. Their places hold garbage until they are
+// awaited.
+class VectorCopies {
+ public:
+  // Zeros, for a null source.
+  void start(void* to, const void* from) {
+    std::memset(to, 0xff, kBytes);
+    copies_.push_back({to, from, groups_});
+  }
+
+  void end_group() { ++groups_; }
+  bool are_running() const { return !copies_.empty(); }
+
+  void complete(int latest_groups_left) {
+    for (; are_running() && copies_[0].group < groups_ - latest_groups_left; copies_.pop_front()) {
+      const Copy& copy = copies_[0];
+      copy.from ? std::memcpy(copy.to, copy.from, kBytes) : std::memset(copy.to, 0, kBytes);
+    }
+  }
+
+ private:
+  static constexpr size_t kBytes = 16;
+
+  struct Copy {
+    void* to;
+    const void* from;
+    long group;
+  };
+
+  std::deque<Copy> copies_;
+  long groups_ = 0;
 };
