@@ -42,4 +42,16 @@ __device__ inline void await_phase(u64* barrier, u32 parity) {
 #undef LOOK
 }
 
+// As await_phase if it returns true, but it never waits.
+__device__ inline bool has_phase_ended(u64* barrier, u32 parity) {
+  u32 has_ended;
+  asm volatile(
+      "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, done; }"
+      : "=r"(has_ended)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+  return has_ended;
+}
+
 }  // namespace ptx

@@ -5,10 +5,10 @@
 
 namespace ptx {
 
-// A tile has rows of 128 bytes, with the TMA's 128-byte swizzle, and starts on 1024 bytes.
-__device__ inline u64 tile_descriptor(const void* tile) {
-  constexpr u64 kSwizzled = 1ull << 62, kEightRowsApart = u64(1024 / 16) << 32;
-  return kSwizzled | kEightRowsApart | 1 << 16 | shared_address(tile) / 16;
+// The lower word of a tile's descriptor. A tile has rows of 128 bytes, with the TMA's 128-byte
+// swizzle, and starts on 1024 bytes.
+__device__ inline u32 tile_descriptor(const void* tile) {
+  return (1 << 16) + shared_address(tile) / 16;
 }
 
 // Operands 0 to 2 are the two descriptors and whether to add. The sums follow.
@@ -35,34 +35,39 @@ __device__ inline u64 tile_descriptor(const void* tile) {
 #define BIND_64(i) BIND_16(i), BIND_16(i + 4), BIND_16(i + 8), BIND_16(i + 12)
 #define BIND_128(i) BIND_64(i), BIND_64(i + 16)
 
-// An instruction takes 32 bytes of each row. All is one statement, so that the compiler cannot
-// touch the sums while they are in flight.
-#define QUARTER(shape, list, flags, adds)                                           \
-  "wgmma.mma_async.sync.aligned." shape " {" list "}, %0, %1, " adds ", 1, 1" flags \
-  ";\n"                                                                             \
-  "add.u64 %0, %0, 2; add.u64 %1, %1, 2;\n"
-#define WGMMA(shape, flags, count)                                                               \
-  asm volatile(                                                                                  \
-      "{ .reg .pred adds; setp.ne.u32 adds, %2, 0;\n"                                            \
-      "wgmma.fence.sync.aligned;\n" QUARTER(shape, SUMS_##count, flags, "adds")                  \
-          QUARTER(shape, SUMS_##count, flags, "1") QUARTER(shape, SUMS_##count, flags, "1")      \
-              QUARTER(shape, SUMS_##count, flags,                                                \
-                      "1") "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }" \
-      : "+l"(a), "+l"(b), "+r"(adds), BIND_##count(0)::"memory")
-#define WGMMA_OF_ANY_TYPE(columns, count)                                                      \
-  if constexpr (kType == Operand::kE4m3) WGMMA("m64n" columns "k32.f32.e4m3.e4m3", "", count); \
-  if constexpr (kType == Operand::kBfloat16)                                                   \
-    WGMMA("m64n" columns "k16.f32.bf16.bf16", ", 0, 0", count);                                \
-  if constexpr (kType == Operand::kFloat16)                                                    \
-    WGMMA("m64n" columns "k16.f32.f16.f16", ", 0, 0", count);
+// An instruction takes 32 bytes of each row. A descriptor's upper word says that the tile is
+// swizzled, and that eight rows take 1024 bytes.
+#define QUARTER(shape, list, flags, adds)                                         \
+  "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%1, 0x40000040};\n"                   \
+  "wgmma.mma_async.sync.aligned." shape " {" list "}, a, b, " adds ", 1, 1" flags \
+  ";\n"                                                                           \
+  "add.u32 %0, %0, 2; add.u32 %1, %1, 2;\n"
+#define WGMMA(shape, flags, count)                                                          \
+  asm volatile(                                                                             \
+      "{ .reg .b64 a, b; .reg .pred adds; setp.ne.u32 adds, %2, 0;\n"                       \
+      "wgmma.fence.sync.aligned;\n" QUARTER(shape, SUMS_##count, flags, "adds")             \
+          QUARTER(shape, SUMS_##count, flags, "1") QUARTER(shape, SUMS_##count, flags, "1") \
+              QUARTER(shape, SUMS_##count, flags, "1") "wgmma.commit_group.sync.aligned; }" \
+      : "+r"(a), "+r"(b), "+r"(adds), BIND_##count(0)::"memory");                           \
+  meanwhile();                                                                              \
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : BIND_##count(0)::"memory")
+#define WGMMA_OF_ANY_TYPE(columns, count)                       \
+  if constexpr (kType == Operand::kE4m3) {                      \
+    WGMMA("m64n" columns "k32.f32.e4m3.e4m3", "", count);       \
+  } else if constexpr (kType == Operand::kBfloat16) {           \
+    WGMMA("m64n" columns "k16.f32.bf16.bf16", ", 0, 0", count); \
+  } else {                                                      \
+    WGMMA("m64n" columns "k16.f32.f16.f16", ", 0, 0", count);   \
+  }
 
 // The 64 rows of `rows` times the transpose of `columns`, which has 8 rows for each fragment. A
 // warp gets 16 rows, laid out as by multiply_add. Unless it `adds`, it overwrites the sums.
-template <Operand kType, int kFragments>
+// meanwhile() runs while the tensor cores do, and must not touch the sums.
+template <Operand kType, int kFragments, class Meanwhile>
 __device__ inline void multiply_tiles(float (&sums)[kFragments][4], const void* rows,
-                                      const void* columns, u32 adds) {
+                                      const void* columns, u32 adds, Meanwhile meanwhile) {
   static_assert(kFragments == 4 || kFragments == 16 || kFragments == 32);
-  u64 a = tile_descriptor(rows), b = tile_descriptor(columns);
+  u32 a = tile_descriptor(rows), b = tile_descriptor(columns);
   if constexpr (kFragments == 4) {
     WGMMA_OF_ANY_TYPE("32", 16)
   } else if constexpr (kFragments == 16) {

@@ -56,6 +56,7 @@ struct GemmMultiplier {
   Cursor cursor;
   bool scales_are_packed;
   int first_row = Multipliers::warp() * 16;  // In a tile.
+  bool has_stage = false;                    // The cursor's, from a look ahead.
 
   // finish(sums, tile, first_row) takes this warp's rows.
   template <class Finish>
@@ -65,7 +66,8 @@ struct GemmMultiplier {
       ptx::await_phase(cursor.is_full(), cursor.lap);
       const Tile tile = read_tile();
       const int rows = tile.rows.size();
-      if (rows == 0) return;
+      // Only after a vote does the compiler keep wgmma's descriptors in uniform registers.
+      if (lanes_where(rows == 0)) return;
       if (first_row_of_group() >= rows) {
         for_each_step(tile, [&](int) { release(); });
         continue;
@@ -95,9 +97,25 @@ struct GemmMultiplier {
     const Run steps = tile.steps();
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
-      ptx::await_phase(cursor.is_full(), cursor.lap);
+      if (!has_stage) {
+        ptx::await_phase(cursor.is_full(), cursor.lap);
+        see_copies();
+      }
+      has_stage = false;
       visit(step);
     }
+  }
+
+  __device__ static void see_copies() {
+    if constexpr (!kTmaLoadsX) ptx::fence_shared_for_async();
+  }
+
+  // While this step's last product is made. Between two steps the tensor cores would idle for it.
+  __device__ void look_ahead() {
+    Cursor next = cursor;
+    next.advance();
+    has_stage = ptx::has_phase_ended(next.is_full(), next.lap);
+    see_copies();
   }
 
   __device__ void release() const {
@@ -105,25 +123,25 @@ struct GemmMultiplier {
     if (lane_id() == 0) ptx::arrive(cursor.is_empty());
   }
 
-  template <bool kAdds, int kCount>
-  __device__ void multiply(float (&sums)[kCount][4], int first_weight) const {
+  template <bool kAdds, int kCount, class Meanwhile>
+  __device__ void multiply(float (&sums)[kCount][4], int first_weight, Meanwhile meanwhile) const {
     Stage& stage = cursor.stage();
     if constexpr (kUsesWgmma) {
       ptx::multiply_tiles<kOperand>(sums, stage.x.at(first_row_of_group(), 0),
-                                    stage.weights.at(first_weight, 0), kAdds);
+                                    stage.weights.at(first_weight, 0), kAdds, meanwhile);
     } else {
 #pragma unroll
       for (int i = 0; !kAdds && i < 4 * kCount; ++i) sums[i / 4][i % 4] = 0;
       multiply_by_mma(sums, stage, first_row, first_weight);
+      meanwhile();
     }
   }
 
-  __device__ void add_step(Sums& sums, int step) const {
-    if constexpr (!kTmaLoadsX) ptx::fence_shared_for_async();
+  __device__ void add_step(Sums& sums, int step) {
     if constexpr (kIsFp8) {
       add_scaled_step(sums, step);
     } else {
-      multiply<true>(sums, 0);
+      multiply<true>(sums, 0, [&] { look_ahead(); });
       release();
     }
   }
@@ -136,17 +154,24 @@ struct GemmMultiplier {
   }
 
   // Each step has scales of its own, so its products are made apart, as many as registers allow.
-  __device__ void add_scaled_step(Sums& sums, int step) const {
+  __device__ void add_scaled_step(Sums& sums, int step) {
     constexpr int kAtOnce = kUsesWgmma ? kPanelFragments : 4;
-    const float x_scales[2] = {x_scale(lane_id() / 4, step), x_scale(8 + lane_id() / 4, step)};
-    float weight_scales[kWeightScales];
+    float x_scales[2], weight_scales[kWeightScales];
+    const auto load_scales = [&] {
 #pragma unroll
-    for (int i = 0; i < kWeightScales; ++i) weight_scales[i] = cursor.label().weight_scales[i];
+      for (int i = 0; i < 2; ++i) x_scales[i] = x_scale(8 * i + lane_id() / 4, step);
+#pragma unroll
+      for (int i = 0; i < kWeightScales; ++i) weight_scales[i] = cursor.label().weight_scales[i];
+    };
 #pragma unroll
     for (int first = 0; first < kFragments; first += kAtOnce) {
       float products[kAtOnce][4];
-      multiply<false>(products, first * 8);
-      if (first + kAtOnce == kFragments) release();
+      const bool is_last = first + kAtOnce == kFragments;
+      multiply<false>(products, first * 8, [&] {
+        if (first == 0) load_scales();
+        if (is_last) look_ahead();
+      });
+      if (is_last) release();
 #pragma unroll
       for (int n = first; n < first + kAtOnce; ++n) {
         const int panel = n / kPanelFragments;

@@ -148,6 +148,10 @@ inline void arrive_after_copies(u64* barrier) {
 
 inline void arrive_and_expect(u64* barrier, u32 bytes) { count_at(barrier, 1, bytes); }
 
+inline bool has_phase_ended(u64* barrier, u32 parity) {
+  return __builtin_bit_cast(Mbarrier, *barrier).parity != parity;
+}
+
 inline void await_phase(u64* barrier, u32 parity) {
   while (__builtin_bit_cast(Mbarrier, sim::poll(barrier)).parity == parity) sim::sleep();
 }
@@ -188,11 +192,13 @@ inline float operand_at(const void* tile, int row, int channel) {
   return kType == Operand::kBfloat16 ? __uint_as_float(u32(bits) << 16) : from_float16(bits);
 }
 
-template <Operand kType, int kFragments>
+template <Operand kType, int kFragments, class Meanwhile>
 [[gnu::optimize("O2"), gnu::flatten]] inline void multiply_tiles(float (&sums)[kFragments][4],
                                                                  const void* rows,
-                                                                 const void* columns, u32 adds) {
+                                                                 const void* columns, u32 adds,
+                                                                 Meanwhile meanwhile) {
   __syncwarp();
+  meanwhile();
   constexpr int kChannels = kType == Operand::kE4m3 ? 128 : 64;
   float own[2][kChannels];
   for (int i = 0; i < 2 * kChannels; ++i) {
