@@ -105,7 +105,7 @@ def test_includes_run_one_way():
         assert set(re.findall(r'#include "(\w+)/', text)) <= set(allowed), name
 
 
-def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
+def test_nothing_spills_or_is_serialized_on_sm_90_at_the_benchmarks_shapes():
     cases = [
         case
         for name, case in CASES.items()
@@ -114,6 +114,7 @@ def test_nothing_spills_on_sm_90_at_the_benchmarks_shapes():
     cases += [CASES["nodes-8x1"], CASES["nodes-2x4-prefill-forward"]]
     for kernel, log in build_all(cases, 90):
         assert " 0 bytes stack frame, 0 bytes spill stores" in log, f"{kernel.name}: {log}"
+        assert "Potential Performance Loss" not in log, f"{kernel.name}: {log}"
 
 
 LIMITS = {"max_tokens": 1 << 18, "hidden": 32768, "experts": 4096, "top_k": 32, "ranks": 256}
