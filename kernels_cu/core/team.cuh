@@ -32,8 +32,6 @@ struct Team {
     kBarrier == 0 ? ptx::await_barrier<0, kThreads>()
                   : ptx::sync_named_barrier<kBarrier, kThreads>();
   }
-  // In place of `sync` at the block's barrier, for a warp that does not wait there.
-  __device__ static void pass() { ptx::arrive_at_barrier<kBarrier, kThreads>(); }
 
   // A thread for each index below `count`, which is at most kMost.
   template <int kMost, class Visit>

@@ -44,14 +44,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   Call call{p.self, p.step, shared.call, kDispatch};
   // What a team does before this is hidden behind the previous kernel.
-  const auto begin = [&](auto team, auto start_loads, bool in_a_hurry = false) {
+  const auto begin = [&](auto team, auto start_loads) {
     ptx::await_previous_kernel();
     start_loads();
     if (!kDirect && p.step.only_sends()) ptx::admit_next_kernel();
     const auto mark = [&] {
       if (sends) numbering.mark<AllButFirstWarp>(p.self);
     };
-    call.begin(team, warp, p.signature, mark, in_a_hurry);
+    call.begin(team, warp, p.signature, mark);
   };
   const auto send = [&](auto& own) { Send(call, own, p.tokens, p.targets, numbering).run(begin); };
   const auto announce = [&](auto& own) {

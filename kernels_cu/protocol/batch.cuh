@@ -39,8 +39,6 @@ struct Batch {
     return links.has(link) ? cells[index_of(token, link)] : Cell{};
   }
 
-  __device__ bool has_cells_for(int warp) const { return warp * kLanes < end(); }
-
   // A thread for each cell: visit(cell, token, link).
   template <class Visit>
   __device__ void for_each_cell(Visit visit) const {

@@ -121,19 +121,16 @@ struct Call {
   u64 number = 0;  // From `begin` on.
 
   // Every warp calls this once, naming its team, and it holds a barrier of the whole block.
-  // load_more() is for other loads that the barrier is to cover. A warp that is `in_a_hurry` does
-  // not wait there. It has to meet one that did before it uses the Call, and then to `catch_up`.
+  // load_more() is for other loads that the barrier is to cover.
   template <class Team, class LoadMore>
-  __device__ void begin(Team, int warp, const Signature& signature, LoadMore load_more,
-                        bool in_a_hurry = false) {
+  __device__ void begin(Team, int warp, const Signature& signature, LoadMore load_more) {
     if (Team::has_first(warp)) {
       shared.load(self, step, signature);
     } else {
       load_more();
     }
-    if (in_a_hurry) return Block::pass();
     Block::sync();
-    catch_up();
+    number = shared.number;
     if (!Team::has_last(warp)) return;
     if (step.opens) {
       count_block(self.state, self.start, number);
@@ -141,8 +138,6 @@ struct Call {
       end_start(self);
     }
   }
-
-  __device__ void catch_up() { number = shared.number; }
 
   // The experts' weights have pushed these out of the L2 cache since the last call.
   __device__ static void prefetch(const Endpoint& self) {

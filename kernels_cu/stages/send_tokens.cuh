@@ -28,8 +28,8 @@ struct SendTokens {
     bool has_come[kRanks];
   };
 
-  __device__ SendTokens(Call& call, Shared& shared, const Tokens& tokens, const Targets& targets,
-                        const Numbering& numbering)
+  __device__ SendTokens(const Call& call, Shared& shared, const Tokens& tokens,
+                        const Targets& targets, const Numbering& numbering)
       : call_(call),
         shared_(shared),
         tokens_(tokens),
@@ -38,7 +38,7 @@ struct SendTokens {
         producer_{call, {call, numbering.num_tokens}},
         codec_(shared.codec) {}
 
-  // begin(team, start_loads, in_a_hurry) waits for the previous kernel, and begins the Call.
+  // begin(team, start_loads) waits for the previous kernel, and begins the Call.
   template <class Begin>
   __device__ void run(Begin begin) {
     prefetch();
@@ -48,14 +48,10 @@ struct SendTokens {
     const Work work{call_.step.sent,       ends.tokens, is_long,
                     Outgoing::kMostTokens, ends.size(), sharing};
     const auto jobs = jobs_of_senders<Team>(call_.step, work, kCountsWaves || kDirect);
-    const int warp = Team::warp();
     // From the far end of the team, since its first warps find the slots.
-    const u32 first_item = Team::kWarps - 1 - warp;
+    const u32 first_item = Team::kWarps - 1 - Team::warp();
     bool is_started = jobs.first.tokens.size() > 0;
-    // A warp that has only a chunk to encode does so while the Call begins.
-    const bool only_encodes = !kDirect && is_started && first_item % kParts < Codec::kChunks &&
-                              !Outgoing{jobs.first.tokens}.has_cells_for(warp);
-    begin(Team{}, [&] { start(jobs.first.tokens, first_item); }, only_encodes);
+    begin(Team{}, [&] { start(jobs.first.tokens, first_item); });
 
     bool knows_rows = false;
     jobs.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
@@ -114,10 +110,7 @@ struct SendTokens {
     do {
       const int token = job.tokens.begin + item / kParts;
       if (token < job.tokens.end) prepare(token, item % kParts, records);
-      if (!has_slots) {
-        Team::sync();
-        call_.catch_up();
-      }
+      if (!has_slots) Team::sync();
       has_slots = true;
       if (token < job.tokens.end) finish(batch, token, item % kParts);
       item += Team::kWarps;
@@ -197,7 +190,7 @@ struct SendTokens {
                       weight);
   }
 
-  Call& call_;
+  const Call& call_;
   Shared& shared_;
   const Tokens& tokens_;
   const Targets& targets_;

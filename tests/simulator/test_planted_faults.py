@@ -56,9 +56,6 @@ FAULTS = {
     "no barrier after the headers": Edit(
         "consumer.cuh", "on to the team.\n    Team::sync();", "on to the team."
     ),
-    "a call's number used by a warp that has not caught up": Edit(
-        "send_tokens.cuh", "call_.catch_up();", ""
-    ),
     "a new number before all blocks have the old": Edit(
         "call.cuh", "1) != gridDim.x - 1) return;", "1) != 0) return;"
     ),
