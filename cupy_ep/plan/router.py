@@ -104,7 +104,8 @@ class Routing(NamedTuple):
                 tokens=tokens,
             )
         rule = self.rule
-        shape = gemm.outputs, rule.top_k, rule.num_groups, rule.top_groups
+        groups = (rule.num_groups, rule.top_groups) if rule.top_groups < rule.num_groups else (1, 1)
+        shape = gemm.outputs, rule.top_k, *groups
         choose = _top_k_kernel(*shape, rule.scoring, slices, _stride(gemm)).launch(
             ceil_div(tokens, _TOP_K_WARPS),
             logits=scratch,

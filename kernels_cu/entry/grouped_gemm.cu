@@ -22,9 +22,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     if constexpr (kUsesWgmma) ptx::prefetch_tensor_map(p.maps.weights);
     if constexpr (kTmaLoadsX) ptx::prefetch_tensor_map(p.maps.x);
-    shared.init();
-    ptx::fence_shared_for_async();
   }
+  Block::for_each<kStages>(kStages, [&](int stage) {
+    shared.init(stage);
+    ptx::fence_shared_for_async();
+  });
   Block::sync();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();

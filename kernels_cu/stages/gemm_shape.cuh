@@ -105,12 +105,9 @@ struct GemmShared {
   u64 is_empty[kStages];
   u32 claimed;
 
-  // One thread calls this.
-  __device__ void init() {
-    for (int stage = 0; stage < kStages; ++stage) {
-      ptx::init_mbarrier(&is_full[stage], Loaders::kThreads + 1);
-      ptx::init_mbarrier(&is_empty[stage], Multipliers::kWarps);
-    }
+  __device__ void init(int stage) {
+    ptx::init_mbarrier(&is_full[stage], Loaders::kThreads + 1);
+    ptx::init_mbarrier(&is_empty[stage], Multipliers::kWarps);
   }
 };
 

@@ -35,6 +35,11 @@ def assert_routes_as_the_reference(result, x, arguments):
         ((70, 64, 32), "float16", {"dtype": "float16", "normalize": False}),
         ((60, 8, 3), "bfloat16", DEEPSEEK | {"num_groups": 5, "top_groups": 2}),
         ((40, 72, 4), "bfloat16", {"num_groups": 40, "top_groups": 5, "logit_bias": True}),
+        # Groups that leave lanes empty, that fill no lane's vector, and of one expert.
+        ((96, 8, 6), "bfloat16", DEEPSEEK | {"num_groups": 3, "top_groups": 2}),
+        ((6, 8, 2), "bfloat16", {"num_groups": 2, "top_groups": 1}),
+        ((132, 8, 5), "bfloat16", DEEPSEEK | {"num_groups": 33, "top_groups": 3}),
+        ((12, 8, 3), "bfloat16", DEEPSEEK | {"num_groups": 12, "top_groups": 3}),
         ((1, 8, 1), "bfloat16", {}),
         ((9, 45, 2), "bfloat16", {}),
         ((33, 64, 2), "bfloat16", {"dtype": "float32"}),
