@@ -190,9 +190,9 @@ def _queue_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
 
 
 def _terms_bytes(geometry: Geometry, teams: Teams) -> int:
-    """See Replies in replies.cuh."""
+    """See SumRows::Shared, which has more than a TermTable."""
     cells = max(min(teams.senders, 2048 // geometry.top_k), geometry.num_ranks)
-    return 8 * geometry.top_k * cells * (teams.senders > 0)
+    return ((8 * geometry.top_k + 4) * cells + VECTOR_BYTES) * (teams.senders > 0)
 
 
 @cache

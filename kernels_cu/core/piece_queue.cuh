@@ -12,21 +12,19 @@ struct PieceQueue {
 
   Stages& stages;
 
-  // Asks for piece `index` of the row, as number `number` in the queue. Numbers go up by one.
-  __device__ void request(u32 number, const char* row, int index) const {
+  // Asks for piece `index` of the row, as number `number` in the queue. One that is not wanted only
+  // keeps the queue at its depth.
+  __device__ void request(u32 number, const char* row, int index, bool is_wanted) const {
     const auto* first = reinterpret_cast<const Vector*>(row) + u32(Piece::place_of(index, 0));
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       ptx::start_copy(&stages[number % kDepth][unit][lane_id()], first + unit * kLanes, true,
-                      Piece::is_in_row(Piece::place_of(index, unit)));
+                      is_wanted && Piece::is_in_row(Piece::place_of(index, unit)));
     }
     ptx::end_copy_group();
   }
 
-  // In place of a request, when there is nothing more to ask for.
-  __device__ void skip() const { ptx::end_copy_group(); }
-
-  // The oldest of exactly kDepth requests and skips.
+  // The oldest of exactly kDepth requests. The next request takes its place.
   __device__ Piece take(u32 number) const {
     ptx::await_copy_groups<kDepth - 1>();
     Piece piece;

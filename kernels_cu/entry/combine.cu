@@ -20,7 +20,7 @@ struct Params {
 };
 
 using Rows = Select<given::kSumsRows, SumRows<Senders>, CopyRows<Senders>>::Type;
-using Send = SendReplies<Senders, ReplySlots, kRowForEachExpert>;
+using Send = SendReplies<Senders, ReplySlots, kRowForEachExpert, Rows>;
 using Receive = ReceiveReplies<Receivers, ReplySlots>;
 
 struct SenderShared {
@@ -130,10 +130,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     });
   };
   const auto send = [&](auto& own) {
-    Send send(call, own.replies, shared.counts, p.handle, p.sums.rows, idle_link(p, p.self.rank));
     Rows rows(own.rows, p.outputs, p.self.rank);
+    Send send(call, own.replies, shared.counts, p.handle, p.sums.rows, idle_link(p, p.self.rank),
+              rows);
     begin(Senders{}, [&] { send.start(); });
-    if (sends_now(p, shared.counts)) send.run(rows);
+    if (sends_now(p, shared.counts)) send.run();
   };
   const auto announce = [&](auto& own) {
     const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);

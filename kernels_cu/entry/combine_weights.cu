@@ -16,27 +16,30 @@ struct Params {
 
 using NumberSlots = Slots<kTopK * sizeof(float)>;
 
+struct SenderShared {
+  ReplySenderShared<Senders> replies;
+  TermTable<Senders>::Shared terms;
+};
+
 struct Shared {
-  SharedIfAny<Senders, Replies<Senders>::Shared> send;
+  SharedIfAny<Senders, SenderShared> send;
   SharedIfAny<Receivers, ReplyReceiverShared<Receivers>> receive;
   SharedIfAny<Announcers, AnnouncerShared<Announcers, ExpertEnds>> announce;
   CallShared call;
   TokenCounts counts;
 };
 
-struct SendNumbers {
+struct SendNumbers : TermTable<Senders> {
   static constexpr bool kUsesTma = false;
 
   const Params& p;
 
-  __device__ void start(const Replies<Senders>&) const {}
-
   __device__ void fill(const Replies<Senders>& replies) const {
-    replies.batch.for_each_slot<1>([&](const Cell& cell, int, int, int) {
+    replies.for_each_slot<1>([&](const Cell& cell, int, int, int) {
       const int k = lane_id();
       if (k >= kTopK) return;
       // In the rank layout a token's only row is its first term.
-      const int row = replies.term(cell, p.by_rank ? 0 : k).row;
+      const int row = terms[cell.note][p.by_rank ? 0 : k].row;
       const i64 entry = p.by_rank ? i64(row) * kTopK + k : row;
       reinterpret_cast<float*>(cell.slot)[k] = in_range(row, p.capacity) ? p.values[entry] : 0.0f;
     });
@@ -62,8 +65,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   const int warp = Block::warp();
   Call call{p.self, p.step, shared.call, kCombine};
-  SendReplies<Senders, NumberSlots, false> send(call, shared.send.own, shared.counts, p.handle,
-                                                p.rows, kNone);
+  SendNumbers numbers{{shared.send.own.terms}, p};
+  SendReplies<Senders, NumberSlots, false, SendNumbers> send(
+      call, shared.send.own.replies, shared.counts, p.handle, p.rows, kNone, numbers);
 
   ptx::await_previous_kernel();
   call.begin(Block{}, warp, p.signature, [&] {
@@ -75,10 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);
     announce_replies<NumberSlots>(call, headers, own, shared.counts, kNone);
   });
-  as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) {
-    SendNumbers numbers{p};
-    send.run(numbers);
-  });
+  as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) { send.run(); });
   as_team<Receivers>(warp, shared.receive, p.step.received, [&](auto& own) {
     finish_earlier_puts<Receivers>(call);
     ReceiveReplies<Receivers, NumberSlots>(call, own, p.rows, 1)

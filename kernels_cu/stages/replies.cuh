@@ -57,33 +57,43 @@ __device__ inline void announce_replies(const Call& call, const Jobs<Team>& jobs
 
 // The replies of one job. A cell's note is its own index.
 template <class Team>
-struct Replies {
-  using Outgoing = Batch<Team, kRanks, smaller(Team::kThreads, 2048 / kTopK)>;
+using Replies = Batch<Team, kRanks, smaller(Team::kThreads, 2048 / kTopK)>;
 
-  struct Shared {
-    typename Outgoing::Cells cells;
-    Term terms[Outgoing::kCells * kTopK];
-    u32 claimed;
-  };
+// For a maker of replies that looks a job's terms up by cell and by choice.
+template <class Team>
+struct TermTable {
+  using Shared = Term[Replies<Team>::kCells][kTopK];
+  Shared& terms;
 
-  Outgoing batch;
-  const Shared& shared;
+  __device__ void note(int cell, const Term (&given)[kTopK]) const {
+#pragma unroll
+    for (int k = 0; k < kTopK; ++k) terms[cell][k] = given[k];
+  }
+  __device__ void forget() const {}
+  __device__ void start() const {}
+};
 
-  __device__ const Term& term(u32 index) const { return shared.terms[index]; }
-  __device__ const Term& term(const Cell& cell, int k) const { return term(cell.note * kTopK + k); }
+template <class Team>
+struct ReplySenderShared {
+  typename Replies<Team>::Cells cells;
+  u32 claimed;
 };
 
 // A slot holds one unit, or if kRowForEachTerm one for each term.
-template <class Team, class Slots, bool kRowForEachTerm>
+//
+// In each job a thread calls maker.note(cell, terms) for each cell. Then the team calls
+// maker.start(), and maker.fill(replies) to write the slots, or else maker.forget().
+template <class Team, class Slots, bool kRowForEachTerm, class Maker>
 struct SendReplies {
-  using Shared = typename Replies<Team>::Shared;
+  using Shared = ReplySenderShared<Team>;
 
   // Before the previous kernel has ended. Most often all ranks have as many tokens as this one. No
   // reply takes the `idle_link`.
   __device__ SendReplies(const Call& call, Shared& shared, const TokenCounts& counts,
-                         const Handle& handle, int expected_tokens, int idle_link)
+                         const Handle& handle, int expected_tokens, int idle_link, Maker& maker)
       : call_(call),
         shared_(shared),
+        maker_(maker),
         counts_(counts),
         handle_(handle),
         idle_link_(idle_link),
@@ -92,62 +102,60 @@ struct SendReplies {
   // While the Call begins, so that the counts and the first arrivals take one round trip in all.
   __device__ void start() const { recall(jobs_.first); }
 
-  // maker.start(replies) may read their terms, and maker.fill(replies) writes them to their slots.
-  template <class Maker>
-  __device__ void run(Maker& maker) {
+  __device__ void run() {
     const Producer<Team, Slots, ExpertEnds, Maker::kUsesTma> producer{
         call_, {call_, counts_.of_rank, idle_link_}};
     const bool are_jobs_kept = jobs_.suit(counts_.longest);
-    if (!are_jobs_kept) jobs_ = jobs_for(counts_.longest);
-    bool is_started = are_jobs_kept && jobs_.first.tokens.size() > 0;
-    if (is_started) maker.start(replies_of(jobs_.first));
+    if (!are_jobs_kept) {
+      jobs_ = jobs_for(counts_.longest);
+      maker_.forget();
+      Team::sync();
+    }
+    bool is_recalled = are_jobs_kept && jobs_.first.tokens.size() > 0;
     jobs_.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
       const Replies<Team> replies = replies_of(job);
-      const Outgoing& batch = replies.batch;
-      if (!is_started) {
+      if (!is_recalled) {
         recall(job);
         Team::sync();
-        maker.start(replies);
       }
-      is_started = false;
-      producer.open(
-          batch, [&](int token, int home) { return shared_.cells[batch.index_of(token, home)]; });
-      maker.fill(replies);
-      producer.publish(batch);
+      is_recalled = false;
+      maker_.start();
+      producer.open(replies, [&](int token, int home) {
+        return shared_.cells[replies.index_of(token, home)];
+      });
+      maker_.fill(replies);
+      producer.publish(replies);
     });
   }
 
  private:
-  using Outgoing = typename Replies<Team>::Outgoing;
-
   __device__ Jobs<Team> jobs_for(int tokens) const {
     const bool is_long = Call::is_long(tokens);
     const auto sharing = is_long ? Sharing::kNever : Sharing::kIfBlocksAreIdle;
-    const Work work{call_.step.sent, tokens, is_long, Outgoing::kMostTokens, kRanks, sharing};
+    const Work work{call_.step.sent, tokens, is_long, Replies<Team>::kMostTokens, kRanks, sharing};
     return jobs_of_senders<Team>(call_.step, work, kCountsWaves);
   }
 
   __device__ Replies<Team> replies_of(const Job& job) const {
-    return {{job.tokens, job.share, shared_.cells}, shared_};
+    return {job.tokens, job.share, shared_.cells};
   }
 
   // Reads the job's arrivals from the handle. That of a token which its rank did not have is stale,
   // and gets no slot.
   __device__ void recall(const Job& job) const {
-    const Outgoing batch = replies_of(job).batch;
+    const Replies<Team> batch = replies_of(job);
     batch.for_each_cell([&](Cell& cell, int token, int home) {
       const int index = handle_.find(home, token);
       // Arrivals lie roughly in the order of their tokens, so a later job will want these.
       constexpr int kAhead = 512;
       if (job.is_long && index + kAhead < handle_.most_arrivals)
         ptx::prefetch(&handle_.arrivals()[index + kAhead]);
-      const Arrival arrival = handle_.arrivals()[max(index, 0)];
+      Arrival arrival = handle_.arrivals()[max(index, 0)];
       const short tag = index == kNone ? 0 : clamp(arrival.tag, 0, kTopK);
       const int own = batch.index_of(token, home);
 #pragma unroll
-      for (int k = 0; k < kTopK; ++k)
-        shared_.terms[own * kTopK + k] = {tag > 0 ? arrival.terms[k].row : kNone,
-                                          arrival.terms[k].weight};
+      for (int k = 0; k < kTopK; ++k) arrival.terms[k].row = tag > 0 ? arrival.terms[k].row : kNone;
+      maker_.note(own, arrival.terms);
       const short rows = kRowForEachTerm ? clamp(arrival.rows, 0, Slots::kMostUnits) : 1;
       cell = {nullptr, tag, rows, own};
     });
@@ -155,6 +163,7 @@ struct SendReplies {
 
   const Call& call_;
   Shared& shared_;
+  Maker& maker_;
   const TokenCounts& counts_;
   const Handle& handle_;
   const int idle_link_;

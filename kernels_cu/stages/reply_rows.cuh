@@ -34,23 +34,25 @@ struct ExpertOutputs {
 
 // Rows go home as they are: the rank layout's one for each token, or one for each expert.
 template <class Team>
-struct CopyRows {
+struct CopyRows : TermTable<Team> {
   using Copy = RowCopy<Team, kRowBytes>;
-  using Shared = typename Copy::Shared;
   static constexpr bool kUsesTma = Copy::kUsesTma;
+
+  struct Shared {
+    typename Copy::Shared copy;
+    typename TermTable<Team>::Shared terms;
+  };
 
   Copy copy;
   const ExpertOutputs& outputs;
   int self;
 
   __device__ CopyRows(Shared& shared, const ExpertOutputs& outputs, int self)
-      : copy(shared), outputs(outputs), self(self) {}
-
-  __device__ void start(const Replies<Team>&) const {}
+      : TermTable<Team>{shared.terms}, copy(shared.copy), outputs(outputs), self(self) {}
 
   __device__ void fill(const Replies<Team>& replies) {
-    replies.batch.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
-      const int row = lane_id() < kTopK ? replies.term(cell, lane_id()).row : kNone;
+    replies.template for_each_slot<Copy::kChunks>([&](const Cell& cell, int, int, int chunk) {
+      const int row = lane_id() < kTopK ? this->terms[cell.note][lane_id()].row : kNone;
       u32 terms = lanes_where(row != kNone);
 #pragma unroll 1
       for (int index = 0; terms && (kSharesMailboxes || index < cell.rows);

@@ -1,7 +1,8 @@
 // Replies that are sums: a token's rows of `y` are added with their weights, and one row goes home.
 //
-// A group of warps goes through a job's terms side by side, each warp with one piece of every row.
-// So all have the same work, however many rows each token has.
+// A job's terms form one list with no gaps. A group of warps goes through its part of that side by
+// side, each warp with one piece of every row. So all have the same work, however many rows each
+// token has.
 #pragma once
 
 #include "core/piece_queue.cuh"
@@ -17,24 +18,65 @@ struct SumRows {
   static constexpr int kGroupWarps = smaller(Sum::kPerRow, larger(Team::kWarps, 1));
   static constexpr int kGroups = larger(Team::kWarps / kGroupWarps, 1);
 
+  // Its terms follow those of the one before it.
+  struct alignas(4) ListedSum {
+    u16 cell;
+    u16 end;
+  };
+
   struct Shared {
     typename Queue::Stages stages[kGroups * kGroupWarps];
+    Term terms[Replies<Team>::kCells * kTopK];
+    ListedSum sums[Replies<Team>::kCells];
+    u32 listed;  // The sums in the upper half and the terms in the lower, so both keep one order.
   };
 
   // From the far end of the team, since its first warp finds the slots.
   __device__ SumRows(Shared& shared, const ExpertOutputs& outputs, int)
-      : outputs_(outputs),
+      : shared_(shared),
+        outputs_(outputs),
         warp_(Team::kWarps - 1 - Team::warp()),
-        queue_{shared.stages[has_work() ? warp_ : 0]} {}
-
-  __device__ void start(const Replies<Team>& replies) {
-    if (has_work()) request_first(replies, warp_ % kGroupWarps);
+        queue_{shared.stages[has_work() ? warp_ : 0]} {
+    forget();
+    Team::sync();
   }
 
-  __device__ void fill(const Replies<Team>& replies) {
+  __device__ void forget() const {
+    if (Team::thread() == Team::kThreads - 1) shared_.listed = 0;
+  }
+
+  __device__ void note(int cell, const Term (&terms)[kTopK]) const {
+    u32 count = 0;
+#pragma unroll
+    for (int k = 0; k < kTopK; ++k) count += outputs_.has(terms[k].row);
+    if (count == 0) return;
+    const u32 before = atomicAdd(&shared_.listed, 1 << 16 | count);
+    u32 next = u16(before);
+    shared_.sums[before >> 16] = {u16(cell), u16(next + count)};
+#pragma unroll
+    for (int k = 0; k < kTopK; ++k) {
+      if (outputs_.has(terms[k].row)) shared_.terms[next++] = terms[k];
+    }
+  }
+
+  __device__ void start() {
+    if (!has_work()) return;
+    const u32 listed = shared_.listed, sums = listed >> 16, group = warp_ / kGroupWarps;
+    if constexpr (kGroups == 1) {
+      sums_ = {0, int(sums)};
+      terms_ = {0, u16(listed)};
+    } else {
+      sums_ = {int(sums * group / kGroups), int(sums * (group + 1) / kGroups)};
+      terms_ = {terms_before(sums_.begin), terms_before(sums_.end)};
+    }
+    request_first(first_piece());
+  }
+
+  __device__ void fill(const Replies<Team>& replies) const {
+    forget();
     if (!has_work()) return;
 #pragma unroll 1
-    for (int piece = warp_ % kGroupWarps;; request_first(replies, piece)) {
+    for (int piece = first_piece();; request_first(piece)) {
       sum_up(replies, piece);
       piece += kGroupWarps;
       if (kGroupWarps == Sum::kPerRow || piece >= Sum::kPerRow) return;
@@ -42,66 +84,44 @@ struct SumRows {
   }
 
  private:
-  static constexpr u32 kNoTerm = ~0u;
-
   __device__ bool has_work() const { return warp_ < kGroups * kGroupWarps; }
+  __device__ int first_piece() const { return kGroups == 1 ? warp_ : warp_ % kGroupWarps; }
+  __device__ int terms_before(int sum) const { return sum > 0 ? shared_.sums[sum - 1].end : 0; }
 
-  // Lane i looks at term `first + i`. Neighbouring cells go to different groups, along both tokens
-  // and links.
-  __device__ u32 own_terms_from(const Replies<Team>& replies, u32 first) const {
-    const u32 term = first + lane_id(), cell = term / kTopK;
-    const bool is_own =
-        kGroups == 1 || (cell / kRanks + cell % kRanks) % kGroups == warp_ / kGroupWarps;
-    return lanes_where(is_own && replies.batch.has(cell) && outputs_.has(replies.term(term).row));
+  __device__ const char* row_of(int term) const {
+    return outputs_.y + u64(term < terms_.end ? u32(shared_.terms[term].row) : 0) * kRowBytes;
   }
 
-  __device__ u32 next_term(const Replies<Team>& replies) {
-#pragma unroll 1
-    while (!unseen_) {
-      window_ += kLanes;
-      if (window_ >= replies.batch.end() * kTopK) return kNoTerm;
-      unseen_ = own_terms_from(replies, window_);
-    }
-    const u32 term = window_ + first_lane(unseen_);
-    unseen_ = without_first(unseen_);
-    return term;
-  }
-
-  __device__ void request(const Replies<Team>& replies, int number, int piece) {
+  __device__ void request_first(int piece) const {
+    const char* rows[kDepth];
 #pragma unroll
-    for (int i = 1; i < kDepth; ++i) queued_[i - 1] = queued_[i];
-    const u32 term = queued_[kDepth - 1] = next_term(replies);
-    if (term == kNoTerm) return queue_.skip();
-    queue_.request(number, outputs_.y + u64(u32(replies.term(term).row)) * kRowBytes, piece);
+    for (int i = 0; i < kDepth; ++i) rows[i] = row_of(terms_.begin + i);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) queue_.request(i, rows[i], piece, i < terms_.size());
   }
 
-  __device__ void request_first(const Replies<Team>& replies, int piece) {
-    window_ = 0;
-    unseen_ = own_terms_from(replies, 0);
+  __device__ void sum_up(const Replies<Team>& replies, int piece) const {
+    int term = terms_.begin;
 #pragma unroll 1
-    for (int number = 0; number < kDepth; ++number) request(replies, number, piece);
-  }
-
-  __device__ void sum_up(const Replies<Team>& replies, int piece) {
-#pragma unroll 1
-    for (int number = 0; queued_[0] != kNoTerm;) {
-      const u32 cell = queued_[0] / kTopK;
-      char* slot = replies.batch.cells[cell].slot;
+    for (int index = sums_.begin; index < sums_.end; ++index) {
+      const ListedSum listed = shared_.sums[index];
+      char* slot = replies.cells[listed.cell].slot;
       Sum sum(piece);
 #pragma unroll 1
       do {
-        const float weight = outputs_.is_weighted ? replies.term(queued_[0]).weight : 1.0f;
-        sum.add(queue_.take(number), weight);
-        request(replies, number++ + kDepth, piece);
-      } while (queued_[0] / kTopK == cell);
+        const float weight = outputs_.is_weighted ? shared_.terms[term].weight : 1.0f;
+        const char* later = row_of(term + kDepth);
+        sum.add(queue_.take(term - terms_.begin), weight);
+        queue_.request(term - terms_.begin, later, piece, term + kDepth < terms_.end);
+      } while (++term < listed.end);
       if (slot) sum.template store<false>(slot);
     }
   }
 
+  Shared& shared_;
   const ExpertOutputs& outputs_;
   const u32 warp_;
   const Queue queue_;
-  u32 queued_[kDepth] = {};  // Their terms, the oldest first.
-  int window_ = 0;           // The first of the 32 terms that `unseen_` is about.
-  u32 unseen_ = 0;
+  Run sums_ = {};  // This warp's group's, in the list.
+  Run terms_ = {};
 };
