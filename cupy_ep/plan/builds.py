@@ -8,7 +8,7 @@ from .kernels import Kernel
 from .nodes import Nodes
 from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, VECTOR_BYTES, Geometry, Slot, ceil_div, round_up
 from .steps import Step
-from .tuning import TeamWarps, Tuning
+from .tuning import SumTuning, TeamWarps, Tuning
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
 COPY_BYTES = Kernel("copy_bytes", {"kThreads": 1024})
@@ -180,13 +180,13 @@ def _stage_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
     return warps * round_up(chunk, CACHE_LINE_BYTES) + round_up(8 * warps, CACHE_LINE_BYTES)
 
 
-def _queue_bytes(tuning: Tuning, threads: int, row_bytes: int) -> int:
-    """What a team's SumRows takes for each row in flight."""
+def _queue_bytes(sums: SumTuning, threads: int, row_bytes: int) -> int:
+    """What a team's SumRows takes for its rows in flight."""
     if not threads:
         return 0
-    warps, piece = threads // 32, 32 * VECTOR_BYTES * tuning.send_sum.units
+    warps, piece = threads // 32, 32 * VECTOR_BYTES * sums.units
     idle_warps = warps % min(warps, ceil_div(row_bytes, piece))
-    return (warps - idle_warps) * piece
+    return (warps - idle_warps) * piece * sums.rows
 
 
 def _terms_bytes(geometry: Geometry, teams: Teams) -> int:
@@ -236,10 +236,11 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
 @cache
 def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
     tuning, row_bytes = builds.tuning, builds.geometry.row_bytes
-    # With hundreds of ranks, a small GPU has room for fewer rows in flight.
-    for depth in range(tuning.send_sum.rows, 0, -1):
+    # With hundreds of ranks, a small GPU has room for fewer bytes in flight.
+    shallower = [tuning.send_sum._replace(rows=n) for n in range(tuning.send_sum.rows, 0, -1)]
+    for sums in (*shallower, SumTuning(1, 1)):
         if sums_rows:
-            nbytes = depth * _queue_bytes(tuning, teams.senders, row_bytes)
+            nbytes = _queue_bytes(sums, teams.senders, row_bytes)
         else:
             nbytes = _stage_bytes(tuning, teams.senders, row_bytes)
         kernel = _exchange(
@@ -249,8 +250,8 @@ def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert:
             nbytes + _terms_bytes(builds.geometry, teams),
             kSumsRows=sums_rows,
             kRowForEachExpert=row_for_each_expert,
-            kSendSumUnits=tuning.send_sum.units,
-            kSendSumRows=depth,
+            kSendSumUnits=sums.units,
+            kSendSumRows=sums.rows,
         )
         if kernel.shared_bytes <= tuning.shared_bytes:
             break

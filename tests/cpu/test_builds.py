@@ -133,6 +133,7 @@ def test_the_largest_config_fits_in_shared_memory(architecture):
         (Exchange(8, 8, experts=2040, top_k=32, hidden=64, direct=True), 90),
         (Exchange(256, 256, ranks=1, experts=4096, top_k=32, hidden=1024, direct=True), 86),
         (Exchange(experts=1792, top_k=28, ranks=256), 120),
+        (Exchange(64, 64, experts=1024, top_k=32, ranks=256), 89),
     ],
 )
 def test_configs_with_large_tallies_build(case, architecture):
