@@ -82,7 +82,8 @@ struct GemmLoader {
       const Source x = source_at(in.x, step);
       Vector* to = cursor.stage().x.at(first_row(), column());
       ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
-      if (Loaders::thread() == 0) open_stage(tile, step);
+      // The warps take turns, since with small tiles one would be slower than the tensor cores.
+      if (Loaders::thread() == u32(step) % Loaders::kWarps * kLanes) open_stage(tile, step);
       if constexpr (!kUsesWgmma) copy_weights(tile, step);
 #pragma unroll
       for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass) {
