@@ -216,7 +216,8 @@ class Geometry:
 
     @cached_property
     def link_bytes(self) -> int:
-        return round_up(136 + 24 * self.window, CACHE_LINE_BYTES) + 2 * self.mailbox_bytes
+        half = self.window * CACHE_LINE_BYTES + self.mailbox_bytes
+        return round_up(136 + 8 * self.window, CACHE_LINE_BYTES) + 2 * half
 
     @cached_property
     def buffer_offsets(self) -> dict[str, int]:

@@ -74,7 +74,7 @@ struct Consumer {
     if (!kLooksEarly || Batch::kCells > Team::kThreads) return;
     first.for_each_cell([&](Cell&, int token, int link) {
       if (token < kWindow)
-        early_flag = ptx::load_acquire_system(&call.link_here(link)->flags[half][token]);
+        early_flag = ptx::load_acquire_system(&call.link_here(link)->flags[half][token].word);
     });
   }
 
@@ -141,7 +141,7 @@ struct Consumer {
     const int wave = token / kWaveTokens;
     const int slot = call.slot_of(token, tokens);
     if (!end.is_rdma()) {
-      const Awaited flag{&end.here->flags[call.half()][slot], call.stamp(token << kTagBits),
+      const Awaited flag{&end.here->flags[call.half()][slot].word, call.stamp(token << kTagBits),
                          kTagMask};
       char* place = mailbox + Slots::offset_of(slot);
       const u64 seen = flag.is(early_flag) ? early_flag : wait.until(flag);

@@ -32,6 +32,11 @@ struct Notices {
   u64 abort;      // A Loss: the peer will send nothing more.
 };
 
+// A cache line has one flag: stores to a line that many blocks poll take much longer.
+struct alignas(kCacheLineBytes) SlotFlag {
+  u64 word;
+};
+
 struct Link {
   Notices p2p;
   Notices rdma;
@@ -41,8 +46,8 @@ struct Link {
   u32 tokens_packed[2];
   u32 rows_packed[2];
   u32 tokens_read[2];
-  u64 flags[2][kWindow];  // The token that a slot holds, or that has nothing for this rank.
-  u64 credits[kWindow];   // The token that the peer has last read from that slot of its end.
+  u64 credits[kWindow];        // The token that the peer has last read from that slot of its end.
+  SlotFlag flags[2][kWindow];  // The token that a slot holds, or that has nothing for this rank.
 };
 
 constexpr i64 kStatisticsOffset = round_up(sizeof(State), kCacheLineBytes);

@@ -82,7 +82,7 @@ struct Producer {
       if (cell.tag < 0) return {};
       const End end = ends[link];
       if (end.is_rdma()) return {};
-      return {&end.there->flags[call.half()][call.slot_of(token, ends.tokens_on(link))],
+      return {&end.there->flags[call.half()][call.slot_of(token, ends.tokens_on(link))].word,
               call.stamp(token << kTagBits | cell.tag)};
     };
     // The barrier passes all warps' stores on to the threads that release them.
