@@ -13,7 +13,7 @@ from cupy_ep.plan import calls, exchange, status
 from cupy_ep.plan.builds import Builds
 from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
 from cupy_ep.plan.formats import Options, result_arrays
-from cupy_ep.plan.sizes import Geometry
+from cupy_ep.plan.sizes import CACHE_LINE_BYTES, Geometry, round_up
 from cupy_ep.plan.state import host_structs, initial_state, restarted_state
 from cupy_ep.plan.steps import WHOLE_CALL
 from cupy_ep.plan.tuning import SumTuning, TeamWarps, Tuning
@@ -78,8 +78,9 @@ class Cluster:
         if byte < 136:
             name = ["header", "header", "wave's signal", "wave's credit"][min(byte // 32, 3)]
             return f"the {name} on link {link}"
-        kind, slot = divmod((byte - 136) // 8, geometry.window)
-        return f"the {'flag' if kind < 2 else 'credit'} of slot {slot} on link {link}"
+        if (flag := byte - round_up(136 + 8 * geometry.window, CACHE_LINE_BYTES)) < 0:
+            return f"the credit of slot {(byte - 136) // 8} on link {link}"
+        return f"the flag of slot {flag // CACHE_LINE_BYTES % geometry.window} on link {link}"
 
     def run(self, seed, **options):
         self.machine.run(seed, name_flag=self._name_word, **options)
