@@ -1,7 +1,7 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models, safe in CUDA graphs.
 
-The names below are the public API. So is `cupy_ep.torch`, which has to be imported by name.
-Every other module and name may change.
+The names below are the public API. So are `cupy_ep.torch`, `cupy_ep.jax` and
+`cupy_ep.transformers`, which have to be imported by name. Every other module and name may change.
 """
 
 from . import experts, plots, reference

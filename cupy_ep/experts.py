@@ -8,6 +8,7 @@ from typing import Any
 
 from .calls import executor
 from .calls.call import Allocator, Call
+from .compilers import untraced
 from .plan.checks import check_number
 from .plan.experts import SWIGLU
 from .results import Dispatched, Handle
@@ -35,6 +36,7 @@ class Experts:
         object.__setattr__(self, "limit", _checked_limit(self.limit))
 
 
+@untraced
 def swiglu(
     got: Dispatched,
     gate_up: Any,

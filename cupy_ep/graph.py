@@ -9,6 +9,7 @@ from typing import Any
 
 from .calls.handles import note_run
 from .calls.turns import seen
+from .compilers import untraced, untraced_methods
 from .errors import Error
 from .runtime import captures, streams
 from .runtime.devices import Gpu, current_gpu
@@ -18,6 +19,7 @@ from .runtime.submission import Submission
 _thread = threading.local()
 
 
+@untraced_methods
 class Graph:
     """What `capture` recorded."""
 
@@ -47,6 +49,7 @@ class Graph:
             work.record(recorded.footprint, [endpoint.memory for endpoint in recorded.turns])
 
 
+@untraced
 @contextlib.contextmanager
 def capture(stream: Any = None) -> Iterator[Graph]:
     """Records the GPU work of the block, CuPy's and cupy_ep's, without running it.

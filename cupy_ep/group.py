@@ -17,6 +17,7 @@ from typing import Any
 from .calls import health
 from .calls.endpoint import Endpoint, cancelling
 from .calls.turns import WHOLE
+from .compilers import untraced, untraced_methods
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
 from .plan.builds import QUIET
@@ -37,6 +38,7 @@ _FIELDS_THAT_MAY_DIFFER = ("num_sms", "timeout")
 _LEAST_SECONDS_TO_MEET = 5
 
 
+@untraced
 def init(comm: Any = None) -> Group:
     """Starts NVSHMEM, or joins it if it is running. Collective.
 
@@ -49,6 +51,7 @@ def init(comm: Any = None) -> Group:
     return Group(as_communicator(comm))
 
 
+@untraced_methods
 class Group:
     """Comes from `init` or `spawn`. A context manager.
 
@@ -149,7 +152,7 @@ class Group:
             with self._gpu.current(), self._ranks.together(f"closing{self._label}", seconds):
                 heap.release(self._ranks)
         except Exception as error:  # Also the communicator's own, if a rank has died.
-            warnings.warn(f"rank {self.rank} closed its group alone: {error}", stacklevel=2)
+            warnings.warn(f"rank {self.rank} closed its group alone: {error}", stacklevel=3)
 
     def __enter__(self) -> Group:
         return self

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .compilers import untraced
 from .group import Group, give_up_all
 from .plan.checks import check_integer
 from .plan.sizes import MAX_RANKS
@@ -17,6 +18,7 @@ from .runtime.processes import Link, run_ranks
 Result = TypeVar("Result")
 
 
+@untraced
 def spawn(fn: Callable[..., Result], num_ranks: int, *args: Any) -> list[Result]:
     """Runs `fn(group, *args)` in a new process for each rank, and returns the results.
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from .calls import executor
 from .calls.call import Allocator, Call
+from .compilers import untraced
 from .plan.checks import as_integer, check_integer
 from .plan.layout import LAYOUT, split_counts
 from .results import DispatchLayout
@@ -11,6 +12,7 @@ from .runtime.devices import current_gpu
 from .runtime.submission import Submission
 
 
+@untraced
 def get_dispatch_layout(
     topk_idx: Any,
     num_experts: int,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,10 +16,11 @@ from .calls.endpoint import Endpoint
 from .calls.moe import MoeCall, admit_layer
 from .checkpoint import Checkpoint
 from .cluster import LocalCluster
+from .compilers import adapter_for, register, untraced, untraced_methods
 from .experts import Experts
 from .plan.checks import check_integer
 from .plan.experts import EXPERT_ARRAYS
-from .plan.moe import DEFAULT_SCRATCH_BYTES, LAYER_ARRAYS, Recipe
+from .plan.moe import DEFAULT_SCRATCH_BYTES, INPUTS, LAYER_ARRAYS, Recipe
 from .plan.router import ROUTER_ARRAYS
 from .plan.sizes import FP8
 from .router import Router
@@ -28,6 +31,7 @@ from .runtime.libraries import cupy
 _Part = TypeVar("_Part", Router, Experts)
 
 
+@untraced_methods
 class MoE:
     """`moe(x)` routes the tokens, dispatches them, runs the experts and combines their outputs.
 
@@ -81,6 +85,7 @@ class MoE:
             )
         layer, *_ = [admit_layer(endpoint, self._weights, self._recipe) for endpoint in endpoints]
         self.scratch_bytes, self.pieces = layer.scratch_bytes, layer.pieces
+        self._name = register(self)
         gpu.synchronize("making a MoE")  # So that a call on any stream finds the weights there.
 
     @classmethod
@@ -152,21 +157,33 @@ class MoE:
             allocator: Makes `out` if that is None, from a shape and a dtype's name.
             stream: By default the current stream of the framework that owns `x`.
         """
-        buffer = self._buffer
-        require_no_grad("a MoE", LAYER_ARRAYS, self._weights)
-        if isinstance(buffer, Buffer):
-            arguments = self._arguments(x, topk_idx, topk_weights, num_tokens, out, allocator)
-            return buffer._call("cupy_ep.moe", MoeCall, arguments, stream, x)
-        lists = {"topk_idx": topk_idx, "topk_weights": topk_weights, "num_tokens": num_tokens}
-        by_rank = [
-            self._arguments(*own, allocator) for own in buffer._by_rank(x=x, **lists, out=out)
-        ]
-        return buffer._call("cupy_ep.moe", MoeCall, by_rank, stream, x)
+        inputs = x, topk_idx, topk_weights, num_tokens
+        is_plain = out is None and allocator is None and stream is None
+        if is_plain and isinstance(self._buffer, Buffer) and (adapter := adapter_for(*inputs)):
+            return adapter.moe(self, inputs)
+        return self._run(inputs, self._weights, out, allocator, stream)
 
-    def _arguments(self, *given: Any) -> tuple[Any, ...]:
-        *inputs, out, allocator = given
-        require_no_grad("a MoE", ("x", "topk_idx", "topk_weights", "num_tokens"), inputs)
-        return inputs, self._weights, self._recipe, out, allocator
+    @untraced
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        weights: Sequence[Any],
+        out: Any,
+        allocator: Allocator | None,
+        stream: Any,
+    ) -> Any:
+        def arguments(*own: Any) -> tuple[Any, ...]:
+            require_no_grad("a MoE", INPUTS, own[:-1])
+            return own[:-1], weights, self._recipe, own[-1], allocator
+
+        buffer = self._buffer
+        require_no_grad("a MoE", LAYER_ARRAYS, weights)
+        if isinstance(buffer, Buffer):
+            return buffer._call("cupy_ep.moe", MoeCall, arguments(*inputs, out), stream, inputs[0])
+        by_rank = buffer._by_rank(**dict(zip(INPUTS, inputs, strict=True)), out=out)
+        return buffer._call(
+            "cupy_ep.moe", MoeCall, [*starmap(arguments, by_rank)], stream, inputs[0]
+        )
 
 
 def arrays_and_recipe(

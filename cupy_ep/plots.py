@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .compilers import untraced
 from .errors import Error
 from .results import Statistics
 
@@ -20,6 +21,7 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
+@untraced
 def draw_statistics(by_rank: Sequence[Statistics]) -> Any:
     """A matplotlib figure of the traffic between ranks and of each expert's load.
 

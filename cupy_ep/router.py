@@ -1,11 +1,13 @@
 """Chooses each token's experts, on the GPU."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from .calls import executor
 from .calls.call import Allocator, Call
-from .plan.router import ROUTE, ROUTER_ARRAYS, Rule
+from .compilers import adapter_for, register, untraced
+from .plan.router import ROUTE, Rule
 from .runtime.arrays import require_no_grad
 from .runtime.devices import current_gpu
 from .runtime.submission import Submission
@@ -40,7 +42,9 @@ class Router:
     scale: float = 1.0
     logit_bias: Any = None
     _rule: Rule = field(init=False)
+    _name: str = field(init=False)
 
+    @untraced
     def __post_init__(self) -> None:
         shape = tuple(getattr(self.weight, "shape", ()))
         if len(shape) != 2 or not shape[1]:
@@ -48,6 +52,7 @@ class Router:
             raise ValueError(f"weight must be an array of shape [experts, hidden], got {found}")
         options = {name: getattr(self, name) for name in Rule._fields}
         object.__setattr__(self, "_rule", Rule.checked(shape[0], **options))
+        object.__setattr__(self, "_name", register(self))
 
     def __call__(
         self,
@@ -65,12 +70,24 @@ class Router:
             allocator: From a shape and a dtype's name, makes the scratch, and by default `out`.
             stream: By default the current stream of the framework that owns `x`.
         """
-        if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
-            raise TypeError(f"out must be a pair of arrays, got {type(out).__name__}")
-        arrays = [x, *(getattr(self, name) for name in ROUTER_ARRAYS), None, *(out or (None, None))]
-        require_no_grad("a Router", ROUTE.arrays, arrays)
-        gpu = current_gpu()
-        with Submission(gpu, "cupy_ep.route", stream, x) as work:
-            call = Call(work, ROUTE, arrays, (gpu.hardware, self._rule), allocator)
-            *_, topk_idx, topk_weights = executor.run(work, call)
-        return topk_idx, topk_weights
+        weights = self.weight, self.bias, self.logit_bias
+        is_plain = out is None and allocator is None and stream is None
+        if is_plain and (adapter := adapter_for(x, *weights)):
+            return adapter.route(self, x, weights)
+        return route_by(self._rule, x, weights, out, allocator, stream)
+
+
+@untraced
+def route_by(
+    rule: Rule, x: Any, weights: Sequence[Any], out: Any, allocator: Allocator | None, stream: Any
+) -> tuple[Any, Any]:
+    """The `weights` are those of ROUTER_ARRAYS."""
+    if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError(f"out must be a pair of arrays, got {type(out).__name__}")
+    arrays = [x, *weights, None, *(out or (None, None))]
+    require_no_grad("a Router", ROUTE.arrays, arrays)
+    gpu = current_gpu()
+    with Submission(gpu, "cupy_ep.route", stream, x) as work:
+        call = Call(work, ROUTE, arrays, (gpu.hardware, rule), allocator)
+        *_, topk_idx, topk_weights = executor.run(work, call)
+    return topk_idx, topk_weights

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import hashlib
 import itertools
 import threading
 import warnings
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compilers import named
 from ..config import Config
 from ..errors import Error
 from ..plan import exchange, status
@@ -57,6 +59,10 @@ class Endpoint:
         self.rank = rank
         self.geometry = Geometry.of(config, len(buffers))
         self.identity = next(_identities)
+        # Compilers cache their code by it, so it tells all that decides the results' shapes.
+        shapes = hashlib.sha256(repr((self.geometry, rank)).encode()).hexdigest()[:16]
+        self.name = f"buffer {self.identity} ({shapes})"
+        named[self.name] = self
         self.number = 0  # Among its group's buffers.
         self.closed_ones: list[Endpoint] | None = None  # Its group's, which it joins in the end.
         self.direct_results = 0  # Made so far.
@@ -199,7 +205,7 @@ class Endpoint:
         """Unless the caller has been told, or has an exception of its own to deal with."""
         if not (self._is_loss_reported or self.status.cancelled) and (error := self.take_error()):
             message = f"no check() has raised this buffer's {type(error).__name__}: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def close(self) -> None:
         """Enqueued work and graphs hold the memory for as long as they need it."""

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from .. import Dispatched, Error, get_dispatch_layout
+from ..compilers import untraced_methods
 from .checks import at_least, dtype_of
 from .events import EventHandle, EventOverlap, likely_framework
 from .low_latency import Hook, LowLatency
@@ -15,6 +16,7 @@ from .operations import Operation
 from .sizing import Config, low_latency_bytes
 
 
+@untraced_methods
 class Buffer:
     """Results are arrays of the framework that `x` or `topk_idx` came from.
 

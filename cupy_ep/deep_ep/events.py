@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from .. import Error
+from ..compilers import untraced_methods
 from .operations import current_stream, load_cupy
 
 
@@ -15,6 +16,7 @@ def likely_framework() -> str:
     return "torch" if torch is not None and torch.cuda.is_initialized() else "cupy"
 
 
+@untraced_methods
 class EventHandle:
     """Marks the work that the current stream has so far."""
 
@@ -39,6 +41,7 @@ class EventHandle:
         return current_stream(self._framework, self._cuda.runtime.getDevice())
 
 
+@untraced_methods
 class EventOverlap:
     """A call's end, if it was asynchronous. As a context manager it waits on exit."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import Buffer, Dispatched, Error, Pending
+from ..compilers import untraced
 from .checks import at_least
 from .natives import Natives
 from .operations import Operation
@@ -32,6 +33,7 @@ class Lane:
         self.owner, self.buffer = owner, buffer
         self.in_flight: Receive | None = None
 
+    @untraced
     def clear(self) -> None:
         """To receive early costs some overlap and changes no result."""
         if self.in_flight is not None:

@@ -264,11 +264,10 @@ def _check_batch(operands: Operands, layer: Layer) -> Tokens:
     return Tokens.checked(operands, geometry)
 
 
+INPUTS = ("x", "topk_idx", "topk_weights", "num_tokens")
 LAYER_ARRAYS = (
     *(f"router.{name}" for name in ROUTER_ARRAYS),
     *(f"{owner}.{name}" for owner in ("experts", "shared") for name in EXPERT_ARRAYS),
     "number",  # On the GPU, so that all layers of one shape have one plan.
 )
-MOE = Operation(
-    plan_moe, ("x", "topk_idx", "topk_weights", "num_tokens", *LAYER_ARRAYS, "scratch", "out")
-)
+MOE = Operation(plan_moe, (*INPUTS, *LAYER_ARRAYS, "scratch", "out"))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compilers import untraced
 from ..config import Config
 from ..plan.checks import check_choice
 from ..plan.formats import Rows
@@ -54,6 +55,7 @@ class _Handle:
     dtype: str
 
 
+@untraced
 def dispatch(
     config: Config,
     x: Sequence[Array],
@@ -143,6 +145,7 @@ def _spread(values: Array, rows: Array, shape: Rows, unused: int = 0) -> Array:
     return result.reshape(*shape.shape, *values.shape[1:])
 
 
+@untraced
 def combine(
     config: Config,
     y: Sequence[Array],
@@ -225,6 +228,7 @@ def _add(total: Array, values: Array, rows: Array, weights: Array) -> None:
     total[tokens] = total[tokens] + weights[tokens, None] * values[rows[tokens]].astype(np.float64)
 
 
+@untraced
 def combine_weights(config: Config, values: Sequence[Array], handle: Sequence[Any]) -> list[Array]:
     """Each choice gets the number of its row, or 0 if it has none."""
     choices: _Choices = handle[0].choices
@@ -238,6 +242,7 @@ def combine_weights(config: Config, values: Sequence[Array], handle: Sequence[An
     return [total[own.home] for own in handle]
 
 
+@untraced
 def get_dispatch_layout(
     topk_idx: Array, num_experts: int, num_ranks: int, ranks_per_node: int | None = None
 ) -> DispatchLayout:

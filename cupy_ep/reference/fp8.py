@@ -5,6 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ..compilers import untraced
 from ..plan.checks import check_choice
 from ..plan.formats import SCALE_FORMATS
 from ..plan.sizes import SCALE_CHANNELS, round_up
@@ -13,6 +14,7 @@ Array = np.ndarray[Any, Any]
 _LARGEST_E4M3 = np.float32(448)
 
 
+@untraced
 def quantize(x: Array, scale_format: str = "float32") -> tuple[Array, Array]:
     """[..., hidden] values as float8_e4m3fn, and a scale for every 128 channels."""
     check_choice("scale_format", scale_format, SCALE_FORMATS)
@@ -33,6 +35,7 @@ def quantize(x: Array, scale_format: str = "float32") -> tuple[Array, Array]:
     return fp8, scales
 
 
+@untraced
 def dequantize(x: Array, scales: Array) -> Array:
     """The float32 values of FP8 rows, which may come as uint8. int32 scales are packed UE8M0."""
     if scales.dtype == np.int32:

@@ -5,6 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ..compilers import untraced
 from ..experts import Experts
 from ..plan.experts import HALF_DTYPES
 from ..plan.sizes import SCALE_CHANNELS
@@ -13,6 +14,7 @@ from ..router import Router
 from .fp8 import Array, dequantize, quantize
 
 
+@untraced
 def route(x: Array, weight: Array, top_k: int, **options: Any) -> tuple[Array, Array]:
     """`Router(weight, top_k, **options)(x)`."""
     return _route(x, Router(weight, top_k, **options))
@@ -41,6 +43,7 @@ def _route(x: Array, router: Router) -> tuple[Array, Array]:
     return ids.astype(np.int32), weights * np.float32(router.scale)
 
 
+@untraced
 def swiglu(got: Dispatched, gate_up: Array, down: Array, **options: Any) -> Array:
     """`cupy_ep.experts.swiglu`, rounding where it does."""
     experts, x = Experts(gate_up, down, **options), got.x.reshape(-1, got.x.shape[-1])
@@ -58,6 +61,7 @@ def swiglu(got: Dispatched, gate_up: Array, down: Array, **options: Any) -> Arra
     return y.reshape(got.x.shape)
 
 
+@untraced
 def moe(
     x: Array,
     router: Router,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compilers import ADVICE
 from ..plan.checks import dtype_name
 from ..plan.formats import ArraySpec
 from ..plan.plans import Description
@@ -24,6 +25,11 @@ class Imported:
 
     def __init__(self, reading: Reading, owner: Any) -> None:
         self._reading, self._owner = reading, owner  # The owner keeps the memory alive.
+
+
+def borrowed(shape: tuple[int, ...], dtype: str, device: int, address: int) -> Imported:
+    """Contiguous memory that is not held: its owner reuses it only in the call's stream's order."""
+    return Imported(((OTHER, shape, dtype, None, device), address, address, 0), None)
 
 
 class _Readers(dict[type, Callable[[Any], Reading]]):
@@ -60,7 +66,7 @@ def require_no_grad(what: str, names: Sequence[str], arrays: Sequence[Any]) -> N
     """For work that has no backward pass, which would otherwise cut the gradients off silently."""
     torch = sys.modules.get("torch")
     for name, array in zip(names, arrays, strict=True) if torch else ():
-        if torch and is_tensor(array) and array.requires_grad and torch.is_grad_enabled():
+        if torch and getattr(array, "requires_grad", False) and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} must not require grad, since {what} has no backward pass: call it under "
                 f"torch.no_grad(), or pass {name}.detach()"
@@ -99,7 +105,7 @@ def describe(name: str, kind: Kind, device: int) -> Description:
 def imported(name: str, array: Any, dlpack_stream: int) -> Imported:
     """`dlpack_stream` is for the producer to order its work before."""
     if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
-        raise TypeError(f"{name} must be a concrete array, got a tracer: call this outside jax.jit")
+        raise TypeError(f"{name} must be a concrete array, got a tracer; {ADVICE}")
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(name, array, dlpack_stream)
     if hasattr(array, "__cuda_array_interface__"):

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+from ..compilers import untraced
 from ..plan.sizes import FP8
 from .readings import of_results
 
@@ -81,6 +82,7 @@ class Fp8Array:
     def __getitem__(self, index: Any) -> "Fp8Array":
         return Fp8Array(self.bytes[index])
 
+    @untraced
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.bytes.__dlpack__(**options)
         tensor_in(capsule).code = _E4M3_CODE

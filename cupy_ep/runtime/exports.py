@@ -8,6 +8,7 @@ that is not.
 from functools import cache, cached_property, partial
 from typing import Any
 
+from ..compilers import untraced
 from ..plan.plans import Description
 from ..plan.sizes import FP8
 from . import streams
@@ -45,6 +46,7 @@ def result_type() -> Any:
         def _current_stream(self) -> Any:
             return cupy.cuda.get_current_stream(self.data.device_id)
 
+        @untraced
         def get(self, stream: Any = None, *args: Any, **options: Any) -> Any:
             _follow_calls(self, stream or self._current_stream(), may_write=False)
             return super().get(stream, *args, **options)
@@ -54,6 +56,7 @@ def result_type() -> Any:
             _follow_calls(self, self._current_stream(), may_write=True)
             return super().__cuda_array_interface__
 
+        @untraced
         def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
             if stream != _NO_ORDER:
                 consumer = streams.as_stream(stream or 0, self.data.device_id)

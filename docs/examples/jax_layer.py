@@ -1,7 +1,4 @@
-"""An MoE layer's forward pass on JAX arrays, on two ranks.
-
-Dispatch and combine cannot be traced, so they stand between the functions that are jitted.
-"""
+"""Trains the experts of an MoE layer under jax.jit, on two ranks."""
 
 import os
 
@@ -9,47 +6,42 @@ import jax
 import jax.numpy as jnp
 
 import cupy_ep as ep
+import cupy_ep.jax
 
 # JAX would otherwise take most of the GPU's memory before the buffer is made.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-jax.config.update("jax_default_matmul_precision", "highest")
 
 EXPERTS, TOP_K, HIDDEN, TOKENS = 8, 2, 256, 32
 
 
 def random(seed, *shape):
-    return jax.random.normal(jax.random.key(seed), shape) / HIDDEN**0.5
+    return jax.random.normal(jax.random.key(seed), shape)
 
 
-@jax.jit
-def route(x, router):
-    logits, ids = jax.lax.top_k(x @ router, TOP_K)
-    return ids, jax.nn.softmax(logits)
+def train(group):
+    def loss(matrices, x, router):
+        logits, ids = jax.lax.top_k(x @ router, TOP_K)
+        # In the batched layout every expert has equally many rows, so one product serves all.
+        got = ep.jax.dispatch(buffer, x, ids, jax.nn.softmax(logits), layout="batched")
+        return ((ep.jax.combine(buffer, got.x @ matrices, got) - x) ** 2).sum()
 
+    @jax.jit
+    def step(matrices, x, router):
+        value, gradient = jax.value_and_grad(loss)(matrices, x, router)
+        return value, matrices - gradient / (4 * HIDDEN)
 
-@jax.jit
-def experts(rows, matrices):
-    """In the batched layout every expert has equally many rows, as jit needs."""
-    return jnp.tanh(rows @ matrices)
-
-
-def serve(group):
-    with jax.default_device(jax.devices()[group.rank % jax.device_count()]):
-        router, matrices = random(0, HIDDEN, EXPERTS), random(1, EXPERTS, HIDDEN, HIDDEN)
-        x = random(2 + group.rank, TOKENS, HIDDEN)
-        ids, weights = route(x, router)
-
-        with ep.Buffer(group, ep.Config(EXPERTS, TOP_K, HIDDEN, TOKENS, dtype=x.dtype)) as buffer:
-            local = matrices[buffer.local_experts.start : buffer.local_experts.stop]
-            got = buffer.dispatch(x, ids, weights, layout="batched")
-            y = experts(jax.dlpack.from_dlpack(got.x), local)
-            out = jax.dlpack.from_dlpack(buffer.combine(y, got.handle))
-            buffer.check()
-
-        dense = (weights[..., None] * jnp.tanh(jnp.einsum("th,tkhg->tkg", x, matrices[ids]))).sum(1)
-        assert jnp.allclose(out, dense, atol=1e-5)
-        return f"rank {group.rank} matches the dense layer"
+    config = ep.Config(EXPERTS, TOP_K, HIDDEN, TOKENS, dtype="float32")
+    device = jax.local_devices()[group.rank % jax.local_device_count()]
+    with jax.default_device(device), ep.Buffer(group, config) as buffer:
+        router, x = random(0, HIDDEN, EXPERTS), random(1 + group.rank, TOKENS, HIDDEN)
+        matrices, losses = jnp.zeros((len(buffer.local_experts), HIDDEN, HIDDEN)), []
+        for _ in range(10):
+            value, matrices = step(matrices, x, router)
+            losses.append(float(value))
+        buffer.check()
+    assert losses[-1] < losses[0] / 10, losses
+    return f"rank {group.rank}: the loss fell from {losses[0]:.0f} to {losses[-1]:.0f}"
 
 
 if __name__ == "__main__":
-    print(*ep.spawn(serve, 2), sep="\n")
+    print(*ep.spawn(train, 2), sep="\n")

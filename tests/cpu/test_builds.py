@@ -109,7 +109,7 @@ def test_nothing_spills_or_is_serialized_on_sm_90_at_the_benchmarks_shapes():
     cases = [
         case
         for name, case in CASES.items()
-        if not name.startswith(("length", "nodes", "tokens", "host"))
+        if not name.startswith(("length", "nodes", "tokens", "host", "compilers"))
     ]
     cases += [CASES["nodes-8x1"], CASES["nodes-2x4-prefill-forward"]]
     for kernel, log in build_all(cases, 90):

@@ -103,9 +103,9 @@ def test_doctor_under_mpirun():
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
 def test_example(example):
-    for module in {"qwen3_moe": ["transformers"], "jax_layer": ["jax"]}.get(example.stem, []):
-        if not find_spec(module):
-            pytest.skip(f"needs {module}")
+    needs = {"qwen3_moe": "transformers", "jax_layer": "jax", "torch_layer": "torch"}
+    if not find_spec(module := needs.get(example.stem, "cupy")):
+        pytest.skip(f"needs {module}")
     paths = os.pathsep.join([str(ROOT), *sys.path])
     subprocess.run(
         [sys.executable, example], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=300

@@ -185,12 +185,6 @@ def test_fp8_and_bfloat16_go_to_jax_and_back_without_a_copy(alone, batch, jax):
 
 
 @pytest.mark.gpu
-def test_a_call_under_jit_is_refused(alone, batch, jax):
-    with pytest.raises(TypeError, match=r"x must be a concrete array.*outside jax.jit"):
-        jax.jit(alone.dispatch)(*batch.of_rank(0)[:2])
-
-
-@pytest.mark.gpu
 def test_jax_arrays_eagerly_and_in_a_capture(alone, batch, jax):
     inputs = jax.block_until_ready([jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]])
     eager = alone.dispatch(*inputs)

@@ -16,8 +16,8 @@ from ...runtime.communicators import Communicator
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from .. import world
-from . import cluster, crossings, exchange, experts, host, layout, mirrored, plot, processes
-from .cases import CASES, SWEEP, Crossings, Exchange, Host, Layer, Layout, Mirrored, Processes
+from . import cluster, compilers, crossings, exchange, experts, host, layout, mirrored, plot, processes
+from .cases import CASES, SWEEP, Compiled, Crossings, Exchange, Host, Layer, Layout, Mirrored, Processes
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,
@@ -26,6 +26,7 @@ _MODULES: dict[type, Any] = {
     Layout: layout,
     Crossings: crossings,
     Host: host,
+    Compiled: compilers,
     Processes: processes,
 }
 

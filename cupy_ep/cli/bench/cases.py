@@ -99,7 +99,15 @@ class Processes:
     exchange: Exchange
 
 
-Case = Exchange | Mirrored | Layer | Layout | Crossings | Host | Processes
+@dataclass(frozen=True)
+class Compiled:
+    """A step through so many of `layer`, under the frameworks' compilers."""
+
+    layer: Layer
+    layers: int = 4
+
+
+Case = Exchange | Mirrored | Layer | Layout | Crossings | Host | Processes | Compiled
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
@@ -174,6 +182,7 @@ CASES: dict[str, Case] = {
         for tokens in (128, 4096)
     },
     "host": Host(Exchange(32, ranks=1, experts=32, payload="bfloat16", layout="expert")),
+    "compilers": Compiled(_QWEN),
     "processes": Processes(replace(_DECODE, layout="expert")),
     "processes-1": Processes(replace(_DECODE, layout="expert", tokens=1)),
     "nodes-8x1": Crossings(replace(_DECODE, ranks_per_node=1)),

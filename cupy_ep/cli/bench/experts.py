@@ -62,7 +62,7 @@ def _time(step: str, ours: Callable[[], object], theirs: Callable[[], object] | 
     return Timing(step, *median_microseconds(steps, _ROUNDS)[1::2])
 
 
-def _random_experts(case: Layer) -> experts.Experts:
+def random_experts(case: Layer) -> experts.Experts:
     arrays: dict[str, Any] = {}
     shapes = {
         "gate_up": (2 * case.intermediate, case.hidden),
@@ -81,7 +81,7 @@ def _random_experts(case: Layer) -> experts.Experts:
 
 
 def _measure_layer(case: Layer, x: Any) -> list[Timing]:
-    weights, rng = _random_experts(case), np.random.default_rng(0)
+    weights, rng = random_experts(case), np.random.default_rng(0)
     ids = np.argsort(rng.random((case.tokens, case.experts)), axis=1)[:, : case.top_k].copy()
     routing = cupy.asarray(ids), cupy.asarray(rng.random(ids.shape, "float32"))
     router = Router(random_bfloat16((case.experts, case.hidden), 3), case.top_k)

@@ -1,0 +1,148 @@
+"""One JAX primitive for all calls: it has Python enqueue them on XLA's stream, in their order."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax._src import effects
+from jax._src.buffer_callback import buffer_callback_p
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .. import Error
+from ..functional import Site
+from ..plan.formats import ArraySpec
+from ..plan.plans import Description, Plan
+from ..runtime.arrays import borrowed
+from ..runtime.dlpack import tensor_in
+
+PLATFORM = "cuda"
+
+
+class Collective(effects.Effect):  # type: ignore[misc]
+    """JAX chains ordered effects with tokens, so XLA can neither drop nor reorder their calls."""
+
+    def __repr__(self) -> str:  # JAX's refusal of several devices quotes it.
+        return "cupy_ep's calls, which need a process and a jit of their own for each GPU"
+
+
+_COLLECTIVE = Collective()
+for _allowed in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
+):
+    _allowed.add_type(Collective)
+
+
+class Work(NamedTuple):
+    """`run(site, *constants, *arrays)` allocates its `results`, in that order."""
+
+    run: Callable[..., Any]
+    constants: tuple[Any, ...]
+    results: tuple[ArraySpec, ...]
+    are_given: tuple[bool, ...]  # The arrays that are not None.
+
+
+def described(**arrays: Any) -> dict[str, Description]:
+    """For a plan, which checks a call's arguments while it is traced."""
+    for name, array in arrays.items():
+        if not isinstance(array, jax.Array | np.ndarray | None):
+            raise TypeError(f"{name} must be a JAX array, got {type(array).__name__}")
+    types = {name: jax.typeof(one) for name, one in arrays.items() if one is not None}
+    return {k: Description(v.shape, v.dtype.name, v.dtype.itemsize) for k, v in types.items()}
+
+
+def call(
+    plans: Sequence[Plan], run: Callable[..., Any], constants: Sequence[Any], arrays: Sequence[Any]
+) -> dict[str, Any]:
+    """Returns the arrays that the `plans` allocate, by name."""
+    new = {name: one.new for plan in plans for name, one in plan.operands.items() if one.new}
+    work = Work(run, (*constants,), (*new.values(),), tuple(one is not None for one in arrays))
+    results = _primitive.bind(*(one for one in arrays if one is not None), work=work)
+    return dict(zip(new, results, strict=True))
+
+
+def stream_of(context: Any) -> int:
+    return context.stream
+
+
+def _enqueue(work: Work, context: Any, results: Sequence[Any], *inputs: Any) -> None:
+    """The first of the results and of the inputs is a token."""
+    new, given = map(_lent, results[1:]), map(_lent, inputs[1:])
+    arrays = [next(given) if is_given else None for is_given in work.are_given]
+    work.run(Site(lambda *_: next(new), stream_of(context)), *work.constants, *arrays)
+
+
+def _lent(buffer: Any) -> Any:
+    """XLA reuses its memory only in the order of its stream."""
+    tensor = tensor_in(capsule := buffer.__dlpack__())
+    shape, address = tuple(tensor.shape[: tensor.ndim]), tensor.data + tensor.byte_offset
+    lent = borrowed(shape, tensor.dtype, tensor.device_id, address)
+    del capsule  # Only now, since `tensor` lies in it.
+    return lent
+
+
+def _types(*inputs: Any, work: Work) -> tuple[list[Any], set[Any]]:
+    return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in work.results], {_COLLECTIVE}
+
+
+def _lower(context: Any, *inputs: Any, work: Work) -> Any:
+    if [*context.module_context.platforms] != [PLATFORM]:
+        raise Error(f"cupy_ep.jax needs JAX on a GPU, got {[*context.module_context.platforms]}")
+    token = jax.typeof(jax.lax.create_token())
+
+    # The public buffer_callback cannot return a token.
+    def callback(*arrays: Any) -> Any:
+        return buffer_callback_p.bind(
+            *arrays,
+            callback=partial(_enqueue, work),
+            result_avals=(token, *context.avals_out),
+            in_tree=jax.tree.structure((arrays, {})),
+            out_tree=jax.tree.structure([token, *context.avals_out]),
+            vmap_method=None,
+            has_side_effect=True,
+            input_output_aliases=(),
+            command_buffer_compatible=False,
+        )
+
+    inner = context.replace(
+        avals_in=(token, *context.avals_in), avals_out=(token, *context.avals_out), tokens_out=None
+    )
+    after, *results = mlir.lower_fun(callback)(inner, context.tokens_in.get(_COLLECTIVE), *inputs)
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_COLLECTIVE: after})))
+    return results
+
+
+@partial(jax.jit, static_argnames="work")
+def _jitted(*inputs: Any, work: Work) -> Any:
+    return _primitive.bind(*inputs, work=work)
+
+
+def _eagerly(*inputs: Any, work: Work) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(*inputs, work=work)
+
+
+def _refuse(reason: str, *arguments: Any, **parameters: Any) -> Any:
+    raise Error(reason)
+
+
+_primitive = Primitive("cupy_ep")
+_primitive.multiple_results = True
+_primitive.def_impl(_eagerly)
+_primitive.def_effectful_abstract_eval(_types)
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = partial(
+    _refuse, "cupy_ep's calls cannot be under vmap: reshape the batch into more tokens, or use scan"
+)
+ad.primitive_jvps[_primitive] = partial(
+    _refuse,
+    "Router and MoE have no gradients, and cupy_ep.jax has none of the second order: "
+    "differentiate once through cupy_ep.jax.dispatch and combine, or use stop_gradient",
+)

@@ -1,0 +1,155 @@
+"""Differentiable dispatch and combine on PyTorch tensors, eagerly and under torch.compile.
+
+A backward pass dispatches and combines too, so all ranks must run the same backward passes.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .. import Buffer, Dispatched, Error
+from ..functional import Routed, name_of, new_handle
+from ..plan.checks import as_integer, check_choice, check_integer
+from ..plan.formats import LAYOUTS, Rows
+from ..runtime.libraries import cupy
+from . import ops
+from .ordering import never_recomputed
+
+__all__ = ["combine", "dispatch"]
+
+# By a handle's array, the tensor that shows the weights which it holds, and that tensor's version.
+_weights_in = WeakTensorKeyDictionary()
+
+
+def dispatch(
+    buffer: Buffer,
+    x: torch.Tensor,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor | None = None,
+    *,
+    layout: str = "expert",
+    expert_alignment: int = 1,
+    capacity: int | None = None,
+    sync: bool = False,
+    quantize: str | None = None,
+) -> Dispatched:
+    """`buffer.dispatch`, with tensors in the result. Gradients flow to `x` and `topk_weights`.
+
+    Rows that hold no token are zero, so that they add nothing to the experts' gradients. With
+    `quantize="fp8"` the rows cross the link as FP8 and arrive in the buffer's dtype again, and
+    their gradient passes straight through.
+    """
+    name, is_compiled = name_of(buffer), torch.compiler.is_compiling()
+    _require_tensor("x", x)
+    _require_tensor("topk_idx", topk_idx)
+    if topk_weights is not None:
+        _require_tensor("topk_weights", topk_weights)
+        topk_weights = _converted("topk_weights", topk_weights, torch.float32)
+    layout = "expert" if layout is None else layout
+    check_choice("layout", layout, LAYOUTS)
+    check_choice("quantize", quantize, (None, "fp8"))
+    alignment = (
+        1
+        if expert_alignment is None
+        else check_integer("expert_alignment", expert_alignment, 1, None)
+    )
+    options = layout, alignment, as_integer("capacity", capacity), quantize, bool(sync)
+
+    inputs = _autocast("x", x, buffer), topk_idx, topk_weights
+    send = _dispatch_outside_the_graph if sync else _dispatch
+    outputs = send(*inputs, name, *options, is_compiled and not sync)
+    arrays = dict(zip(ops.result_fields(layout), outputs, strict=True))
+    rows = Rows(layout, alignment, tuple(arrays["source"].shape), arrays["source"].numel())
+    arrays["handle"] = new_handle(buffer, arrays["handle"], rows, x.shape[0])
+    return Dispatched(**arrays)
+
+
+def combine(buffer: Buffer, y: torch.Tensor, got: Dispatched) -> torch.Tensor:
+    """`buffer.combine` for a result of this module's `dispatch`.
+
+    Gradients flow to `y` and, where the combine applies them, to `got.topk_weights`.
+    """
+    is_compiled = torch.compiler.is_compiling()
+    _require_tensor("y", y)
+    if not isinstance(got, Dispatched) or not isinstance(got.x, torch.Tensor):
+        raise TypeError(f"got must come from cupy_ep.torch.dispatch, got {got!r}")
+    routed, handle = Routed.of(buffer, got.handle, is_compiled), got.handle.array
+    weights = None if got.offsets is None else got.topk_weights
+    if got.offsets is not None:
+        _require_tensor("got.topk_weights", weights)
+    handle = handle if isinstance(handle, torch.Tensor) else torch.from_dlpack(handle)
+    return _combine(_autocast("y", y, buffer), weights, got.source, handle, *routed, is_compiled)
+
+
+# The next two run whenever a graph that has them is traced, and so can look at tensors' versions.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _dispatch(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    # A tensor that is made in inference mode does not count the changes to it.
+    has_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_grad), never_recomputed():
+        _, weights, *_, handle = outputs = ops.dispatch(*arguments)
+    _weights_in[handle] = weakref.ref(weights), weights._version
+    return outputs
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _combine(y: Any, weights: Any, source: Any, handle: Any, *constants: Any) -> torch.Tensor:
+    original, version = _weights_in.get(handle, (lambda: None, None))
+    if weights is not None and not (original() is weights and weights._version == version):
+        y, weights = _weighted(y, weights, source), None
+    with never_recomputed():
+        return ops.combine(y, weights, handle, *constants)
+
+
+_dispatch_outside_the_graph = torch.compiler.disable(
+    _dispatch, reason="sync=True waits for the GPU: to keep one graph, pass capacity= or nothing"
+)
+
+
+def _weighted(y: torch.Tensor, weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """For weights that may have been replaced or changed since the dispatch."""
+    if weights.shape != source.shape:
+        raise ValueError(
+            f"got.topk_weights must have shape {list(source.shape)}, got {list(weights.shape)}"
+        )
+    if y.shape[:-1] not in (weights.shape, (weights.numel(),)):
+        raise ValueError(
+            f"y must have a row for each of {list(weights.shape)}, got {list(y.shape)}"
+        )
+    _require_torch_is_captured_too(y, "applying changed topk_weights")
+    # Unused rows may hold NaN, which must not reach the weights' gradient.
+    by_row = (*y.shape[:-1], 1)
+    rows = y.masked_fill(source.reshape(by_row) < 0, 0)
+    return (rows * weights.reshape(by_row)).to(y.dtype)
+
+
+def _autocast(name: str, rows: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+    if not (torch.is_autocast_enabled(rows.device.type) and rows.is_floating_point()):
+        return rows
+    return _converted(name, rows, getattr(torch, buffer._endpoint.geometry.dtype))
+
+
+def _converted(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    if not torch.compiler.is_compiling():
+        _require_torch_is_captured_too(tensor, f"converting {name} to {dtype}")
+    return tensor.to(dtype)
+
+
+def _require_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
+
+
+def _require_torch_is_captured_too(like: torch.Tensor, step: str) -> None:
+    if (
+        like.is_cuda
+        and cupy.cuda.get_current_stream(like.get_device()).is_capturing()
+        and not torch.cuda.is_current_stream_capturing()
+    ):
+        raise Error(
+            f"{step} is PyTorch's work, which CuPy's capture would lack: use torch.cuda.graph"
+        )

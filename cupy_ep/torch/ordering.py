@@ -1,0 +1,55 @@
+"""Keeps torch.compile from dropping, reordering or repeating calls that all ranks make together."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from torch._higher_order_ops import effects
+from torch.fx.traceback import get_current_meta
+from torch.utils.checkpoint import CheckpointPolicy
+
+_collectives: list[Any] = []
+
+
+def declare_collective(op: Any) -> None:
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+    _collectives.append(op)
+
+
+@cache
+def prepare_inductor() -> None:
+    """Called once something is traced, since importing Inductor takes seconds.
+
+    Inductor files an effect's order under a name that its scheduler does not look up
+    (pytorch/pytorch#188301), so each call is made to depend on the one before it here.
+    """
+    from torch._inductor import lowering
+
+    for op in _collectives:
+        handler = lowering.fallback_handler(op, add_to_fallback_set=False)
+        lowering.register_lowering(op, type_promotion_kind=None)(partial(_lower, handler))
+
+
+def _lower(handler: Any, *arguments: Any) -> Any:
+    from torch._inductor.virtualized import V
+
+    results = handler(*arguments)
+    calls = [one for one in V.graph.operations if getattr(one, "op_overload", 0) in _collectives]
+    if len(calls) > 1:
+        V.graph.additional_buffer_deps[calls[-1].get_operation_name()].add(calls[-2].get_name())
+    return results
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """In a compiled checkpoint, where each rank would otherwise decide that by its own sizes."""
+    meta = get_current_meta()
+    if (policy := meta.get("recompute")) is None:
+        yield
+        return
+    meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        yield
+    finally:
+        meta["recompute"] = policy

@@ -1,0 +1,194 @@
+"""Spreads the experts of a Hugging Face transformers model over the ranks of a group."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from . import Buffer, Config, ConfigMismatchError, Error, Group
+from .plan.checks import check_choice, dtype_name
+from .plan.sizes import TOKEN_DTYPES, experts_of
+from .torch import combine, dispatch
+
+__all__ = ["shard"]
+
+
+def shard(model: Any, group: Group, *, max_tokens: int, **options: Any) -> Any:
+    """Leaves each rank its own experts of `model`, and returns it. Collective.
+
+    All ranks must then make the same forward passes, backward passes and calls of `generate`, each
+    on its own sequences. The `options` are those of Config, such as `timeout`.
+    """
+    if not isinstance(group, Group):
+        raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
+    with group._together("sharding a model", None):
+        modules = _experts_in(model)
+        Config(1, 1, 8, max_tokens, dtype="float32", **options)
+    counts = [module.num_experts for module in modules.values()]
+    if len({*group.all_gather(repr(counts).encode())}) > 1:
+        raise ConfigMismatchError(f"the ranks' models differ: this one has {counts} experts")
+
+    layers = _Layers(group, max_tokens, options)
+    for module in modules.values():
+        module.forward = functools.partial(layers.forward, layers.add(module))
+    if hasattr(model, "generate"):
+        wrapper = functools.partial(layers.generate, model.generate)
+        model.generate = functools.update_wrapper(wrapper, model.generate)
+    # DistributedDataParallel would give every rank the first one's experts.
+    model._ddp_params_and_buffers_to_ignore = [
+        *getattr(model, "_ddp_params_and_buffers_to_ignore", ()),
+        *(f"{path}.{name}" for path, module in modules.items() for name in _own_tensors(module)),
+    ]
+    return model
+
+
+def _experts_in(model: Any) -> dict[str, Any]:
+    """By their paths, the modules that are called with tokens, expert ids and weights."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a PyTorch module, got {type(model).__name__}")
+    found = {
+        path: module
+        for path, module in model.named_modules()
+        if getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+        and hasattr(module, "num_experts")
+        and len(inspect.signature(type(module).forward).parameters) == 4
+    }
+    if not found:
+        raise ValueError(
+            f"model must have experts with transformers' common interface, but "
+            f"{type(model).__name__} has none: cupy_ep.torch serves experts of any other form"
+        )
+    for module in found.values():
+        if isinstance(getattr(getattr(module.forward, "func", None), "__self__", None), _Layers):
+            raise ValueError("model must be whole, got one that is already sharded")
+    return found
+
+
+def _own_tensors(module: Any) -> dict[str, Any]:
+    return dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
+
+
+class _Layer:
+    """One rank's experts of one module, which goes on computing them in its own way."""
+
+    def __init__(self, module: Any, group: Group) -> None:
+        self.module, self.num_experts, self._forward = module, module.num_experts, module.forward
+        own = experts_of(group.rank, group.size, self.num_experts)
+        for name, tensor in _own_tensors(module).items():
+            if tensor.shape[:1] == (self.num_experts,):
+                part = tensor.detach()[own.start : own.stop].clone()
+                if isinstance(tensor, torch.nn.Parameter):
+                    part = torch.nn.Parameter(part, tensor.requires_grad)
+                setattr(module, name, part)
+        module.num_experts = len(own)
+        # To decode, generate() changes the model's config to one that copies an expert for each
+        # row. Here the rows may be a peer's whole prompt.
+        if hasattr(module, "config"):
+            module.config = copy.copy(module.config)
+
+    def run(self, buffer: Buffer, x: Any, topk_idx: Any, topk_weights: Any) -> Any:
+        got = dispatch(buffer, x, topk_idx, topk_weights, sync=True)
+        if rows := len(got.x):
+            ids = torch.repeat_interleave(got.counts.long(), output_size=rows)[:, None]
+            y = self._forward(got.x, ids, topk_weights.new_ones(rows, 1))
+        else:
+            # This rank has to make the same backward pass as those that had rows.
+            y = got.x + sum(one.flatten()[:0].float().sum() for one in self.module.parameters())
+        return combine(buffer, y.to(x.dtype), got)
+
+
+class _Request(NamedTuple):
+    """What a rank needs next. It has all that a rank with no tokens must know to serve."""
+
+    layer: int
+    top_k: int
+    hidden: int
+    dtype: int  # Its place in TOKEN_DTYPES.
+
+
+_FINISHED = _Request(-1, 0, 0, 0)
+_VOTE_WIDTH = 8  # The narrowest row.
+
+
+class _Layers:
+    """Before each layer the ranks vote, so that none takes another layer's rows for its own."""
+
+    def __init__(self, group: Group, max_tokens: int, options: dict[str, Any]) -> None:
+        self._group, self._max_tokens, self._options = group, max_tokens, options
+        self._layers: list[_Layer] = []
+        self._buffers: dict[Config, Buffer] = {}
+        self._is_generating = False
+        size, timeout = group.size, options.get("timeout", Config.timeout)
+        votes = Config(size, 1, _VOTE_WIDTH, size, dtype="float32", timeout=timeout)
+        self._votes = Buffer(group, votes)
+
+    def add(self, module: Any) -> int:
+        self._layers.append(_Layer(module, self._group))
+        return len(self._layers) - 1
+
+    @torch.compiler.disable(reason="a sharded model's experts wait for the GPU")  # type: ignore[untyped-decorator]
+    def forward(self, layer: int, x: Any, topk_idx: Any, topk_weights: Any) -> Any:
+        if len(x) > self._max_tokens:
+            raise ValueError(
+                f"a batch must have at most max_tokens ({self._max_tokens}) tokens, got {len(x)}"
+            )
+        check_choice("the model's dtype", dtype := dtype_name(x.dtype), TOKEN_DTYPES)
+        own = _Request(layer, topk_idx.shape[-1], x.shape[-1], TOKEN_DTYPES.index(dtype))
+        self._serve_until(own)
+        return self._layers[layer].run(self._buffer_for(own), x, topk_idx, topk_weights)
+
+    def generate(self, generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self._is_generating:  # The model is its own assistant.
+            return generate(*args, **options)
+        self._is_generating, can_serve = True, True
+        try:
+            return generate(*args, **options)
+        except (Error, KeyboardInterrupt, SystemExit):
+            can_serve = False
+            raise
+        finally:
+            try:
+                if can_serve:
+                    self._serve_until(_FINISHED)
+            finally:
+                self._is_generating = False
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _serve_until(self, own: _Request) -> None:
+        """Serves the layers that peers need first."""
+        while (chosen := self._vote(own)) != own:
+            layer, buffer = self._layers[chosen.layer], self._buffer_for(chosen)
+            like, dtype = layer.module.down_proj, getattr(torch, buffer.config.dtype)
+            x = like.new_empty(0, chosen.hidden, dtype=dtype)
+            ids = like.new_empty(0, chosen.top_k, dtype=torch.int64)
+            layer.run(buffer, x, ids, ids.to(dtype))
+
+    def _vote(self, own: _Request) -> _Request:
+        """The least request of all ranks; _FINISHED if all have."""
+        size, device = self._group.size, self._layers[0].module.down_proj.device
+        vote = [self._is_generating, *own]
+        rows = torch.tensor([vote + [0] * (_VOTE_WIDTH - len(vote))] * size, dtype=torch.float32)
+        ranks = torch.arange(size, device=device)[:, None]
+        got = dispatch(self._votes, rows.to(device), ranks, layout="rank", sync=True)
+        votes = [[*map(int, row[: len(vote)])] for row in got.x.tolist()]
+        requests = [_Request(*request) for _, *request in votes]
+        if len({*requests}) > 1 and not all(is_generating for is_generating, *_ in votes):
+            raise Error(
+                "all ranks must pass through the same layers, unless all are in generate(), but "
+                f"they are at {requests}"
+            )
+        return min({*requests} - {_FINISHED}, default=_FINISHED)
+
+    def _buffer_for(self, request: _Request) -> Buffer:
+        shape = self._layers[request.layer].num_experts, request.top_k, request.hidden
+        dtype = TOKEN_DTYPES[request.dtype]
+        config = Config(*shape, self._max_tokens, dtype=dtype, **self._options)
+        if config not in self._buffers:
+            self._buffers[config] = Buffer(self._group, config)
+        return self._buffers[config]
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a sharded model cannot be copied or pickled: use its state_dict()")
