@@ -4,7 +4,7 @@ The names below are the public API. So are `cupy_ep.torch`, `cupy_ep.jax` and
 `cupy_ep.transformers`, which have to be imported by name. Every other module and name may change.
 """
 
-from . import experts, plots, reference
+from . import experts, ops, plots, reference
 from .buffer import Buffer
 from .checkpoint import Checkpoint
 from .cluster import LocalCluster
@@ -57,6 +57,7 @@ __all__ = [
     "experts",
     "get_dispatch_layout",
     "init",
+    "ops",
     "plots",
     "reference",
     "spawn",

@@ -11,7 +11,7 @@ from .calls.combine import CombineCall, CombineWeightsCall
 from .calls.dispatch import DispatchCall
 from .calls.endpoint import Endpoint, cancelling
 from .calls.result import empty_result
-from .compilers import untraced_methods
+from .compilers import untraced
 from .config import Config
 from .errors import Error
 from .group import Group
@@ -28,7 +28,7 @@ from .runtime.symmetric import Reserve
 _CALLS = ("dispatch", "start_dispatch", "combine", "start_combine", "combine_weights")
 
 
-@untraced_methods
+@untraced
 class Buffer:
     """Making one is collective: every rank of the group does it, with the same config.
 

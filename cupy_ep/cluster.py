@@ -14,7 +14,7 @@ from .calls.endpoint import Endpoint
 from .calls.result import empty_result
 from .calls.siblings import Siblings
 from .calls.together import CallsTogether
-from .compilers import untraced_methods
+from .compilers import untraced
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
@@ -31,7 +31,7 @@ _MOST_RANKS_THAT_WAIT = 8
 _ONE_ROUND = Schedule(rounds=1)
 
 
-@untraced_methods
+@untraced
 class LocalCluster:
     """The same kernels as `Buffer` runs, with no launcher and no NVSHMEM: a put is a copy.
 

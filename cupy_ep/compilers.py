@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 from .errors import Error
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
-_Class = TypeVar("_Class", bound=type)
 
 ADVICE = (
     "of cupy_ep's calls, only Router, MoE and those of cupy_ep.torch and cupy_ep.jax can be part "
@@ -34,13 +33,19 @@ def find(name: str) -> Any:
     return found
 
 
+def is_torch_compiling() -> bool:
+    return (
+        "torch._dynamo.decorators" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    )
+
+
 def adapter_for(x: Any, *others: Any) -> Any:
     """The module that can make a call on these arrays part of a trace; None if there is none."""
-    torch, jax = sys.modules.get("torch._dynamo") and sys.modules["torch"], sys.modules.get("jax")
-    if torch and torch.compiler.is_compiling():
+    if is_torch_compiling():
         from .torch import layers as in_torch
 
-        return in_torch if isinstance(x, torch.Tensor) else None
+        return in_torch if isinstance(x, sys.modules["torch"].Tensor) else None
+    jax = sys.modules.get("jax")
     if jax and any(isinstance(array, jax.core.Tracer) for array in (x, *others)):
         from .jax import layers as in_jax
 
@@ -49,7 +54,13 @@ def adapter_for(x: Any, *others: Any) -> Any:
 
 
 def untraced(function: _Callable) -> _Callable:
-    """torch.compile breaks its graph at a call of the function, and does not look inside it."""
+    """torch.compile breaks its graph at a call of the function, and does not look inside it.
+
+    For a class that holds for its constructor, its `with` block and its public methods.
+    """
+    if isinstance(function, type):
+        _untrace_methods(function)
+        return function
     disabled = None
 
     @functools.wraps(function)
@@ -69,8 +80,7 @@ def untraced(function: _Callable) -> _Callable:
     return cast(_Callable, call)
 
 
-def untraced_methods(cls: _Class) -> _Class:
-    """Its constructor, its `with` block and its public methods."""
+def _untrace_methods(cls: type) -> None:
     for name, member in [*vars(cls).items()]:
         if name.startswith("_") and name not in ("__init__", "__enter__", "__exit__"):
             continue
@@ -78,4 +88,3 @@ def untraced_methods(cls: _Class) -> _Class:
             setattr(cls, name, untraced(member))
         elif isinstance(member, classmethod | staticmethod):
             setattr(cls, name, type(member)(untraced(member.__func__)))
-    return cls

@@ -9,7 +9,7 @@ from typing import Any
 
 from .calls.handles import note_run
 from .calls.turns import seen
-from .compilers import untraced, untraced_methods
+from .compilers import untraced
 from .errors import Error
 from .runtime import captures, streams
 from .runtime.devices import Gpu, current_gpu
@@ -19,7 +19,7 @@ from .runtime.submission import Submission
 _thread = threading.local()
 
 
-@untraced_methods
+@untraced
 class Graph:
     """What `capture` recorded."""
 

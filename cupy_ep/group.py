@@ -17,7 +17,7 @@ from typing import Any
 from .calls import health
 from .calls.endpoint import Endpoint, cancelling
 from .calls.turns import WHOLE
-from .compilers import untraced, untraced_methods
+from .compilers import untraced
 from .config import Config, check_config, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
 from .plan.builds import QUIET
@@ -51,7 +51,7 @@ def init(comm: Any = None) -> Group:
     return Group(as_communicator(comm))
 
 
-@untraced_methods
+@untraced
 class Group:
     """Comes from `init` or `spawn`. A context manager.
 

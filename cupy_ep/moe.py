@@ -16,7 +16,7 @@ from .calls.endpoint import Endpoint
 from .calls.moe import MoeCall, admit_layer
 from .checkpoint import Checkpoint
 from .cluster import LocalCluster
-from .compilers import adapter_for, register, untraced, untraced_methods
+from .compilers import adapter_for, register, untraced
 from .experts import Experts
 from .plan.checks import check_integer
 from .plan.experts import EXPERT_ARRAYS
@@ -31,7 +31,7 @@ from .runtime.libraries import cupy
 _Part = TypeVar("_Part", Router, Experts)
 
 
-@untraced_methods
+@untraced
 class MoE:
     """`moe(x)` routes the tokens, dispatches them, runs the experts and combines their outputs.
 
@@ -160,6 +160,7 @@ class MoE:
         inputs = x, topk_idx, topk_weights, num_tokens
         is_plain = out is None and allocator is None and stream is None
         if is_plain and isinstance(self._buffer, Buffer) and (adapter := adapter_for(*inputs)):
+            require_no_grad("a MoE", (*INPUTS, *LAYER_ARRAYS), (*inputs, *self._weights))
             return adapter.moe(self, inputs)
         return self._run(inputs, self._weights, out, allocator, stream)
 

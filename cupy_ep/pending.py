@@ -8,7 +8,7 @@ from .calls import executor
 from .calls.call import Call
 from .calls.siblings import Siblings
 from .calls.turns import Start
-from .compilers import untraced_methods
+from .compilers import untraced
 from .errors import Error
 from .runtime.streams import forked
 from .runtime.submission import Submission
@@ -16,7 +16,7 @@ from .runtime.submission import Submission
 Result = TypeVar("Result")
 
 
-@untraced_methods
+@untraced
 class Pending(Generic[Result]):
     """A call whose send is enqueued. If it fits the buffer, it holds no SM until `wait`."""
 

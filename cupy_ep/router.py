@@ -7,7 +7,7 @@ from typing import Any
 from .calls import executor
 from .calls.call import Allocator, Call
 from .compilers import adapter_for, register, untraced
-from .plan.router import ROUTE, Rule
+from .plan.router import ROUTE, ROUTER_ARRAYS, Rule
 from .runtime.arrays import require_no_grad
 from .runtime.devices import current_gpu
 from .runtime.submission import Submission
@@ -73,7 +73,8 @@ class Router:
         weights = self.weight, self.bias, self.logit_bias
         is_plain = out is None and allocator is None and stream is None
         if is_plain and (adapter := adapter_for(x, *weights)):
-            return adapter.route(self, x, weights)
+            require_no_grad("a Router", ("x", *ROUTER_ARRAYS), (x, *weights))
+            return adapter.route(self, x)
         return route_by(self._rule, x, weights, out, allocator, stream)
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from . import Buffer, Config, ConfigMismatchError, Error, Group
-from .plan.checks import check_choice, dtype_name
-from .plan.sizes import TOKEN_DTYPES, experts_of
 from .torch import combine, dispatch
 
 __all__ = ["shard"]
+
+_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
 def shard(model: Any, group: Group, *, max_tokens: int, **options: Any) -> Any:
@@ -24,12 +24,16 @@ def shard(model: Any, group: Group, *, max_tokens: int, **options: Any) -> Any:
     """
     if not isinstance(group, Group):
         raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
-    with group._together("sharding a model", None):
+    try:
         modules = _experts_in(model)
         Config(1, 1, 8, max_tokens, dtype="float32", **options)
+    except (TypeError, ValueError) as error:
+        group.all_gather(repr(error).encode())  # So that no peer is left waiting.
+        raise
     counts = [module.num_experts for module in modules.values()]
-    if len({*group.all_gather(repr(counts).encode())}) > 1:
-        raise ConfigMismatchError(f"the ranks' models differ: this one has {counts} experts")
+    views = [one.decode() for one in group.all_gather(f"{counts} experts".encode())]
+    if len({*views}) > 1:
+        raise ConfigMismatchError(f"all ranks must shard the same model, but they have {views}")
 
     layers = _Layers(group, max_tokens, options)
     for module in modules.values():
@@ -76,10 +80,11 @@ class _Layer:
 
     def __init__(self, module: Any, group: Group) -> None:
         self.module, self.num_experts, self._forward = module, module.num_experts, module.forward
-        own = experts_of(group.rank, group.size, self.num_experts)
+        # As a buffer places its experts: the first ranks hold one more.
+        own = torch.arange(self.num_experts).tensor_split(group.size)[group.rank]
         for name, tensor in _own_tensors(module).items():
             if tensor.shape[:1] == (self.num_experts,):
-                part = tensor.detach()[own.start : own.stop].clone()
+                part = tensor.detach()[own]
                 if isinstance(tensor, torch.nn.Parameter):
                     part = torch.nn.Parameter(part, tensor.requires_grad)
                 setattr(module, name, part)
@@ -106,7 +111,7 @@ class _Request(NamedTuple):
     layer: int
     top_k: int
     hidden: int
-    dtype: int  # Its place in TOKEN_DTYPES.
+    dtype: int  # Its place in _DTYPES.
 
 
 _FINISHED = _Request(-1, 0, 0, 0)
@@ -135,8 +140,9 @@ class _Layers:
             raise ValueError(
                 f"a batch must have at most max_tokens ({self._max_tokens}) tokens, got {len(x)}"
             )
-        check_choice("the model's dtype", dtype := dtype_name(x.dtype), TOKEN_DTYPES)
-        own = _Request(layer, topk_idx.shape[-1], x.shape[-1], TOKEN_DTYPES.index(dtype))
+        if x.dtype not in _DTYPES:
+            raise TypeError(f"the model's dtype must be one of {_DTYPES}, got {x.dtype}")
+        own = _Request(layer, topk_idx.shape[-1], x.shape[-1], _DTYPES.index(x.dtype))
         self._serve_until(own)
         return self._layers[layer].run(self._buffer_for(own), x, topk_idx, topk_weights)
 
@@ -161,7 +167,7 @@ class _Layers:
         """Serves the layers that peers need first."""
         while (chosen := self._vote(own)) != own:
             layer, buffer = self._layers[chosen.layer], self._buffer_for(chosen)
-            like, dtype = layer.module.down_proj, getattr(torch, buffer.config.dtype)
+            like, dtype = layer.module.down_proj, _DTYPES[chosen.dtype]
             x = like.new_empty(0, chosen.hidden, dtype=dtype)
             ids = like.new_empty(0, chosen.top_k, dtype=torch.int64)
             layer.run(buffer, x, ids, ids.to(dtype))
@@ -184,8 +190,7 @@ class _Layers:
 
     def _buffer_for(self, request: _Request) -> Buffer:
         shape = self._layers[request.layer].num_experts, request.top_k, request.hidden
-        dtype = TOKEN_DTYPES[request.dtype]
-        config = Config(*shape, self._max_tokens, dtype=dtype, **self._options)
+        config = Config(*shape, self._max_tokens, dtype=_DTYPES[request.dtype], **self._options)
         if config not in self._buffers:
             self._buffers[config] = Buffer(self._group, config)
         return self._buffers[config]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..compilers import untraced_methods
+from ..compilers import untraced
 from ..config import Config
 from ..errors import Error
 from ..experts import Experts
@@ -38,7 +38,7 @@ _MOE_MODULES = "mlp.", "block_sparse_moe.", "shared_mlp."
 _HARMLESS = "input_scale", "activation_scale"
 
 
-@untraced_methods
+@untraced
 class Checkpoint:
     """A folder with config.json and safetensors, in one file or in shards. Needs no GPU.
 

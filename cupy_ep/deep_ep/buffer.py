@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .. import Dispatched, Error, get_dispatch_layout
-from ..compilers import untraced_methods
+from .. import Dispatched, Error, get_dispatch_layout, ops
 from .checks import at_least, dtype_of
 from .events import EventHandle, EventOverlap, likely_framework
 from .low_latency import Hook, LowLatency
@@ -16,7 +15,7 @@ from .operations import Operation
 from .sizing import Config, low_latency_bytes
 
 
-@untraced_methods
+@ops.untraced
 class Buffer:
     """Results are arrays of the framework that `x` or `topk_idx` came from.
 

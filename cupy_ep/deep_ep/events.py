@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .. import Error
-from ..compilers import untraced_methods
+from .. import Error, ops
 from .operations import current_stream, load_cupy
 
 
@@ -16,7 +15,7 @@ def likely_framework() -> str:
     return "torch" if torch is not None and torch.cuda.is_initialized() else "cupy"
 
 
-@untraced_methods
+@ops.untraced
 class EventHandle:
     """Marks the work that the current stream has so far."""
 
@@ -41,7 +40,7 @@ class EventHandle:
         return current_stream(self._framework, self._cuda.runtime.getDevice())
 
 
-@untraced_methods
+@ops.untraced
 class EventOverlap:
     """A call's end, if it was asynchronous. As a context manager it waits on exit."""
 

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import Buffer, Dispatched, Error, Pending
-from ..compilers import untraced
+from .. import Buffer, Dispatched, Error, Pending, ops
 from .checks import at_least
 from .natives import Natives
 from .operations import Operation
@@ -33,7 +32,7 @@ class Lane:
         self.owner, self.buffer = owner, buffer
         self.in_flight: Receive | None = None
 
-    @untraced
+    @ops.untraced
     def clear(self) -> None:
         """To receive early costs some overlap and changes no result."""
         if self.in_flight is not None:

@@ -1,6 +1,6 @@
-"""One JAX primitive for all calls: it has Python enqueue them on XLA's stream, in their order."""
+"""One JAX primitive for all ops: it has Python enqueue them on XLA's stream, in their order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +11,7 @@ from jax._src.buffer_callback import buffer_callback_p
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .. import Error
-from ..functional import Site
-from ..plan.formats import ArraySpec
-from ..plan.plans import Description, Plan
-from ..runtime.arrays import borrowed
-from ..runtime.dlpack import tensor_in
+from .. import Error, ops
 
 PLATFORM = "cuda"
 
@@ -41,29 +36,21 @@ for _allowed in (
 
 
 class Work(NamedTuple):
-    """`run(site, *constants, *arrays)` allocates its `results`, in that order."""
-
-    run: Callable[..., Any]
-    constants: tuple[Any, ...]
-    results: tuple[ArraySpec, ...]
-    are_given: tuple[bool, ...]  # The arrays that are not None.
+    op: Any
+    results: tuple[tuple[tuple[int, ...], str], ...]
+    are_given: tuple[bool, ...]  # Which of the op's arrays are not None.
 
 
-def described(**arrays: Any) -> dict[str, Description]:
-    """For a plan, which checks a call's arguments while it is traced."""
+def require_arrays(**arrays: Any) -> None:
     for name, array in arrays.items():
         if not isinstance(array, jax.Array | np.ndarray | None):
             raise TypeError(f"{name} must be a JAX array, got {type(array).__name__}")
-    types = {name: jax.typeof(one) for name, one in arrays.items() if one is not None}
-    return {k: Description(v.shape, v.dtype.name, v.dtype.itemsize) for k, v in types.items()}
 
 
-def call(
-    plans: Sequence[Plan], run: Callable[..., Any], constants: Sequence[Any], arrays: Sequence[Any]
-) -> dict[str, Any]:
-    """Returns the arrays that the `plans` allocate, by name."""
-    new = {name: one.new for plan in plans for name, one in plan.operands.items() if one.new}
-    work = Work(run, (*constants,), (*new.values(),), tuple(one is not None for one in arrays))
+def call(op: Any, *arrays: Any) -> dict[str, Any]:
+    """The op's results, by name. Its arguments are checked now, and not when it runs."""
+    new = op.results(*(None if one is None else jax.typeof(one) for one in arrays))
+    work = Work(op, (*new.values(),), tuple(one is not None for one in arrays))
     results = _primitive.bind(*(one for one in arrays if one is not None), work=work)
     return dict(zip(new, results, strict=True))
 
@@ -74,22 +61,13 @@ def stream_of(context: Any) -> int:
 
 def _enqueue(work: Work, context: Any, results: Sequence[Any], *inputs: Any) -> None:
     """The first of the results and of the inputs is a token."""
-    new, given = map(_lent, results[1:]), map(_lent, inputs[1:])
-    arrays = [next(given) if is_given else None for is_given in work.are_given]
-    work.run(Site(lambda *_: next(new), stream_of(context)), *work.constants, *arrays)
-
-
-def _lent(buffer: Any) -> Any:
-    """XLA reuses its memory only in the order of its stream."""
-    tensor = tensor_in(capsule := buffer.__dlpack__())
-    shape, address = tuple(tensor.shape[: tensor.ndim]), tensor.data + tensor.byte_offset
-    lent = borrowed(shape, tensor.dtype, tensor.device_id, address)
-    del capsule  # Only now, since `tensor` lies in it.
-    return lent
+    new, given = iter(results[1:]), iter(inputs[1:])
+    site = ops.Site(lambda *_: next(new), stream_of(context), is_compiled=True)
+    work.op.run(site, *(next(given) if is_given else None for is_given in work.are_given))
 
 
 def _types(*inputs: Any, work: Work) -> tuple[list[Any], set[Any]]:
-    return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in work.results], {_COLLECTIVE}
+    return [jax.core.ShapedArray(*spec) for spec in work.results], {_COLLECTIVE}
 
 
 def _lower(context: Any, *inputs: Any, work: Work) -> Any:

@@ -27,9 +27,16 @@ class Imported:
         self._reading, self._owner = reading, owner  # The owner keeps the memory alive.
 
 
-def borrowed(shape: tuple[int, ...], dtype: str, device: int, address: int) -> Imported:
-    """Contiguous memory that is not held: its owner reuses it only in the call's stream's order."""
-    return Imported(((OTHER, shape, dtype, None, device), address, address, 0), None)
+def borrowed(array: Any) -> Imported:
+    """The array's memory, which is not held: its owner reuses it only in the call's stream's order."""
+    if is_tensor(array):
+        kind, address, *_ = readers[type(array)](array)
+        _, shape, dtype, strides, device = kind
+        strides = strides and tuple(stride * array.element_size() for stride in strides)
+        kind = OTHER, tuple(shape), dtype_name(dtype), strides, device
+    else:
+        kind, address, *_ = _from_capsule(array.__dlpack__())._reading
+    return Imported((kind, address, address, 0), None)
 
 
 class _Readers(dict[type, Callable[[Any], Reading]]):
@@ -119,7 +126,10 @@ def imported(name: str, array: Any, dlpack_stream: int) -> Imported:
 def _from_dlpack(name: str, array: Any, stream: int) -> Imported:
     if array.__dlpack_device__()[0] not in CUDA_DEVICE_TYPES:
         raise TypeError(f"{name} must be on the GPU, got a {type(array).__name__} on the host")
-    capsule = array.__dlpack__(stream=stream)
+    return _from_capsule(array.__dlpack__(stream=stream))
+
+
+def _from_capsule(capsule: Any) -> Imported:
     tensor = tensor_in(capsule)
     item_bytes = tensor.bits * tensor.lanes // 8
     strides = None

@@ -6,15 +6,12 @@ A backward pass dispatches and combines too, so all ranks must run the same back
 import weakref
 from typing import Any
 
+import cupy
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .. import Buffer, Dispatched, Error
-from ..functional import Routed, name_of, new_handle
-from ..plan.checks import as_integer, check_choice, check_integer
-from ..plan.formats import LAYOUTS, Rows
-from ..runtime.libraries import cupy
-from . import ops
+from .. import Buffer, Dispatched, Error, ops
+from . import library
 from .ordering import never_recomputed
 
 __all__ = ["combine", "dispatch"]
@@ -41,28 +38,18 @@ def dispatch(
     `quantize="fp8"` the rows cross the link as FP8 and arrive in the buffer's dtype again, and
     their gradient passes straight through.
     """
-    name, is_compiled = name_of(buffer), torch.compiler.is_compiling()
+    op = ops.Dispatch.of(buffer, layout, expert_alignment, capacity, quantize, sync)
     _require_tensor("x", x)
     _require_tensor("topk_idx", topk_idx)
     if topk_weights is not None:
         _require_tensor("topk_weights", topk_weights)
         topk_weights = _converted("topk_weights", topk_weights, torch.float32)
-    layout = "expert" if layout is None else layout
-    check_choice("layout", layout, LAYOUTS)
-    check_choice("quantize", quantize, (None, "fp8"))
-    alignment = (
-        1
-        if expert_alignment is None
-        else check_integer("expert_alignment", expert_alignment, 1, None)
-    )
-    options = layout, alignment, as_integer("capacity", capacity), quantize, bool(sync)
-
     inputs = _autocast("x", x, buffer), topk_idx, topk_weights
-    send = _dispatch_outside_the_graph if sync else _dispatch
-    outputs = send(*inputs, name, *options, is_compiled and not sync)
-    arrays = dict(zip(ops.result_fields(layout), outputs, strict=True))
-    rows = Rows(layout, alignment, tuple(arrays["source"].shape), arrays["source"].numel())
-    arrays["handle"] = new_handle(buffer, arrays["handle"], rows, x.shape[0])
+    constants = op.buffer_name, op.layout, op.alignment, op.capacity, op.quantize, op.sync
+    send = _dispatch_outside_the_graph if op.sync else _dispatch
+    outputs = send(*inputs, *constants, torch.compiler.is_compiling() and not op.sync)
+    arrays = dict(zip(library.result_fields(op.layout), outputs, strict=True))
+    arrays["handle"] = op.routing(x, arrays["source"]).handle(buffer, arrays["handle"])
     return Dispatched(**arrays)
 
 
@@ -75,12 +62,12 @@ def combine(buffer: Buffer, y: torch.Tensor, got: Dispatched) -> torch.Tensor:
     _require_tensor("y", y)
     if not isinstance(got, Dispatched) or not isinstance(got.x, torch.Tensor):
         raise TypeError(f"got must come from cupy_ep.torch.dispatch, got {got!r}")
-    routed, handle = Routed.of(buffer, got.handle, is_compiled), got.handle.array
+    routing, handle = ops.Routing.of(buffer, got.handle), got.handle.array
     weights = None if got.offsets is None else got.topk_weights
     if got.offsets is not None:
         _require_tensor("got.topk_weights", weights)
     handle = handle if isinstance(handle, torch.Tensor) else torch.from_dlpack(handle)
-    return _combine(_autocast("y", y, buffer), weights, got.source, handle, *routed, is_compiled)
+    return _combine(_autocast("y", y, buffer), weights, got.source, handle, *routing, is_compiled)
 
 
 # The next two run whenever a graph that has them is traced, and so can look at tensors' versions.
@@ -89,7 +76,7 @@ def _dispatch(*arguments: Any) -> tuple[torch.Tensor, ...]:
     # A tensor that is made in inference mode does not count the changes to it.
     has_grad = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(has_grad), never_recomputed():
-        _, weights, *_, handle = outputs = ops.dispatch(*arguments)
+        _, weights, *_, handle = outputs = library.dispatch(*arguments)
     _weights_in[handle] = weakref.ref(weights), weights._version
     return outputs
 
@@ -100,7 +87,7 @@ def _combine(y: Any, weights: Any, source: Any, handle: Any, *constants: Any) ->
     if weights is not None and not (original() is weights and weights._version == version):
         y, weights = _weighted(y, weights, source), None
     with never_recomputed():
-        return ops.combine(y, weights, handle, *constants)
+        return library.combine(y, weights, handle, *constants)
 
 
 _dispatch_outside_the_graph = torch.compiler.disable(
@@ -128,7 +115,7 @@ def _weighted(y: torch.Tensor, weights: torch.Tensor, source: torch.Tensor) -> t
 def _autocast(name: str, rows: torch.Tensor, buffer: Buffer) -> torch.Tensor:
     if not (torch.is_autocast_enabled(rows.device.type) and rows.is_floating_point()):
         return rows
-    return _converted(name, rows, getattr(torch, buffer._endpoint.geometry.dtype))
+    return _converted(name, rows, getattr(torch, buffer.config.dtype))
 
 
 def _converted(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from torch._higher_order_ops import effects
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.fx.traceback import get_current_meta
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -13,7 +13,7 @@ _collectives: list[Any] = []
 
 
 def declare_collective(op: Any) -> None:
-    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+    _register_effectful_op(op, _EffectType.ORDERED)
     _collectives.append(op)
 
 

@@ -34,17 +34,18 @@ def test_the_import_loads_no_framework_and_no_cuda_library():
 
 def test_the_adapters_use_the_public_api_alone():
     package = ROOT / "cupy_ep"
-    for path in (package / "torch.py", *package.glob("deep_ep/*.py")):
+    folders = "torch", "jax", "deep_ep"
+    paths = [path for folder in folders for path in (package / folder).glob("*.py")]
+    pytorchs = "_version", "_ddp_params_and_buffers_to_ignore"
+    for path in (package / "transformers.py", *paths):
         depth = len(path.relative_to(package).parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == depth:
-                assert node.module is None, path
-                assert {alias.name for alias in node.names} <= set(ep.__all__), path
+                public = {None: ep.__all__, "torch": ("combine", "dispatch")}.get(node.module, ())
+                assert {alias.name for alias in node.names} <= set(public), path
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 is_own = ast.unparse(node.value) in ("self", "Natives")
-                assert is_own or node.attr == "_version", (
-                    f"{path}: {ast.unparse(node)}"
-                )  # PyTorch's
+                assert is_own or node.attr in pytorchs, f"{path}: {ast.unparse(node)}"
 
 
 @needs_nvrtc

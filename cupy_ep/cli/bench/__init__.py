@@ -16,8 +16,30 @@ from ...runtime.communicators import Communicator
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from .. import world
-from . import cluster, compilers, crossings, exchange, experts, host, layout, mirrored, plot, processes
-from .cases import CASES, SWEEP, Compiled, Crossings, Exchange, Host, Layer, Layout, Mirrored, Processes
+from . import (
+    cluster,
+    compilers,
+    crossings,
+    exchange,
+    experts,
+    host,
+    layout,
+    mirrored,
+    plot,
+    processes,
+)
+from .cases import (
+    CASES,
+    SWEEP,
+    Compiled,
+    Crossings,
+    Exchange,
+    Host,
+    Layer,
+    Layout,
+    Mirrored,
+    Processes,
+)
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,

@@ -5,18 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from .. import Error, functional
-from ..compilers import find
-from ..functional import Routed, Site
-from ..plan.checks import dtype_name
-from ..plan.router import Rule
-from ..runtime.arrays import borrowed, readers
-from ..runtime.streams import current_on
+from .. import Error, ops
 from . import ordering
 
 _library = torch.library.Library("cupy_ep", "DEF")
-# A handle's array, then the fields of a Routed.
+# A handle's array, then the fields of an ops.Routing.
 _HANDLE = "Tensor handle, str buffer, str layout, int alignment, SymInt capacity, SymInt tokens"
 
 
@@ -25,7 +20,14 @@ def _op(schema: str, *, is_collective: bool = True) -> Callable[[Callable[..., A
 
     def define(function: Callable[..., Any]) -> Any:
         def run(*arguments: Any) -> Any:
-            return function(_site(arguments[0], arguments[-1]), *arguments[:-1])
+            like, (*given, is_compiled) = arguments[0], arguments
+            if not is_compiled:
+                return function(ops.Site(partial(_empty, like)), *given)
+            # A compiled graph plans its own memory, and its CUDA graphs refuse tensors that others
+            # hold or allocate.
+            stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+            given = tree_map_only(torch.Tensor, torch.Tensor.contiguous, given)
+            return function(ops.Site(partial(_empty, like), stream, is_compiled), *given)
 
         parameters, results = schema.split(" -> ")
         name = _library.define(
@@ -39,22 +41,6 @@ def _op(schema: str, *, is_collective: bool = True) -> Callable[[Callable[..., A
         return op
 
     return define
-
-
-def _site(like: torch.Tensor, is_compiled: bool) -> Site:
-    if not is_compiled:
-        return Site(partial(_empty, like))
-    copies = []
-
-    # A compiled graph plans its own memory, and its CUDA graphs refuse tensors that others hold.
-    def lend(tensor: torch.Tensor | None) -> Any:
-        if tensor is None:
-            return None
-        copies.append(tensor := tensor.contiguous())
-        (*_, device), address, *_ = readers[type(tensor)](tensor)
-        return borrowed(tuple(tensor.shape), dtype_name(tensor.dtype), device or 0, address)
-
-    return Site(partial(_empty, like), current_on(like.get_device()).torchs_pointer(), lend)
 
 
 def _empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
@@ -71,32 +57,30 @@ def result_fields(layout: str) -> tuple[str, ...]:
     "Tensor x, Tensor topk_idx, Tensor? topk_weights, str buffer, str layout, int alignment, "
     f"SymInt? capacity, str? quantize, bool sync -> ({', '.join(['Tensor'] * 8)})"
 )
-def dispatch(site: Site, x: Any, ids: Any, weights: Any, buffer: str, *chosen: Any) -> Any:
-    names = "layout", "expert_alignment", "capacity", "quantize", "sync"
-    options = dict(zip(names, chosen, strict=True))
-    arrays = functional.dispatch(site, buffer, (x, ids, weights), **options)
-    return tuple(arrays[field] for field in result_fields(options["layout"]))
+def dispatch(site: ops.Site, x: Any, ids: Any, weights: Any, *constants: Any) -> Any:
+    arrays = (op := ops.Dispatch(*constants)).run(site, x, ids, weights)
+    return tuple(arrays[field] for field in result_fields(op.layout))
 
 
 @_op(f"Tensor y, Tensor? weights, {_HANDLE} -> Tensor")
-def combine(site: Site, y: Any, weights: Any, handle: Any, *routed: Any) -> Any:
+def combine(site: ops.Site, y: Any, weights: Any, handle: Any, *routing: Any) -> Any:
     """`weights` only takes their gradient: their values are in the handle."""
-    return functional.combine(site, Routed(*routed), y, handle, weights is not None)
+    return ops.Combine(ops.Routing(*routing), weights is not None).run(site, y, handle)["out"]
 
 
 @_op(f"Tensor values, {_HANDLE} -> Tensor")
-def combine_weights(site: Site, values: Any, handle: Any, *routed: Any) -> Any:
-    return functional.combine_weights(site, Routed(*routed), values, handle)
+def combine_weights(site: ops.Site, values: Any, handle: Any, *routing: Any) -> Any:
+    return ops.CombineWeights(ops.Routing(*routing)).run(site, values, handle)["out"]
 
 
 @_op(f"Tensor of_out, Tensor? y, bool weighted, {_HANDLE} -> (Tensor, Tensor)")
 def combine_backward(
-    site: Site, of_out: Any, y: Any, weighted: bool, handle: Any, *routed: Any
+    site: ops.Site, of_out: Any, y: Any, weighted: bool, handle: Any, *routing: Any
 ) -> Any:
-    of_y, of_weights = functional.combine_backward(
-        site, Routed(*routed), of_out, y, handle, weighted
-    )
-    return of_y, site.allocator((0,), "float32") if y is None else of_weights
+    gradients = ops.CombineBackward(ops.Routing(*routing), weighted).run(site, of_out, y, handle)
+    return gradients["of_y"], _empty(of_out, (0,), "float32") if y is None else gradients[
+        "of_weights"
+    ]
 
 
 @_op(
@@ -104,17 +88,17 @@ def combine_backward(
     "str scoring, int num_groups, int top_groups, bool normalize, float scale -> (Tensor, Tensor)",
     is_collective=False,
 )
-def route(site: Site, x: Any, weight: Any, bias: Any, logit_bias: Any, *rest: Any) -> Any:
-    return functional.route(site, rest[0], Rule(*rest[1:]), x, (weight, bias, logit_bias))
+def route(site: ops.Site, x: Any, weight: Any, bias: Any, logit_bias: Any, *rest: Any) -> Any:
+    return tuple(ops.Route(rest[0], rest[1:]).run(site, x, weight, bias, logit_bias).values())
 
 
 @_op(
     "Tensor x, Tensor? topk_idx, Tensor? topk_weights, Tensor? num_tokens, Tensor?[] weights, "
     "str layer -> Tensor"
 )
-def moe(site: Site, *arguments: Any) -> Any:
+def moe(site: ops.Site, *arguments: Any) -> Any:
     *inputs, weights, layer = arguments
-    return functional.moe(site, layer, inputs, weights)
+    return ops.Layer(layer).run(site, *inputs, *weights)["out"]
 
 
 def _fake(op: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -130,29 +114,26 @@ def _fake(op: Any) -> Callable[[Callable[..., Any]], Any]:
 
 @_fake(dispatch)
 def _(x: Any, ids: Any, weights: Any, buffer: str, *options: Any) -> Any:
-    layout, alignment, capacity, _, sync, _ = options
-    if sync:
-        raise Error("sync=True waits for the GPU, so it cannot be traced")
-    specs = functional.result_specs(
-        buffer, layout, alignment, None if capacity is None else int(capacity)
-    )
-    return tuple(_empty(x, *specs[field][:2]) for field in result_fields(layout))
+    layout, alignment, capacity, *rest, _ = options
+    capacity = None if capacity is None else int(capacity)
+    results = ops.Dispatch(buffer, layout, alignment, capacity, *rest).results()
+    return tuple(_empty(x, *results[field]) for field in result_fields(layout))
 
 
 @_fake(combine)
 def _(y: Any, weights: Any, handle: Any, *constants: Any) -> Any:
-    return y.new_empty(Routed(*constants[:-1]).tokens, y.shape[-1])
+    return y.new_empty(ops.Routing(*constants[:-1]).tokens, y.shape[-1])
 
 
 @_fake(combine_weights)
 def _(values: Any, handle: Any, *constants: Any) -> Any:
-    routed = Routed(*constants[:-1])
-    return values.new_empty(routed.tokens, find(routed.buffer).config.top_k)
+    routing = ops.Routing(*constants[:-1])
+    return values.new_empty(routing.tokens, routing.buffer.config.top_k)
 
 
 @_fake(combine_backward)
 def _(of_out: Any, y: Any, weighted: bool, handle: Any, *constants: Any) -> Any:
-    shape = Routed(*constants[:-1]).rows.shape
+    shape = ops.Routing(*constants[:-1]).shape
     of_weights = _empty(of_out, (0,) if y is None else shape, "float32")
     return of_out.new_empty(*shape, of_out.shape[-1]), of_weights
 
@@ -168,17 +149,17 @@ def _(x: Any, *_: Any) -> Any:
 
 
 def _after_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, _, weights, buffer, layout, alignment, *_, ctx.is_compiled = inputs
+    x, _, weights, *constants, ctx.is_compiled = inputs
     rows, row_weights, *_, source, _, handle = output
-    ctx.routed = Routed(buffer, layout, alignment, source.numel(), x.shape[0])
-    ctx.endpoint = find(buffer)  # The program may drop its Buffer before the backward pass.
+    ctx.routing = ops.Dispatch(*constants).routing(x, source)
+    ctx.buffer = ctx.routing.buffer  # The program may drop its own before the backward pass.
     ctx.save_for_backward(handle)
     pairs = (x, rows), (weights, row_weights)
     ctx.mark_non_differentiable(*(b for a, b in pairs if a is None or not a.requires_grad))
 
 
 def _dispatch_gradients(ctx: Any, of_rows: Any, of_row_weights: Any, *_: Any) -> tuple[Any, ...]:
-    rest, of_x, of_weights = (*ctx.saved_tensors, *ctx.routed, ctx.is_compiled), None, None
+    rest, of_x, of_weights = (*ctx.saved_tensors, *ctx.routing, ctx.is_compiled), None, None
     if ctx.needs_input_grad[2]:
         of_weights = combine_weights(of_row_weights, *rest)
     if ctx.needs_input_grad[0]:
@@ -187,17 +168,17 @@ def _dispatch_gradients(ctx: Any, of_rows: Any, of_row_weights: Any, *_: Any) ->
 
 
 def _after_combine(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    y, weights, handle, *routed, ctx.is_compiled = inputs
-    ctx.routed, ctx.shape, ctx.weighted = Routed(*routed), y.shape, weights is not None
-    ctx.endpoint = find(ctx.routed.buffer)
+    y, weights, handle, *routing, ctx.is_compiled = inputs
+    ctx.routing, ctx.shape, ctx.weighted = ops.Routing(*routing), y.shape, weights is not None
+    ctx.buffer = ctx.routing.buffer
     ctx.save_for_backward(handle, y if ctx.weighted and weights.requires_grad else None)
 
 
 def _combine_gradients(ctx: Any, of_out: Any) -> tuple[Any, ...]:
     handle, y = ctx.saved_tensors
-    y = None if y is None else y.reshape(*ctx.routed.rows.shape, y.shape[-1])
+    y = None if y is None else y.reshape(*ctx.routing.shape, y.shape[-1])
     of_y, of_weights = combine_backward(
-        of_out, y, ctx.weighted, handle, *ctx.routed, ctx.is_compiled
+        of_out, y, ctx.weighted, handle, *ctx.routing, ctx.is_compiled
     )
     gradients = of_y.reshape(ctx.shape), None if y is None else of_weights
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 2)
