@@ -12,6 +12,7 @@ from .errors import Error
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
+_DYNAMO = "torch._dynamo.decorators"  # Importing PyTorch alone does not load it.
 ADVICE = (
     "of cupy_ep's calls, only Router, MoE and those of cupy_ep.torch and cupy_ep.jax can be part "
     "of a compiled function: use those, or make this call outside it"
@@ -34,9 +35,7 @@ def find(name: str) -> Any:
 
 
 def is_torch_compiling() -> bool:
-    return (
-        "torch._dynamo.decorators" in sys.modules and sys.modules["torch"].compiler.is_compiling()
-    )
+    return _DYNAMO in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
 def adapter_for(x: Any, *others: Any) -> Any:
@@ -67,7 +66,7 @@ def untraced(function: _Callable) -> _Callable:
     def call(*args: Any, **options: Any) -> Any:
         nonlocal disabled
         if disabled is None:
-            if "torch._dynamo.decorators" not in sys.modules:
+            if _DYNAMO not in sys.modules:
                 return function(*args, **options)
             disabled = sys.modules["torch"].compiler.disable(function)
         return disabled(*args, **options)

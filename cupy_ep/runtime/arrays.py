@@ -28,7 +28,9 @@ class Imported:
 
 
 def borrowed(array: Any) -> Imported:
-    """The array's memory, which is not held: its owner reuses it only in the call's stream's order."""
+    """Its memory, which is not held: the owner reuses it only in the call's stream's order."""
+    if isinstance(array, Imported):
+        return array
     if is_tensor(array):
         kind, address, *_ = readers[type(array)](array)
         _, shape, dtype, strides, device = kind

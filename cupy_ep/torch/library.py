@@ -78,9 +78,8 @@ def combine_backward(
     site: ops.Site, of_out: Any, y: Any, weighted: bool, handle: Any, *routing: Any
 ) -> Any:
     gradients = ops.CombineBackward(ops.Routing(*routing), weighted).run(site, of_out, y, handle)
-    return gradients["of_y"], _empty(of_out, (0,), "float32") if y is None else gradients[
-        "of_weights"
-    ]
+    of_weights = _empty(of_out, (0,), "float32") if y is None else gradients["of_weights"]
+    return gradients["of_y"], of_weights
 
 
 @_op(

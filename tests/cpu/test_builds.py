@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Exchange, Layer, Layout
+from cupy_ep.cli.bench.cases import CASES, Compiled, Exchange, Layer, Layout
 from cupy_ep.plan import kernels
 from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace
 from cupy_ep.plan.experts import cast_kernel
@@ -17,6 +17,7 @@ from cupy_ep.plan.gemm import Gemm, Hardware, gemm_kernel
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.plans import Description
 from cupy_ep.plan.router import Rule, plan_route
+from cupy_ep.plan.rows import row_kernel
 from cupy_ep.plan.sizes import FP8, Geometry
 from cupy_ep.plan.steps import FORMS
 from cupy_ep.plan.tuning import Tuning
@@ -44,6 +45,8 @@ def exchange_kernels(case, architecture, nvshmem=False):
             yield builds.combine_direct(step)
     yield from map(builds.numbering, ("count_runs", "number_tokens"))
     yield builds.combine_weights()
+    for name in ("weigh_gradients", "widen_rows"):
+        yield row_kernel(name, geometry.dtype, case.hidden)
 
 
 def layer_kernels(case, architecture):
@@ -65,6 +68,7 @@ def layer_kernels(case, architecture):
 
 
 def kernels_of(case, architecture):
+    case = case.layer if isinstance(case, Compiled) else case
     if isinstance(case, Layer):
         return layer_kernels(case, architecture)
     is_layout, case = isinstance(case, Layout), getattr(case, "exchange", case)
@@ -109,7 +113,7 @@ def test_nothing_spills_or_is_serialized_on_sm_90_at_the_benchmarks_shapes():
     cases = [
         case
         for name, case in CASES.items()
-        if not name.startswith(("length", "nodes", "tokens", "host", "compilers"))
+        if not name.startswith(("length", "nodes", "tokens", "host"))
     ]
     cases += [CASES["nodes-8x1"], CASES["nodes-2x4-prefill-forward"]]
     for kernel, log in build_all(cases, 90):

@@ -16,6 +16,7 @@ from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
 from tests.host.support import ClusterRanks, RoundTrip, handles, small_config
+from tests.host.test_ops import check_training_ops
 from tests.samples import with_window
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +71,7 @@ def run_every_kernel():
         buffer.dispatch(*inputs, quantize="fp8", out=got)
         buffer.combine(trip.y[0], got.handle, out=trip.out[0])
         trip.verify()
+        check_training_ops(buffer, "expert", "fp8")
         ranks.check()
 
     run_layers(small_config(**shape, max_tokens=20))

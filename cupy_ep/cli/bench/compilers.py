@@ -58,6 +58,7 @@ def measure(case: Compiled) -> list[StepTime]:
         (buffer,) = cluster.buffers
         cluster.check()  # The inputs were made on another stream.
         moe = MoE(buffer, router, random_experts(shape))
+        layers: dict[str, Callable[[str], Step]]
         layers = {"exchanges": partial(_exchange, buffer, ids), "MoE layers": lambda _: moe}
         return [
             StepTime(f"{case.layers} {name}", **dict(_times(buffer, x, layer_in, case.layers)))
