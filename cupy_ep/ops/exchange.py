@@ -70,7 +70,10 @@ class Dispatch:
 
     def run(self, site: Site, x: Any, topk_idx: Any, topk_weights: Any) -> dict[str, Any]:
         buffer, inputs = _buffer_named(self.buffer_name), lent(site, x, topk_idx, topk_weights)
-        options = self._options | {"sync": self.sync, "zero_unused": not self.quantize}
+        options: dict[str, Any] = self._options | {
+            "sync": self.sync,
+            "zero_unused": not self.quantize,
+        }
         got = buffer.dispatch(*inputs, **options, **at(site))
         arrays = {name: array for name, array in vars(got).items() if array is not None}
         if self.quantize:

@@ -6,6 +6,7 @@ compilers make of the calls, and nothing of streams or of graphs.
 
 import contextlib
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -25,6 +26,12 @@ def _read_as_on_gpu(tensor):
     return (*kind, 0), *addresses
 
 
+def _import_as_on_gpu(from_dlpack, name, array, stream):
+    if array.__dlpack_device__()[0] == _DLPACK_HOST:
+        return arrays._from_capsule(array.__dlpack__())
+    return from_dlpack(name, array, stream)
+
+
 def _then_finish(leave):
     def __exit__(work, *exception):
         leave(work, *exception)
@@ -41,7 +48,7 @@ def simulated_frameworks(seed=0):
         if torch:
             sys.modules["torch"] = torch
         patch.setattr(arrays, "read_tensor", _read_as_on_gpu)
-        patch.setattr(arrays, "CUDA_DEVICE_TYPES", (*arrays.CUDA_DEVICE_TYPES, _DLPACK_HOST))
+        patch.setattr(arrays, "_from_dlpack", partial(_import_as_on_gpu, arrays._from_dlpack))
         patch.setattr(Submission, "__exit__", _then_finish(Submission.__exit__))
         if find_spec("jax"):
             # On a GPU, too, a jitted function has enqueued its work when it returns.
