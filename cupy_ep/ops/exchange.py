@@ -69,12 +69,12 @@ class Dispatch:
         return codes | {"x": (new["x"][0], config.dtype)}
 
     def run(self, site: Site, x: Any, topk_idx: Any, topk_weights: Any) -> dict[str, Any]:
-        buffer, inputs = _buffer_named(self.buffer_name), lent(site, x, topk_idx, topk_weights)
-        options: dict[str, Any] = self._options | {
-            "sync": self.sync,
-            "zero_unused": not self.quantize,
-        }
-        got = buffer.dispatch(*inputs, **options, **at(site))
+        buffer = _buffer_named(self.buffer_name)
+        x, topk_idx, topk_weights = lent(site, x, topk_idx, topk_weights)
+        options = self._options | at(site)
+        got = buffer.dispatch(
+            x, topk_idx, topk_weights, sync=self.sync, zero_unused=not self.quantize, **options
+        )
         arrays = {name: array for name, array in vars(got).items() if array is not None}
         if self.quantize:
             quantized = got.x, got.scales, got.source
