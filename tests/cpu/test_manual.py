@@ -12,11 +12,12 @@ from cupy_ep.cli import main
 from cupy_ep.cli.bench.cases import CASES
 from tests.manual import PAGES, ROOT, snippet, snippets
 
-# Each is run here or in tests/gpu/test_manual.py. The simulator's sample report is compared in
-# tests/simulator/test_planted_faults.py.
+# Each is run here, in tests/gpu/test_manual.py or in tests/frameworks. The simulator's sample
+# report is compared in tests/simulator/test_planted_faults.py.
 TESTED = {
     "README.md": ["sh", "python"],
     "api.md": ["text", "text"],
+    "compilers.md": ["python"],
     "deepep.md": ["diff"],
     "faults.md": ["python"],
     "frameworks.md": ["python"],

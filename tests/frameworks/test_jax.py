@@ -11,6 +11,7 @@ from cupy_ep import reference
 from tests import compare
 from tests.host.support import small_config
 from tests.host.test_moe import SHAPE, sample_layer, sample_tokens
+from tests.manual import run_snippet
 
 from .layers import LAYERS, Problem, calls_so_far, config, experts
 
@@ -76,6 +77,14 @@ def test_a_checkpoint_keeps_the_results_of_its_exchanges(spawn):
 def inputs(tokens=9):
     x, weights, _, ids, _ = map(jnp.asarray, Problem.draw([tokens]))
     return x, ids[1], weights[1]
+
+
+def test_the_manuals_snippet(alone):
+    x, ids, weights = inputs()
+    given = {"x": x, "topk_idx": ids, "topk_weights": weights, "experts": lambda rows, _: 3 * rows}
+    names = run_snippet("compilers.md", **given, ep=ep, jax=jax, buffer=alone)
+    np.testing.assert_allclose(names["of_x"], 3 * weights.sum(1, keepdims=True) + 0 * x, rtol=1e-5)
+    np.testing.assert_allclose(names["of_weights"][:, 0], 3 * x.sum(1), atol=1e-4)
 
 
 def crossed_calls(group):
