@@ -75,9 +75,12 @@ def _lower(context: Any, *inputs: Any, work: Work) -> Any:
         raise Error(f"cupy_ep.jax needs JAX on a GPU, got {[*context.module_context.platforms]}")
     token = jax.typeof(jax.lax.create_token())
 
-    # The public buffer_callback cannot return a token.
-    def callback(*arrays: Any) -> Any:
-        return buffer_callback_p.bind(
+    def callback(before: Any, *arrays: Any) -> Any:
+        # Without the barriers XLA fuses the call with a slice beside it, and in doing so repeats
+        # the call, or aborts at the token.
+        arrays = before, *jax.lax.optimization_barrier(arrays)
+        # The public buffer_callback cannot return a token.
+        after, *results = buffer_callback_p.bind(
             *arrays,
             callback=partial(_enqueue, work),
             result_avals=(token, *context.avals_out),
@@ -88,6 +91,7 @@ def _lower(context: Any, *inputs: Any, work: Work) -> Any:
             input_output_aliases=(),
             command_buffer_compatible=False,
         )
+        return after, *jax.lax.optimization_barrier(results)
 
     inner = context.replace(
         avals_in=(token, *context.avals_in), avals_out=(token, *context.avals_out), tokens_out=None

@@ -106,6 +106,21 @@ def test_calls_are_neither_dropped_nor_reordered(spawn):
     spawn(crossed_calls, 2)
 
 
+def test_calls_between_slices_are_made_once(alone):
+    @jax.jit
+    def step(rows, ids):
+        def echo(number, rows):
+            got = ep.jax.dispatch(alone, rows[number], ids)
+            return rows.at[number].set(ep.jax.combine(alone, got.x, got))
+
+        return jax.lax.fori_loop(1, 3, echo, echo(0, rows))
+
+    x, ids, _ = inputs(16)
+    rows = jnp.stack([x, -x, 3 * x])
+    np.testing.assert_array_equal(step(rows, ids), 2 * rows)
+    assert calls_so_far(alone) == 6
+
+
 def test_a_native_call_follows_the_jitted_ones_before_it(alone):
     @jax.jit
     def late(x, ids):
