@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from .. import Error, ops
 from . import ordering
@@ -26,8 +25,8 @@ def _op(schema: str, *, is_collective: bool = True) -> Callable[[Callable[..., A
             # A compiled graph plans its own memory, and its CUDA graphs refuse tensors that others
             # hold or allocate.
             stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
-            given = tree_map_only(torch.Tensor, torch.Tensor.contiguous, given)
-            return function(ops.Site(partial(_empty, like), stream, is_compiled), *given)
+            site = ops.Site(partial(_empty, like), stream, is_compiled)
+            return function(site, *map(_contiguous, given))
 
         parameters, results = schema.split(" -> ")
         name = _library.define(
@@ -41,6 +40,13 @@ def _op(schema: str, *, is_collective: bool = True) -> Callable[[Callable[..., A
         return op
 
     return define
+
+
+def _contiguous(argument: Any) -> Any:
+    # tree_map_only would add a quarter to a call's cost on the host.
+    if isinstance(argument, list):
+        return [*map(_contiguous, argument)]
+    return argument.contiguous() if isinstance(argument, torch.Tensor) else argument
 
 
 def _empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
