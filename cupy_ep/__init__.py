@@ -17,6 +17,7 @@ from .launcher import spawn
 from .layout import get_dispatch_layout
 from .moe import MoE
 from .pending import Pending
+from .placement import Placement, balance
 from .plan.paths import Path
 from .results import Dispatched, DispatchLayout, Handle, Statistics
 from .router import Router
@@ -49,9 +50,11 @@ __all__ = [
     "Path",
     "PeerTimeoutError",
     "Pending",
+    "Placement",
     "Router",
     "RoutingError",
     "Statistics",
+    "balance",
     "capture",
     "deep_ep",
     "experts",

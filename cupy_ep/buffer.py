@@ -75,6 +75,7 @@ class Buffer:
         scales: Any = None,
         scale_format: str = "float32",
         scale_order: str = "row",
+        global_scale: Any = None,
         expert_alignment: int | None = None,
         capacity: int | None = None,
         sync: bool = False,
@@ -92,10 +93,11 @@ class Buffer:
             topk_idx: [T, top_k] int32 or int64 expert ids; -1 for none.
             topk_weights: [T, top_k] float32; ones by default.
             layout: "expert" (the default), "batched" or "rank".
-            quantize: "fp8" to cast in the send.
+            quantize: "fp8", "mxfp8" or "nvfp4" to cast in the send.
             scales: [T, any] scales, if `x` is already quantized.
-            scale_format: Of the cast's scales: "float32", "power_of_two" or "ue8m0".
+            scale_format: Of the FP8 cast's scales: "float32", "power_of_two" or "ue8m0".
             scale_order: Of the result's scales in memory: "row" or "column".
+            global_scale: A factor on `x` in the NVFP4 cast: a number, or a float32 on the GPU.
             expert_alignment: Each expert's rows start on a multiple of this; 1 by default.
             capacity: Rows of the result; the worst case by default.
             sync: Wait for the counts and return exactly sized arrays.
@@ -106,7 +108,7 @@ class Buffer:
             allocator: From a shape and a dtype's name, makes each array of a new result.
             stream: By default the current stream of the framework that owns `x`.
         """
-        inputs = x, topk_idx, topk_weights, scales, num_tokens
+        inputs = x, topk_idx, topk_weights, scales, num_tokens, global_scale
         options = layout, quantize, scale_format, scale_order, expert_alignment, capacity
         arguments = inputs, options, handle, out, sync, zero_unused, allocator
         return self._call("cupy_ep.dispatch", DispatchCall, arguments, stream, x)
@@ -122,6 +124,7 @@ class Buffer:
         scales: Any = None,
         scale_format: str = "float32",
         scale_order: str = "row",
+        global_scale: Any = None,
         expert_alignment: int | None = None,
         capacity: int | None = None,
         sync: bool = False,
@@ -133,7 +136,7 @@ class Buffer:
         stream: Any = None,
     ) -> Pending[Dispatched]:
         """The send of `dispatch`. The buffer takes no other call until `wait()`."""
-        inputs = x, topk_idx, topk_weights, scales, num_tokens
+        inputs = x, topk_idx, topk_weights, scales, num_tokens, global_scale
         options = layout, quantize, scale_format, scale_order, expert_alignment, capacity
         arguments = inputs, options, handle, out, sync, zero_unused, allocator
         return self._call("cupy_ep.start_dispatch", DispatchCall, arguments, stream, x, True)
@@ -146,6 +149,7 @@ class Buffer:
         topk_weights: Any = None,
         bias: Any = None,
         weighted: bool = True,
+        quantize: str | None = None,
         out: Any = None,
         allocator: Allocator | None = None,
         stream: Any = None,
@@ -158,11 +162,12 @@ class Buffer:
             topk_weights: [T, top_k] float32 in place of the dispatch's; exact reduction only.
             bias: [T, hidden] to add before rounding, or a tuple of two.
             weighted: If False, a token's rows are only summed.
+            quantize: "fp8" for the rows to cross the link as e4m3.
             out: [T, hidden] to write into.
             allocator: Makes `out` if that is None, from a shape and a dtype's name.
             stream: By default the current stream of the framework that owns `y`.
         """
-        arguments = y, handle, topk_weights, bias, out, weighted, allocator
+        arguments = y, handle, topk_weights, bias, out, weighted, quantize, allocator
         return self._call("cupy_ep.combine", CombineCall, arguments, stream, y)
 
     def start_combine(
@@ -173,12 +178,13 @@ class Buffer:
         topk_weights: Any = None,
         bias: Any = None,
         weighted: bool = True,
+        quantize: str | None = None,
         out: Any = None,
         allocator: Allocator | None = None,
         stream: Any = None,
     ) -> Pending[Any]:
         """The send of `combine`. The buffer takes no other call until `wait()`."""
-        arguments = y, handle, topk_weights, bias, out, weighted, allocator
+        arguments = y, handle, topk_weights, bias, out, weighted, quantize, allocator
         return self._call("cupy_ep.start_combine", CombineCall, arguments, stream, y, True)
 
     def combine_weights(

@@ -84,6 +84,7 @@ class LocalCluster:
         scales: Sequence[Any] | None = None,
         scale_format: str = "float32",
         scale_order: str = "row",
+        global_scale: Any = None,
         expert_alignment: int | None = None,
         capacity: int | Sequence[int | None] | None = None,
         sync: bool = False,
@@ -94,7 +95,7 @@ class LocalCluster:
         allocator: Allocator | None = None,
         stream: Any = None,
     ) -> list[Dispatched]:
-        """`Buffer.dispatch` on every rank. `capacity` is one number, or a list."""
+        """`Buffer.dispatch` on every rank. `capacity` and `global_scale` are one, or a list."""
         ranks = self._by_rank(
             capacity=self._for_each_rank(capacity),
             x=x,
@@ -102,6 +103,7 @@ class LocalCluster:
             topk_weights=topk_weights,
             scales=scales,
             num_tokens=num_tokens,
+            global_scale=self._for_each_rank(global_scale),
             handle=handle,
             out=out,
         )
@@ -120,13 +122,14 @@ class LocalCluster:
         topk_weights: Sequence[Any] | None = None,
         bias: Sequence[Any] | None = None,
         weighted: bool = True,
+        quantize: str | None = None,
         out: Sequence[Any] | None = None,
         allocator: Allocator | None = None,
         stream: Any = None,
     ) -> list[Any]:
         """`Buffer.combine` on every rank."""
         ranks = self._by_rank(y=y, handle=handle, topk_weights=topk_weights, bias=bias, out=out)
-        arguments = [(*own, weighted, allocator) for own in ranks]
+        arguments = [(*own, weighted, quantize, allocator) for own in ranks]
         return self._call("cupy_ep.combine", CombineCall, arguments, stream, y)
 
     def combine_weights(

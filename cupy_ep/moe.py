@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import zlib
 from collections.abc import Sequence
 from itertools import starmap
 from typing import Any, TypeVar
@@ -17,8 +17,10 @@ from .calls.moe import MoeCall, admit_layer
 from .checkpoint import Checkpoint
 from .cluster import LocalCluster
 from .compilers import adapter_for, register, untraced
+from .errors import Error
 from .experts import Experts
-from .plan.checks import check_integer
+from .placement import Placement, balance
+from .plan.checks import check_choice, check_integer
 from .plan.experts import EXPERT_ARRAYS
 from .plan.moe import DEFAULT_SCRATCH_BYTES, INPUTS, LAYER_ARRAYS, Recipe
 from .plan.router import ROUTER_ARRAYS
@@ -27,6 +29,7 @@ from .router import Router
 from .runtime.arrays import require_no_grad
 from .runtime.dlpack import Fp8Array
 from .runtime.libraries import cupy
+from .slots import Move, Slots, gathered
 
 _Part = TypeVar("_Part", Router, Experts)
 
@@ -40,8 +43,11 @@ class MoE:
     Args:
         buffer: A `Buffer`, or a `LocalCluster`, with which a call takes and returns lists.
         router: Over all experts. NumPy arrays, here and in the next two, are copied to the GPU.
-        experts: This rank's, or all.
+        experts: All, or those in this rank's slots.
         shared: One expert that every token passes through, on its own rank.
+        placement: The expert in each of the buffer's slots. With it, making the layer is
+            collective. By default the experts are in order, and spare slots have copies.
+        combine_quantize: "fp8" for the experts' outputs to cross the link as e4m3.
         max_scratch_bytes: A bound on the scratch that the buffer's layers share. The same on all
             ranks.
 
@@ -57,6 +63,8 @@ class MoE:
         experts: Experts,
         shared: Experts | None = None,
         *,
+        placement: Placement | None = None,
+        combine_quantize: str | None = None,
         max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
     ) -> None:
         endpoints, self._buffer = _endpoints_of(buffer), buffer
@@ -65,18 +73,19 @@ class MoE:
         if shared is not None:
             _check_type("shared", shared, Experts)
         bound = check_integer("max_scratch_bytes", max_scratch_bytes, 0, None)
+        check_choice("combine_quantize", combine_quantize, (None, "fp8"))
 
-        gpu = endpoints[0].gpu
-        if isinstance(buffer, Buffer):
-            experts = _only_local(experts, buffer)
+        gpu, num_experts = endpoints[0].gpu, router.weight.shape[0]
         # Earlier calls may be using a scratch that this layer outgrows.
         gpu.synchronize("making a MoE")
+        if placement is not None:
+            with _together(buffer, "placing a layer's experts"):
+                _check_placement(buffer, placement, num_experts)
         with gpu.current():
-            self._router, self._experts = _on_gpu(router), _on_gpu(experts)
-            self._shared = shared and _on_gpu(shared)
-        self._weights, self._recipe = arrays_and_recipe(
-            self._router, self._experts, self._shared, bound
-        )
+            self._experts, self._slots = _in_slots(buffer, experts, num_experts, placement)
+            self._router, self._shared = _on_gpu(router), shared and _on_gpu(shared)
+        parts = self._router, self._experts, self._shared, self._slots.table, self._slots.load
+        self._weights, self._recipe = arrays_and_recipe(*parts, bound, bool(combine_quantize))
         if len(endpoints) > 1 and getattr(experts.down, "shape", ())[:1] != (
             endpoints[0].config.num_experts,
         ):
@@ -95,29 +104,41 @@ class MoE:
         checkpoint: Checkpoint,
         layer: int,
         *,
+        placement: Placement | None = None,
+        combine_quantize: str | None = None,
         max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
     ) -> MoE:
         """Reads a layer's router, its shared experts and this rank's own experts.
 
         Collective: if one rank fails, all raise.
         """
-        first, *others = _endpoints_of(buffer)
-        group, config = getattr(buffer, "_group", None), first.config
-        step = (
-            group._together(f"loading layer {layer}", None) if group else contextlib.nullcontext()
-        )
-        with step, first.gpu.current():
+        first, *_ = _endpoints_of(buffer)
+        with _together(buffer, f"loading layer {layer}", is_slow=True):
             _check_type("checkpoint", checkpoint, Checkpoint)
-            wanted = checkpoint.config(max_tokens=1)
-            for name in ("num_experts", "top_k", "hidden"):
+            config, wanted = first.config, checkpoint.config(max_tokens=1)
+            has_room = config.num_experts >= wanted.num_experts
+            for name in ("num_experts", "top_k", "hidden")[has_room:]:
                 if getattr(config, name) != getattr(wanted, name):
                     raise ValueError(
                         f"the buffer's {name} must be the checkpoint's, {getattr(wanted, name)}, "
                         f"got {getattr(config, name)}"
                     )
-            own = None if others else first.geometry.local_experts(first.rank)
-            parts = checkpoint.read(layer, own, dtype=config.dtype, progress=first.rank == 0)
-            moe = cls(buffer, *parts, max_scratch_bytes=max_scratch_bytes)
+            if placement is None:
+                placement = _plain_placement(first, wanted.num_experts)
+            _check_placement(buffer, placement, wanted.num_experts)
+            own = placement.experts[_slots_of(buffer)]
+            router, experts, shared = checkpoint.read(
+                layer, own, dtype=config.dtype, progress=first.rank == 0
+            )
+            Slots(first.gpu, placement.experts).describe(experts := _on_gpu(experts))
+            moe = cls(
+                buffer,
+                router,
+                experts,
+                shared,
+                combine_quantize=combine_quantize,
+                max_scratch_bytes=max_scratch_bytes,
+            )
             # Calls sign with it, so that ranks which are a layer apart are told.
             moe._weights[-1] = cupy.asarray(np.array([layer], np.int32))
             first.gpu.synchronize("loading a layer")
@@ -134,6 +155,42 @@ class MoE:
     @property
     def shared(self) -> Experts | None:
         return self._shared
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self._slots.experts, _endpoints_of(self._buffer)[0].geometry.num_ranks)
+
+    def expert_load(self, *, clear: bool = False) -> Any:
+        """How often the tokens of all ranks have chosen each expert, as NumPy int64: for `balance`.
+
+        Collective, and waits for the GPU. `clear` starts the count again.
+        """
+        gpu = _endpoints_of(self._buffer)[0].gpu
+        gpu.synchronize("expert_load()")
+        with _together(self._buffer, "adding up a layer's load"):
+            by_rank = _gather(self._buffer, "loads", self._slots.take_load(clear).tolist())
+        return np.sum(by_rank, axis=0, dtype=np.int64)
+
+    def rebalance(self, placement: Placement) -> None:
+        """Moves the experts' weights to their new slots, in place. Graphs stay valid.
+
+        Collective, and waits for the GPU. If one rank fails, all raise and nothing has changed.
+        """
+        buffer, slots = self._buffer, self._slots
+        endpoint, *_ = _endpoints_of(buffer)
+        endpoint.gpu.synchronize("rebalance()")
+        with _together(buffer, "rebalancing a layer"):
+            _check_placement(buffer, placement, len(slots.load))
+            own = buffer.buffers[0] if isinstance(buffer, LocalCluster) else buffer
+            move = Move(own, self._experts, slots.experts, placement.experts)
+            number = self._weights[-1]
+            layer = None if number is None else endpoint.gpu.read_int(number.data.ptr)
+            facts = {"the present placement": _digest(self.placement), "the layer": layer}
+            _require_same(buffer, "layers", facts | {"an expert's bytes": move.sizes})
+            held = _gather(buffer, "slots", [move.held.start, move.held.stop])
+            move.exchange([*starmap(range, held)])
+        move.commit()
+        slots.change_to(placement.experts)
 
     def __call__(
         self,
@@ -191,13 +248,18 @@ def arrays_and_recipe(
     router: Router,
     experts: Experts,
     shared: Experts | None,
+    table: Any,
+    load: Any,
     max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+    has_fp8_replies: bool = False,
 ) -> tuple[list[Any], Recipe]:
     """The arrays are in the order of LAYER_ARRAYS, with no number."""
     arrays = [getattr(router, name) for name in ROUTER_ARRAYS]
     arrays += [getattr(part, name, None) for part in (experts, shared) for name in EXPERT_ARRAYS]
     limits = experts.limit, shared.limit if shared else None
-    return [*arrays, None], Recipe(router._rule, *limits, max_scratch_bytes)
+    return [*arrays, table, load, None], Recipe(
+        router._rule, *limits, max_scratch_bytes, has_fp8_replies
+    )
 
 
 def _endpoints_of(buffer: Any) -> list[Endpoint]:
@@ -212,13 +274,86 @@ def _check_type(name: str, value: Any, kind: type) -> None:
         raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
 
 
-def _only_local(experts: Experts, buffer: Buffer) -> Experts:
-    """So that no other rank's are copied to the GPU."""
-    arrays = {name: one for name in EXPERT_ARRAYS if (one := getattr(experts, name)) is not None}
-    every, own = (buffer.config.num_experts,), buffer.local_experts
-    if not all(isinstance(one, np.ndarray) and one.shape[:1] == every for one in arrays.values()):
-        return experts
-    return dataclasses.replace(experts, **{k: v[own.start : own.stop] for k, v in arrays.items()})
+def _together(buffer: Any, step: str, is_slow: bool = False) -> Any:
+    """A context that all ranks enter. If it raises on one, it does on all."""
+    endpoint = _endpoints_of(buffer)[0]
+    if group := getattr(buffer, "_group", None):
+        return group._together(step, None if is_slow else endpoint.config.timeout)
+    return endpoint.gpu.current()
+
+
+def _gather(buffer: Any, what: str, value: Any) -> list[Any]:
+    """Inside `_together`: each process's value."""
+    if group := getattr(buffer, "_group", None):
+        return group._ranks.gather(f"gathering {what}", value)
+    if isinstance(buffer, Buffer) and buffer._endpoint.geometry.num_ranks > 1:
+        raise Error("in a LocalCluster, only a MoE on the whole cluster can do this")
+    return [value]
+
+
+def _require_same(buffer: Any, what: str, fields: dict[str, Any]) -> None:
+    if group := getattr(buffer, "_group", None):
+        group._require_same(what, fields)
+
+
+def _digest(placement: Placement) -> str:
+    return f"{zlib.crc32(placement.experts.tobytes()):08x}"
+
+
+def _check_placement(buffer: Any, placement: Placement, num_experts: int) -> None:
+    _check_type("placement", placement, Placement)
+    geometry = _endpoints_of(buffer)[0].geometry
+    wanted = num_experts, geometry.num_experts, geometry.num_ranks
+    if (placement.num_experts, len(placement.experts), placement.num_ranks) != wanted:
+        raise ValueError(
+            "placement must have the router's {} experts in the buffer's {} slots on {} ranks, "
+            "got {}".format(*wanted, placement)
+        )
+    _require_same(buffer, "placements", {"the checksum of placement.experts": _digest(placement)})
+
+
+def _plain_placement(endpoint: Endpoint, num_experts: int) -> Placement:
+    """Each expert stays on the rank that it has with no spare slots, as far as the load allows."""
+    geometry = endpoint.geometry
+    if (extra := geometry.num_experts - num_experts) < 0:
+        raise ValueError(
+            f"router.weight must have at most the buffer's {geometry.num_experts} experts, "
+            f"got {num_experts}"
+        )
+    if not extra:
+        return Placement(np.arange(num_experts), geometry.num_ranks)
+    ranks, node = geometry.num_ranks, geometry.nodes.size
+    return balance(np.ones(num_experts), ranks, extra=extra, ranks_per_node=node)
+
+
+def _slots_of(buffer: Buffer | LocalCluster) -> range:
+    """Those that this process serves."""
+    if isinstance(buffer, Buffer):
+        return buffer.local_experts
+    return range(buffer.buffers[0].config.num_experts)
+
+
+def _in_slots(
+    buffer: Buffer | LocalCluster, experts: Experts, num_experts: int, given: Placement | None
+) -> tuple[Experts, Slots]:
+    """The weights on the GPU, in the order of the slots."""
+    endpoint = _endpoints_of(buffer)[0]
+    if slots := Slots.of(experts, num_experts, endpoint.config.num_experts):
+        if given is not None and not np.array_equal(given.experts, slots.experts):
+            raise ValueError("placement must be that of the layer which has these experts, or None")
+        return experts, slots
+    placement = given or _plain_placement(endpoint, num_experts)
+    is_in_order = np.array_equal(placement.experts, np.arange(num_experts))
+    if getattr(experts.down, "shape", ())[:1] != (num_experts,):
+        if not (given or is_in_order):
+            raise ValueError(
+                f"experts must be all {num_experts} of the router's, or come with a placement, "
+                f"since the buffer has {len(placement.experts)} slots"
+            )
+    elif isinstance(experts.down, np.ndarray) or not is_in_order:
+        experts = gathered(endpoint.gpu, experts, num_experts, placement.experts[_slots_of(buffer)])
+    experts = _on_gpu(experts)
+    return experts, Slots(endpoint.gpu, placement.experts).describe(experts)
 
 
 def _on_gpu(part: _Part) -> _Part:
@@ -231,4 +366,4 @@ def _on_gpu(part: _Part) -> _Part:
         )
 
     arrays = {name: upload(one) for name, one in vars(part).items() if isinstance(one, np.ndarray)}
-    return dataclasses.replace(part, **arrays)
+    return dataclasses.replace(part, **arrays) if arrays else part

@@ -1,4 +1,4 @@
-"""Pictures of a buffer's statistics. They need matplotlib, which the [plot] extra brings."""
+"""Pictures of statistics and of placements. They need matplotlib, which the [plot] extra brings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,11 @@ import numpy as np
 
 from .compilers import untraced
 from .errors import Error
+from .placement import Placement
+from .plan.balancing import rank_of_slots
 from .results import Statistics
 
-__all__ = ["draw_statistics"]
+__all__ = ["draw_placement", "draw_statistics"]
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -46,6 +48,31 @@ def draw_statistics(by_rank: Sequence[Statistics]) -> Any:
         first += len(counts)
     load.set(title="Load (the colour changes with the rank)", xlabel="expert", ylabel="tokens")
     for axes in (traffic, load):
+        axes.locator_params(integer=True)
+    return figure
+
+
+@untraced
+def draw_placement(load: Any, placement: Placement, before: Placement | None = None) -> Any:
+    """A matplotlib figure of each rank's load, without the placement and with it.
+
+    Args:
+        load: The tokens for each expert.
+        placement: As from `balance`.
+        before: An earlier placement. By default the experts are in order.
+    """
+    if not all(isinstance(one, Placement) for one in (placement, before or placement)):
+        raise TypeError(f"placement and before must be Placements, got {placement!r}, {before!r}")
+    after, ranks = placement.load_by_rank(load), placement.num_ranks
+    in_order = np.bincount(rank_of_slots(placement.num_experts, ranks), load, ranks)
+    figure = new_figure(11, 4)
+    sides = {"Before": before.load_by_rank(load) if before else in_order, "After": after}
+    for axes, (name, tokens) in zip(figure.subplots(1, 2, sharey=True), sides.items(), strict=True):
+        axes.bar(np.arange(len(tokens)), tokens)
+        axes.axhline(tokens.mean(), color="black", linewidth=1)
+        ratio = tokens.max() / tokens.mean() if tokens.any() else 1
+        title = f"{name}: the busiest rank has {ratio:.2f} times the mean"
+        axes.set(title=title, xlabel="rank", ylabel="tokens")
         axes.locator_params(integer=True)
     return figure
 

@@ -28,6 +28,7 @@ class CombineCall(_HomewardCall):
         bias: Any,
         out: Any,
         weighted: bool,
+        quantize: str | None,
         allocator: Allocator | None,
         schedule: Schedule,
     ) -> None:
@@ -42,7 +43,8 @@ class CombineCall(_HomewardCall):
         share = handle.facts.direct
         is_direct = share and share.holds("y", work.address_of("y", y))
         direct = share.plan if is_direct else None
-        facts = endpoint.planner, handle.facts.form, count, direct, bool(weighted), schedule
+        how = bool(weighted), schedule, quantize
+        facts = endpoint.planner, handle.facts.form, count, direct, *how
         arrays = [y, topk_weights, bias, second_bias, handle.array, None, None, out]
         super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
 

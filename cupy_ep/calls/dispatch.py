@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from numbers import Number
 from operator import attrgetter
 from typing import Any
 
 from ..errors import Error
-from ..plan.calls import DISPATCH, SIZED_REST
-from ..plan.checks import as_integer
+from ..plan.calls import DISPATCH, KEPT_INPUTS, SIZED_REST
+from ..plan.checks import as_integer, check_scale
 from ..plan.formats import RESULT_FIELDS, ResultFormat
 from ..plan.sizes import ROWS_NEEDED_OFFSET
 from ..plan.steps import Schedule
@@ -45,13 +46,15 @@ class DispatchCall(Call):
         schedule: Schedule,
     ) -> None:
         """`inputs` are the first of DISPATCH's arrays, and `options` the fields of an Options."""
-        self._out, zero_unused = out, bool(zero_unused)
+        self._out, zero_unused, global_scale = out, bool(zero_unused), None
+        if inputs[-1] is not None and isinstance(inputs[-1], Number):
+            inputs, global_scale = (*inputs[:-1], None), check_scale("global_scale", inputs[-1])
         if sync:
             if work.capture:
                 raise Error("sync=True waits for the GPU, so it cannot be part of a capture")
             if out is not None:
                 raise ValueError("out must be None with sync=True, which sizes the result itself")
-            self._sync, self._rest = True, (zero_unused, schedule)
+            self._sync, self._rest = True, (zero_unused, schedule, global_scale)
         if options[-1] is not None or options[-2] is not None:
             *names, alignment, capacity = options
             options = (
@@ -72,8 +75,9 @@ class DispatchCall(Call):
             _, form, _, share, _ = out.handle.facts
             outputs, known = _outputs_of(out), of_results.get(out)
 
-        direct, arrays = share and share.plan, [*inputs, None, None, None, routing, *outputs]
-        facts = endpoint.planner, options, repeats, form, direct, zero_unused, self._sync, schedule
+        direct, arrays = share and share.plan, [*inputs, None, None, None, None, routing, *outputs]
+        how = zero_unused, self._sync, schedule, global_scale
+        facts = endpoint.planner, options, repeats, form, direct, *how
         super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
         if known is None:
             self._remember(out)
@@ -125,7 +129,7 @@ class DispatchCall(Call):
             form = form._replace(rows=form.rows.resized(min(needed, form.rows.capacity)))
         own, tokens = dict(zip(DISPATCH.arrays, self.arrays, strict=True)), self.program.plan.tokens
         needs = {"handle": own["handle"], "kept.handle": own["out.handle"]}
-        for name in ("x", "scales") if tokens > self.endpoint.geometry.window else ():
+        for name in KEPT_INPUTS if tokens > self.endpoint.geometry.window else ():
             needs[name] = own[name] if own[f"kept.{name}"] is None else own[f"kept.{name}"]
         arrays = [*map(needs.get, DISPATCH.arrays)]
         facts = self.endpoint.planner, form, tokens, *self._rest

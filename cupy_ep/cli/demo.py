@@ -21,6 +21,7 @@ from ..plan.experts import EXPERT_ARRAYS
 from ..plan.gemm import Hardware
 from ..plan.moe import LAYER_ARRAYS, kernels_of_layer
 from ..plan.plans import Description
+from ..plan.replicas import table_of
 from ..plan.sizes import MAX_RANKS, Geometry
 from ..plan.tuning import Tuning
 from ..runtime import compiler
@@ -138,7 +139,8 @@ def _step_in_numpy(config: Config, geometry: Geometry, parts: Parts, step: int) 
 
 
 def _compile_kernels(geometry: Geometry, parts: Parts) -> None:
-    arrays, recipe = arrays_and_recipe(*parts)
+    slots = np.arange(geometry.num_experts)
+    arrays, recipe = arrays_and_recipe(*parts, table_of(slots), np.zeros_like(slots))
     given = {
         name: Description(array.shape, array.dtype.name, array.itemsize)
         for name, array in zip(LAYER_ARRAYS, arrays, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..config import Config
 from ..plan.checks import check_integer
-from ..plan.formats import Payload
+from ..plan.formats import CASTS, Payload
 from ..plan.sizes import MAX_RANKS, MAX_TOKENS, Geometry
 from ..plan.traffic import Flows, Forecast
 from .models import MODELS, Model
@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rate: dict[str, Any] = {"type": float, "metavar": "GB/S"}
     add("--network-rate", default=50, help="a GPU's, each way; default: 50 (400 Gbit/s)", **rate)
     add("--node-rate", default=450, help="a GPU's, each way; default: 450 (NVLink 4)", **rate)
-    add("--dispatch", choices=("fp8", "bfloat16"), default="fp8", help="default: fp8")
+    add("--dispatch", choices=(*CASTS, "bfloat16"), default="fp8", help="default: fp8")
+    add("--combine", choices=("fp8", "bfloat16"), default="bfloat16", help="default: bfloat16")
     add("--reduction", choices=("partial", "exact"), default="partial", help="default: partial")
     add("--max-buffer-bytes", type=int, metavar="N", help="a rank's; default: as in Config")
     add(
@@ -72,7 +73,8 @@ def run(options: argparse.Namespace) -> int:
         f"A calculation, not a measurement: {options.nodes} x {options.gpus} GPUs, "
         f"{config.max_tokens} tokens each, routed uniformly;\nhidden {config.hidden}, "
         f"top-{config.top_k} of {config.num_experts} experts, {options.dispatch} dispatch, "
-        f"{config.reduction} bfloat16 combine.\nA floor is the busiest link at its full rate, "
+        f"{config.reduction} {options.combine} combine.\n"
+        "A floor is the busiest link at its full rate, "
         f"{options.network_rate:g} or {options.node_rate:g} GB/s, with no latency.\n"
     )
     print(_COLUMNS.format("For one rank, on average", *ways))
@@ -130,9 +132,9 @@ def _draw_routing(config: Config, num_ranks: int) -> list[Any]:
 
 def _calculate(config: Config, ids: list[Any], options: argparse.Namespace) -> dict[str, Any]:
     geometry = Geometry.of(config, len(ids))
-    quantize = "fp8" if options.dispatch == "fp8" else None
+    quantize = options.dispatch if options.dispatch in CASTS else None
     payload = Payload.choose(geometry, None, None, quantize, "float32")
-    forecast = Forecast(geometry, payload, ids)
+    forecast = Forecast(geometry, payload, ids, options.combine == "fp8")
 
     def figures(flows: Flows) -> dict[str, float]:
         links = (flows.put_bytes, options.network_rate), (flows.node_bytes, options.node_rate)

@@ -82,9 +82,11 @@ class Builds(NamedTuple):
         mappers = 32 * self.tuning.mapper_warps * (teams.receivers > 0)
         return _dispatch(self, teams._replace(mappers=mappers), payload, in_place)
 
-    def combine(self, step: Step, *, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
+    def combine(
+        self, step: Step, *, sums_rows: bool, row_for_each_expert: bool, is_fp8: bool = False
+    ) -> Kernel:
         teams = self._teams(step, self.tuning.combine_warps, self.geometry.relays_sum)
-        return _combine(self, teams, sums_rows or not teams.senders, row_for_each_expert)
+        return _combine(self, teams, sums_rows or not teams.senders, row_for_each_expert, is_fp8)
 
     def combine_direct(self, step: Step) -> Kernel:
         warps = self.tuning.combine_warps.lone_receivers
@@ -134,6 +136,8 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
         "kBufferBytes": geometry.buffer_bytes,
         "kDenseTokens": geometry.dense_tokens,
         "kHandleHeadBytes": geometry.handle_offsets["arrivals"],
+        "kReplyBytes": geometry.row_bytes,
+        "kRepliesAreFp8": False,
         "kStageBytes": tuning.stage_bytes,
         "kHomeSumUnits": tuning.home_sum.units,
         "kHomeSumRows": tuning.home_sum.rows,
@@ -228,13 +232,17 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
         kCasts=payload.cast is not None,
         kCastPieces=2 if 0 < teams.senders < 14 * 32 else 1,
         kPowerOfTwoScales=payload.cast in ("power_of_two", "ue8m0"),
+        kIsMxfp8=payload.cast == "mxfp8",
+        kIsNvfp4=payload.cast == "nvfp4",
         kResultScaleBytes=payload.scale_bytes,
         kPackScales=payload.cast == "ue8m0",
     )
 
 
 @cache
-def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool) -> Kernel:
+def _combine(
+    builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool, is_fp8: bool
+) -> Kernel:
     tuning, row_bytes = builds.tuning, builds.geometry.row_bytes
     # With hundreds of ranks, a small GPU has room for fewer bytes in flight.
     shallower = [tuning.send_sum._replace(rows=n) for n in range(tuning.send_sum.rows, 0, -1)]
@@ -242,7 +250,7 @@ def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert:
         if sums_rows:
             nbytes = _queue_bytes(sums, teams.senders, row_bytes)
         else:
-            nbytes = _stage_bytes(tuning, teams.senders, row_bytes)
+            nbytes = _stage_bytes(tuning, 0 if is_fp8 else teams.senders, row_bytes)
         kernel = _exchange(
             builds,
             "combine",
@@ -250,6 +258,8 @@ def _combine(builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert:
             nbytes + _terms_bytes(builds.geometry, teams),
             kSumsRows=sums_rows,
             kRowForEachExpert=row_for_each_expert,
+            kRepliesAreFp8=is_fp8,
+            kReplyBytes=builds.geometry.reply_bytes(is_fp8),
             kSendSumUnits=sums.units,
             kSendSumRows=sums.rows,
         )

@@ -6,6 +6,7 @@ Nothing here knows an array's address, so a plan serves every call with the same
 from collections.abc import Mapping
 from typing import Any
 
+from .checks import check_choice
 from .direct import DirectMemory
 from .exchange import Destination, Planner, Sums
 from .formats import RESULT_FIELDS, ArraySpec, Options, ResultFormat, Rows, result_arrays
@@ -15,6 +16,9 @@ from .structs import Address, Argument
 from .tokens import Tokens
 
 Given = Mapping[str, Description]
+
+# What the later steps of a long dispatch still read, and their fields in a Tokens.
+KEPT_INPUTS = {"x": "x", "scales": "scales", "global_scale": "global_scale_on_gpu"}
 
 
 def plan_dispatch(
@@ -27,6 +31,7 @@ def plan_dispatch(
     zero_unused: bool = False,
     only_counts: bool = False,
     schedule: Schedule = WHOLE_CALL,
+    global_scale: float | None = None,
 ) -> Plan:
     """`repeats` has the format and the tokens of `handle`, and `out` and `direct` are of `out`.
 
@@ -37,7 +42,7 @@ def plan_dispatch(
     x, like = operands.required("x"), repeats[0] if repeats else out
     rows = None if like is None else like.rows
     form = Options(*options).choose(geometry, planner.rank, x, given.get("scales"), rows)
-    tokens = _check_tokens(operands, planner, repeats)
+    tokens = _scaled(_check_tokens(operands, planner, repeats), operands, form, global_scale)
     if out is not None and out != form:
         raise ValueError(f"out must have this call's format, {form}, got {out}")
     arrays = {} if only_counts else _result(operands, planner, form, is_given=out is not None)
@@ -53,10 +58,10 @@ def plan_dispatch(
     if schedule.is_split and tokens.rows > geometry.window:
         # The caller may reuse the inputs before the wait, which sends most of them.
         kept: dict[str, Any] = {}
-        for name in (name for name in ("x", "scales") if name in given):
+        for name, field in (pair for pair in KEPT_INPUTS.items() if pair[0] in given):
             nbytes = given[name].nbytes
-            kept[name] = operands.output(f"kept.{name}", ArraySpec((nbytes,), "uint8"))
-            sends[-1].append(planner.copy(kept[name], getattr(tokens, name), nbytes))
+            kept[field] = operands.output(f"kept.{name}", ArraySpec((nbytes,), "uint8"))
+            sends[-1].append(planner.copy(kept[field], getattr(tokens, field), nbytes))
         tokens = tokens._replace(**kept)
     if only_counts:
         rest = [Step.receiving(ONLY_HEADERS, path.name == "forwarded")]
@@ -75,11 +80,17 @@ def plan_sized_rest(
     count: int,
     zero_unused: bool,
     schedule: Schedule,
+    global_scale: float | None,
 ) -> Plan:
     """The end of a dispatch with `sync=True`, once the host knows the result's size."""
     operands, path = Operands(given), planner.path("dispatch", form.rows.layout)
-    tokens = Tokens(count, operands.input("x"), operands.input("scales"))
-    tokens = tokens._replace(repeated=operands.input("handle"))
+    inputs: dict[str, Any] = {
+        field: operands.input(name, any_offset=name == "global_scale")
+        for name, field in KEPT_INPUTS.items()
+    }
+    tokens = Tokens(
+        count, **inputs, repeated=operands.input("handle"), global_scale=global_scale or 1.0
+    )
     arrays = _result(operands, planner, form, is_given=False)
     handle = operands.output("out.handle", planner.handle_spec(form.rows.capacity))
     steps = planner.dispatch_steps(schedule, path, form.payload, count, pauses=True)[1]
@@ -98,10 +109,18 @@ def plan_combine(
     direct: DirectMemory | None = None,
     weighted: bool = True,
     schedule: Schedule = WHOLE_CALL,
+    quantize: str | None = None,
 ) -> Plan:
     """`form` and `count` are the handle's, and `direct` is the result whose own y this is."""
     geometry, rows, operands = planner.geometry, form.rows, Operands(given)
-    path = planner.path("combine", rows.layout, is_direct=bool(direct), is_split=schedule.is_split)
+    check_choice("quantize", quantize, (None, "fp8"))
+    path = planner.path(
+        "combine",
+        rows.layout,
+        is_direct=bool(direct),
+        is_split=schedule.is_split,
+        is_fp8=bool(quantize),
+    )
     shape = (rows.capacity,) if len(operands.required("y").shape) == 2 else rows.shape
     y = operands.input("y", (*shape, geometry.hidden), (geometry.dtype,))
 
@@ -122,7 +141,7 @@ def plan_combine(
     is_in_use = any(biases) or "out" in given
     if schedule.is_split and count > geometry.window and is_in_use and not path.fetched:
         early = operands.output("kept.sums", tokens._replace(dtype="float32"))
-    sums, copies = Sums(count, out, biases, weights, weighted, early), []
+    sums, copies = Sums(count, out, biases, weights, weighted, early, is_fp8=bool(quantize)), []
     if schedule.is_deferred and not path.fetched:
         kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
         copies, y = [planner.copy(kept, y, given["y"].nbytes)], kept
@@ -167,6 +186,14 @@ def _check_tokens(
     return tokens.routed_as(planner.geometry, _handle(operands, planner, repeats[0].rows))
 
 
+def _scaled(tokens: Tokens, operands: Operands, form: ResultFormat, number: float | None) -> Tokens:
+    """With a global scale that is this `number`, or an array, or 1."""
+    on_gpu = operands.scalar("global_scale", "float32")
+    if (on_gpu or number) and form.payload.cast != "nvfp4":
+        raise ValueError("global_scale needs quantize='nvfp4'")
+    return tokens._replace(global_scale=number or 1.0, global_scale_on_gpu=on_gpu)
+
+
 def _result(
     operands: Operands, planner: Planner, form: ResultFormat, *, is_given: bool
 ) -> dict[str, Argument]:
@@ -181,8 +208,9 @@ def _result(
 
 
 _DISPATCH_ARRAYS = (
-    *("x", "topk_idx", "topk_weights", "scales", "num_tokens"),
-    *("kept.x", "kept.scales", "kept.handle", "handle", "out.handle"),
+    *("x", "topk_idx", "topk_weights", "scales", "num_tokens", "global_scale"),
+    *(f"kept.{name}" for name in KEPT_INPUTS),
+    *("kept.handle", "handle", "out.handle"),
     *(f"out.{field}" for field in RESULT_FIELDS),
 )
 DISPATCH = Operation(plan_dispatch, _DISPATCH_ARRAYS)

@@ -41,6 +41,13 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_scale(name: str, value: Any) -> float:
+    limits = np.finfo(np.float32)
+    if not float(limits.tiny) <= (scale := check_number(name, value)) <= float(limits.max):
+        raise ValueError(f"{name} must be a positive float32, got {value}")
+    return scale
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be {_either([repr(c) for c in choices])}, got {value!r}")

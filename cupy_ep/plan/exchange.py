@@ -45,6 +45,7 @@ class Sums(NamedTuple):
     weighted: bool
     early: Address  # Room for float32 sums that a start makes, and its wait finishes.
     biases_only_tokens: bool = False
+    is_fp8: bool = False  # The replies, on the link.
 
 
 class Sms(NamedTuple):
@@ -164,6 +165,10 @@ class Planner:
             "tokens": {
                 "x": tokens.x,
                 "scales": tokens.scales,
+                "global_scale": {
+                    "on_gpu": tokens.global_scale_on_gpu,
+                    "otherwise": tokens.global_scale,
+                },
                 "routing": tokens.routing,
                 "are_numbered": tokens.rows > self._builds.most_unnumbered,
             },
@@ -208,9 +213,9 @@ class Planner:
     ) -> list[Phase]:
         """`direct` is the result whose y this is, if any."""
         geometry, direct = self.geometry, direct if path.name == "direct" else None
-        ring = self._ring(schedule, path, geometry.row_bytes)
+        ring = self._ring(schedule, path, geometry.reply_bytes(sums.is_fp8))
         drops_weights = not sums.weighted and rows.layout != "rank"
-        facts = "combine", ring, path.exact, direct and direct.number, drops_weights
+        facts = "combine", ring, path.exact, direct and direct.number, drops_weights, sums.is_fp8
         params = self._homeward(handle, rows.capacity, facts) | {
             "sums": {
                 "out": sums.out,
@@ -228,14 +233,17 @@ class Planner:
             params |= {"capacity": direct.layout.capacity}
             build: Callable[[Step], Kernel] = self._builds.combine_direct
         else:
-            # The caller of a start may reuse y before the wait.
-            leaves_own_rows = rows.layout == "rank" and not schedule.is_split
+            # The caller of a start may reuse y before the wait, and FP8 rounds every row alike.
+            leaves_own_rows = rows.layout == "rank" and not (schedule.is_split or sums.is_fp8)
             outputs = {"y": y, "capacity": rows.capacity, "is_weighted": sums.weighted}
             params |= {"outputs": outputs | {"leaves_own_rows": leaves_own_rows}}
             params |= {"early_sums": sums.early}
             sums_rows = not path.exact and rows.layout != "rank"
             build = partial(
-                self._builds.combine, sums_rows=sums_rows, row_for_each_expert=path.exact
+                self._builds.combine,
+                sums_rows=sums_rows,
+                row_for_each_expert=path.exact,
+                is_fp8=sums.is_fp8,
             )
         self.counterparts.update(map(build, FORMS))
 

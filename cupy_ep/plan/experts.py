@@ -134,7 +134,7 @@ class FeedForward(NamedTuple):
 
 @cache
 def cast_kernel(dtype: str, hidden: int, to_fp8: bool) -> Kernel:
-    constants = {"kThreads": 256, "kHidden": hidden, "kPowerOfTwoScales": False}
+    constants = {"kThreads": 256, "kHidden": hidden}
     name = "expert_quantize" if to_fp8 else "expert_dequantize"
     return Kernel(name, constants | element_constants(dtype))
 
@@ -144,6 +144,8 @@ def plan_swiglu(
 ) -> Plan:
     operands = Operands(given)
     x, scales = operands.required("got.x"), given.get("got.scales")
+    if scales and scales.item_bytes == 1:
+        raise TypeError("got must come from quantize='fp8' or none: no GEMM takes MXFP8 or NVFP4")
     operands.required("got.counts")
     counts = operands.input("got.counts", (None,), ("int32",))
     (num_experts,) = given["got.counts"].shape

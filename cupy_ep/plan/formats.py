@@ -9,6 +9,8 @@ from .checks import Shaped, check_array, check_choice, check_integer
 from .sizes import FP8, ITEM_BYTES, Geometry, Slot, ceil_div, round_up
 
 LAYOUTS = ("expert", "batched", "rank")
+CASTS = ("fp8", "mxfp8", "nvfp4")
+MXFP8_CHANNELS, NVFP4_CHANNELS = 32, 16  # That share a scale.
 SCALE_FORMATS = ("float32", "power_of_two", "ue8m0")
 SCALE_ORDERS = ("row", "column")
 RESULT_FIELDS = (
@@ -55,7 +57,7 @@ class Payload(NamedTuple):
     width: int
     scale_dtype: str | None = None
     scale_width: int = 0
-    cast: str | None = None  # The scale format, when the send makes the FP8 itself.
+    cast: str | None = None  # If the send casts: "mxfp8", "nvfp4", or FP8's scale format.
 
     @classmethod
     def choose(
@@ -67,9 +69,9 @@ class Payload(NamedTuple):
         scale_format: str,
     ) -> Payload:
         """Checks `x`, if there is one, and `scales` on the way."""
-        check_choice("quantize", quantize, (None, "fp8"))
+        check_choice("quantize", quantize, (None, *CASTS))
         check_choice("scale_format", scale_format, SCALE_FORMATS)
-        if quantize is None and scale_format != "float32":
+        if quantize != "fp8" and scale_format != "float32":
             raise ValueError(f"scale_format={scale_format!r} needs quantize='fp8'")
         if scales is not None:
             if quantize is not None:
@@ -81,6 +83,12 @@ class Payload(NamedTuple):
             check_array("x", x, (None, geometry.hidden), (geometry.dtype,))
         if quantize is None:
             return cls(geometry.dtype, geometry.hidden)
+        if quantize == "mxfp8":
+            blocks = ceil_div(geometry.hidden, MXFP8_CHANNELS)
+            return cls(FP8, geometry.hidden, "uint8", blocks, quantize)
+        if quantize == "nvfp4":
+            blocks = ceil_div(geometry.hidden, NVFP4_CHANNELS)
+            return cls("uint8", geometry.hidden // 2, FP8, blocks, quantize)
         if scale_format == "ue8m0":
             words = ceil_div(geometry.scales_per_row, 4)
             return cls(FP8, geometry.hidden, "int32", words, scale_format)
@@ -113,8 +121,8 @@ class Payload(NamedTuple):
         return self.scale_width * ITEM_BYTES[self.scale_dtype] if self.scale_dtype else 0
 
     def slot(self, geometry: Geometry) -> Slot:
-        # The cast's scales travel as float32 in every format.
-        scale_bytes = 4 * geometry.scales_per_row if self.cast else self.scale_bytes
+        # These travel as float32, and are packed on arrival.
+        scale_bytes = 4 * geometry.scales_per_row if self.cast == "ue8m0" else self.scale_bytes
         return Slot(self.row_bytes, scale_bytes, geometry.metadata_bytes)
 
 

@@ -19,6 +19,7 @@ from .formats import ArraySpec, Payload, ResultFormat, Rows
 from .gemm import Activations, Groups, Hardware
 from .kernels import Kernel, Launch, Overlap, Phase
 from .plans import Description, Operands, Operation, Plan
+from .replicas import ASSIGN_SLOTS, Replicas
 from .router import ROUTER_ARRAYS, Routing, Rule
 from .sizes import CACHE_LINE_BYTES, ceil_div, round_up
 from .steps import WHOLE_CALL, Schedule
@@ -39,6 +40,7 @@ class Recipe(NamedTuple):
     limit: float | None
     shared_limit: float | None
     max_scratch_bytes: int
+    has_fp8_replies: bool
 
 
 class Layer:
@@ -55,7 +57,12 @@ class Layer:
             raise TypeError(f"the buffer's dtype must be bfloat16 or float16, got {dtype}")
         self.routing = Routing.of(operands, "router.", recipe.rule, dtype)
         matrix = self.routing.matrix
-        check_array("router.weight", matrix, (geometry.num_experts, hidden), (matrix.dtype,))
+        (num_experts,) = operands.required("load").shape
+        check_array("router.weight", matrix, (num_experts, hidden), (matrix.dtype,))
+        # Kernels add to `load`, but nothing else touches it before the GPU is idle.
+        table, load = operands.input("table"), operands.input("load")
+        self.replicas = Replicas(num_experts, geometry.num_experts, table, load, planner.rank)
+        self.has_fp8_replies = recipe.has_fp8_replies
         if recipe.rule.top_k != geometry.top_k:
             raise ValueError(
                 f"router.top_k must be the buffer's, {geometry.top_k}, got {recipe.rule.top_k}"
@@ -129,19 +136,19 @@ class _Piece:
         first = min(number * layer.piece_tokens, batch.rows)
         self._at = at = {name: scratch + offset for name, offset in layer.offsets.items()}
         at |= {name: at[f"{name}{number % 2}"] for name in ("handle", "counts", "offsets")}
-        self._out, self._is_routed = out + first * geometry.row_bytes, bool(batch.ids)
-        tokens = batch.part(geometry, first, layer.piece_tokens)
-        routed = tokens._replace(ids=at["topk_idx"], weights=at["topk_weights"])
-        self.tokens = tokens if self._is_routed else routed
+        self._out = out + first * geometry.row_bytes
+        self._given = given = batch.part(geometry, first, layer.piece_tokens)
+        weights = given.weights if given.ids else at["topk_weights"]
+        self.tokens = given._replace(ids=at["topk_idx"], ids_are_wide=False, weights=weights)
         capacity = layer.most_rows(layer.piece_tokens)
         self._form = ResultFormat(layer.payload, Rows("indexed", 1, (capacity,), capacity))
 
     def route(self, hardware: Hardware) -> list[Launch]:
-        tokens = self.tokens
-        if self._is_routed:
-            return []
-        places = self._at["logits"], tokens.ids, tokens.weights
-        return self._layer.routing.launches(hardware, tokens.x, tokens.rows, *places)
+        """They give each token its slots."""
+        layer = self._layer
+        if self._given.ids:
+            return layer.replicas.assign(self._given, self._geometry.top_k, self.tokens.ids)
+        return layer.routing.launches(hardware, self.tokens, self._at["logits"], layer.replicas)
 
     def dispatch(self, schedule: Schedule, planner: Planner, pauses: bool = False) -> list[Phase]:
         """If it `pauses`, its first phase waits for no peer."""
@@ -182,6 +189,7 @@ class _Piece:
     def combine(self, schedule: Schedule, planner: Planner) -> list[Phase]:
         bias = self._out if self._layer.shared else 0
         sums = Sums(self.tokens.rows, self._out, (bias, 0), 0, True, 0, biases_only_tokens=True)
+        sums = sums._replace(is_fp8=self._layer.has_fp8_replies)
         path, at = planner.path("combine", "indexed"), self._at
         return planner.combine(schedule, path, self._form.rows, at["y"], sums, at["handle"], None)
 
@@ -243,7 +251,8 @@ def kernels_of_layer(
             "scratch": Description.of(ArraySpec((layer.scratch_bytes,), "uint8")),
         }
         launches += plan_moe({**weights, **arrays}, planner, hardware, recipe, False).launches
-    return [*dict.fromkeys(one.kernel for one in launches if isinstance(one, Launch))]
+    kernels = dict.fromkeys(one.kernel for one in launches if isinstance(one, Launch))
+    return [*kernels, ASSIGN_SLOTS]
 
 
 def _first_half(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
@@ -268,6 +277,7 @@ INPUTS = ("x", "topk_idx", "topk_weights", "num_tokens")
 LAYER_ARRAYS = (
     *(f"router.{name}" for name in ROUTER_ARRAYS),
     *(f"{owner}.{name}" for owner in ("experts", "shared") for name in EXPERT_ARRAYS),
+    *("table", "load"),  # Of its Slots.
     "number",  # On the GPU, so that all layers of one shape have one plan.
 )
 MOE = Operation(plan_moe, (*INPUTS, *LAYER_ARRAYS, "scratch", "out"))

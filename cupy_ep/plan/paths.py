@@ -28,9 +28,11 @@ def choose_path(
     *,
     is_direct: bool = False,
     is_split: bool = False,
+    is_fp8: bool = False,
 ) -> Path:
     """`call` is "dispatch", "combine" or "combine_weights". It `is_direct` if its `out`, or its
-    `y`, is a direct result's, and `is_split` if its send must not wait.
+    `y`, is a direct result's, and `is_split` if its send must not wait. A combine `is_fp8` if
+    it casts.
     """
     name = "staged"
     if geometry.nodes.has_network:
@@ -43,6 +45,8 @@ def choose_path(
         reason = "with on_timeout='mask' no rank touches another's result"
     elif call == "dispatch" and is_split:
         reason = "start_dispatch must not wait for the peers' counts"
+    elif is_fp8:
+        reason = "only the rank that has a row can cast it before it crosses the link"
     elif call == "combine" and layout != "rank":
         reason = "outside the rank layout, summing a rank's experts first sends fewer bytes"
     else:

@@ -104,6 +104,12 @@ class Operands(dict[str, Operand]):
         self[name] = Operand(array, array.item_bytes if any_offset else VECTOR_BYTES)
         return Argument(name)
 
+    def scalar(self, name: str, dtype: str) -> Address:
+        """An input of one item, with one axis or none."""
+        if array := self.given.get(name):
+            check_array(name, array._replace(shape=array.shape or (1,)), (1,), (dtype,))
+        return self.input(name, any_offset=True)
+
     def output(self, name: str, spec: ArraySpec) -> Argument:
         """One that was not given is allocated for each call."""
         if (array := self.given.get(name)) is None:

@@ -11,8 +11,10 @@ from .formats import ArraySpec
 from .gemm import PANEL_ROWS, STEP_BYTES, Activations, Gemm, Groups, Hardware, Matrices, launch_gemm
 from .kernels import Kernel, Launch
 from .plans import Description, Operands, Operation, Plan
+from .replicas import Replicas
 from .sizes import MAX_EXPERTS, MAX_TOP_K, TOKEN_DTYPES, ceil_div, round_up
 from .structs import Address, Argument
+from .tokens import Tokens
 
 ROUTER_ARRAYS = ("weight", "bias", "logit_bias")
 # Split-K gives all SMs work. It never depends on the tokens, so neither do a token's bits.
@@ -77,14 +79,10 @@ class Routing(NamedTuple):
         return 4 * tokens * _stride(gemm) * (gemm.slices if self._suits_tensor_cores else 1)
 
     def launches(
-        self,
-        hardware: Hardware,
-        x: Address,
-        tokens: int,
-        scratch: Address,
-        topk_idx: Address,
-        topk_weights: Address,
+        self, hardware: Hardware, batch: Tokens, scratch: Address, replicas: Replicas
     ) -> list[Launch]:
+        """They write the batch's ids and weights."""
+        x, tokens = batch.x, batch.rows
         if not tokens:
             return []
         gemm, slices = self._gemm(tokens), 1
@@ -111,8 +109,9 @@ class Routing(NamedTuple):
             logits=scratch,
             logit_bias=self.logit_bias,
             bias=self.bias,
-            topk_idx=topk_idx,
-            topk_weights=topk_weights,
+            topk_idx=batch.ids,
+            topk_weights=batch.weights,
+            replicas=replicas.for_tokens(batch),
             tokens=tokens,
             normalizes=rule.normalize,
             scale=rule.scale,
@@ -176,8 +175,8 @@ def plan_route(given: Mapping[str, Description], hardware: Hardware, rule: Rule)
     scratch = operands.output("scratch", ArraySpec((routing.scratch_bytes(tokens),), "uint8"))
     ids = operands.output("out[0]", ArraySpec((tokens, rule.top_k), "int32"))
     weights = operands.output("out[1]", ArraySpec((tokens, rule.top_k), "float32"))
-    launches = routing.launches(hardware, operands.input("x"), tokens, scratch, ids, weights)
-    return Plan(operands, [launches])
+    batch = Tokens(tokens, operands.input("x"), 0, ids, weights=weights)
+    return Plan(operands, [routing.launches(hardware, batch, scratch, Replicas())])
 
 
 ROUTE = Operation(plan_route, ("x", *ROUTER_ARRAYS, "scratch", "out[0]", "out[1]"))

@@ -169,6 +169,11 @@ class Geometry:
     def scales_per_row(self) -> int:
         return ceil_div(self.hidden, SCALE_CHANNELS)
 
+    def reply_bytes(self, is_fp8: bool) -> int:
+        """A row as a combine sends it: see reply.cuh."""
+        fp8_bytes = round_up(self.hidden + self.scales_per_row, VECTOR_BYTES)
+        return fp8_bytes if is_fp8 else self.row_bytes
+
     @cached_property
     def header_bytes(self) -> int:
         """See message.cuh for this and the next two."""

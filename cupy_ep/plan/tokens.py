@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from .checks import check_array
 from .plans import Operands
 from .sizes import NUM_TOKENS_OFFSET, Geometry
 from .structs import Address
@@ -19,6 +18,8 @@ class Tokens(NamedTuple):
     repeated: Address = 0  # The handle that routes them, if one does.
     first: int = 0  # If they are a piece of a batch: their first row there, and its rows.
     all_rows: int | None = None
+    global_scale: float = 1.0
+    global_scale_on_gpu: Address = 0  # Takes that one's place.
 
     @classmethod
     def checked(cls, operands: Operands, geometry: Geometry) -> "Tokens":
@@ -32,12 +33,8 @@ class Tokens(NamedTuple):
         x, scales, choices = operands.input("x"), operands.input("scales"), (count, geometry.top_k)
         ids = operands.input("topk_idx", choices, ("int32", "int64"), any_offset=True)
         weights = operands.input("topk_weights", choices, ("float32",), any_offset=True)
-        if live := given.get("num_tokens"):
-            check_array("num_tokens", live._replace(shape=live.shape or (1,)), (1,), ("int32",))
         wide = bool(ids) and given["topk_idx"].dtype == "int64"
-        return cls(
-            count, x, scales, ids, wide, weights, operands.input("num_tokens", any_offset=True)
-        )
+        return cls(count, x, scales, ids, wide, weights, operands.scalar("num_tokens", "int32"))
 
     @property
     def routing(self) -> dict[str, Any]:

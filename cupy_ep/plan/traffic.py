@@ -52,11 +52,18 @@ class Flows:
 class Forecast:
     """A dispatch in the expert or batched layout, and its combine."""
 
-    def __init__(self, geometry: Geometry, payload: Payload, topk_idx: Sequence[_Array]) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        payload: Payload,
+        topk_idx: Sequence[_Array],
+        has_fp8_replies: bool = False,
+    ) -> None:
         """`topk_idx` has each rank's ids, which must be -1 or experts."""
         self.dispatch, self.combine = Flows(geometry.num_ranks), Flows(geometry.num_ranks)
         self._geometry = geometry
         self._slot_bytes = payload.slot(geometry).nbytes
+        self._reply_bytes = geometry.reply_bytes(has_fp8_replies)
         experts = [len(geometry.local_experts(rank)) for rank in range(geometry.num_ranks)]
         self._rank_of = np.repeat(np.arange(geometry.num_ranks), experts)
         for source, ids in enumerate(topk_idx):
@@ -76,7 +83,7 @@ class Forecast:
             for some in (experts, np.unique(experts))
         )
         slots = goes_to.sum(axis=1)
-        reply_bytes = (choices if geometry.exact else slots) * geometry.row_bytes
+        reply_bytes = (choices if geometry.exact else slots) * self._reply_bytes
 
         waves = max(1, ceil_div(len(ids), geometry.wave_tokens))
         index_bytes = waves * geometry.index_bytes
@@ -103,6 +110,6 @@ class Forecast:
                 self.dispatch.add_waves(source, rank, waves, nbytes)
             replies = {rank: reply_bytes[rank] for rank in node}
             if geometry.relays_sum:
-                replies = {relay: in_node_message * geometry.row_bytes}
+                replies = {relay: in_node_message * self._reply_bytes}
             for rank, nbytes in replies.items():
                 self.combine.add_waves(rank, source, waves, index_bytes + nbytes)

@@ -5,7 +5,7 @@ Where the kernels leave memory unwritten, the results here hold zeros.
 """
 
 from .exchange import combine, combine_weights, dispatch, get_dispatch_layout
-from .fp8 import dequantize, quantize
+from .formats import dequantize, quantize, quantize_mxfp8, quantize_nvfp4
 from .layer import moe, route, swiglu
 
 __all__ = [
@@ -16,6 +16,8 @@ __all__ = [
     "get_dispatch_layout",
     "moe",
     "quantize",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
     "route",
     "swiglu",
 ]

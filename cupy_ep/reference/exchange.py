@@ -1,6 +1,6 @@
 """Dispatch and combine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,14 +9,15 @@ import numpy as np
 from ..compilers import untraced
 from ..config import Config
 from ..plan.checks import check_choice
-from ..plan.formats import Rows
+from ..plan.formats import CASTS, Rows
 from ..plan.sizes import Geometry, experts_of
 from ..results import Dispatched, DispatchLayout
-from . import fp8
-from .fp8 import Array
+from . import formats
+from .formats import Array
 
 # Part of a sum: for each token and choice a row or -1, the rows' values, and the choices' weights.
 _Term = tuple[Array, Array, Array]
+_Rounding = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,22 @@ def dispatch(
     quantize: str | None = None,
     scales: Sequence[Array] | None = None,
     scale_format: str = "float32",
+    global_scale: float | Sequence[float] = 1.0,
     expert_alignment: int = 1,
     capacity: int | Sequence[int | None] | None = None,
     num_tokens: Sequence[int] | None = None,
 ) -> list[Dispatched]:
     """Ids out of range are skipped and rows past `capacity` dropped, without an error."""
     geometry = Geometry.of(config, len(x))
-    check_choice("quantize", quantize, (None, "fp8"))
+    check_choice("quantize", quantize, (None, *CASTS))
     payload, all_scales = np.concatenate(x), None if scales is None else np.concatenate(scales)
-    if quantize:
-        payload, all_scales = fp8.quantize(payload, scale_format)
+    if quantize == "fp8":
+        payload, all_scales = formats.quantize(payload, scale_format)
+    elif quantize == "mxfp8":
+        payload, all_scales = formats.quantize_mxfp8(payload)
+    elif quantize == "nvfp4":
+        each = map(formats.quantize_nvfp4, x, np.broadcast_to(global_scale, len(x)))
+        payload, all_scales = map(np.concatenate, zip(*each, strict=True))
 
     lengths = [len(tokens) for tokens in x]
     ranks = np.repeat(np.arange(len(x)), lengths)
@@ -154,9 +161,15 @@ def combine(
     topk_weights: Sequence[Array] | None = None,
     bias: Sequence[Array | tuple[Array, ...]] | None = None,
     weighted: bool = True,
+    quantize: str | None = None,
 ) -> list[Array]:
     """Sums in float32, in the kernels' order. `handle` holds those of this module's `dispatch`."""
+    check_choice("quantize", quantize, (None, "fp8"))
     choices: _Choices = handle[0].choices
+
+    def sent(rows: Array) -> Array:
+        return formats.as_fp8_reply(rows) if quantize else rows.astype(config.dtype)
+
     if not weighted:
         if topk_weights is not None:
             raise ValueError("topk_weights must be None with weighted=False")
@@ -167,16 +180,18 @@ def combine(
     if config.reduction == "exact" and not handle[0].by_rank:
         weights = choices.weights if topk_weights is None else np.concatenate(topk_weights)
         rows = [np.take_along_axis(h.rows, choices.first_mention, axis=1) for h in handle]
-        terms = [(rows_here, out, weights) for rows_here, out in zip(rows, outputs, strict=True)]
+        terms = [(own, sent(out), weights) for own, out in zip(rows, outputs, strict=True)]
     elif topk_weights is not None:
         raise ValueError("topk_weights needs reduction='exact' and the expert or batched layout")
     else:
-        terms = [_partial_sums(config, h, out) for h, out in zip(handle, outputs, strict=True)]
+        terms = [
+            _partial_sums(config, h, out, sent) for h, out in zip(handle, outputs, strict=True)
+        ]
         if (geometry := Geometry.of(config, len(y))).relays_sum:
             terms = [
                 term
                 for node in geometry.nodes.spans
-                for term in _relayed(config, handle, terms, node)
+                for term in _relayed(config, handle, terms, node, sent)
             ]
     total = _sum(config, terms)
 
@@ -187,7 +202,7 @@ def combine(
     return [result.astype(config.dtype) for result in results]
 
 
-def _partial_sums(config: Config, handle: _Handle, y: Array) -> _Term:
+def _partial_sums(config: Config, handle: _Handle, y: Array, sent: _Rounding) -> _Term:
     """A rank's rounded sum for each token, as a term at the token's first choice on that rank."""
     is_local = handle.choices.local_ids(handle.local) >= 0
     (arrivals,) = np.nonzero(is_local.any(axis=1))
@@ -198,10 +213,12 @@ def _partial_sums(config: Config, handle: _Handle, y: Array) -> _Term:
         _add(sums, y, handle.rows[arrivals, k], weights[arrivals, k])
     rows = np.full(is_local.shape, -1)
     rows[arrivals, is_local[arrivals].argmax(axis=1)] = np.arange(len(arrivals))
-    return rows, sums.astype(config.dtype), ones
+    return rows, sent(sums), ones
 
 
-def _relayed(config: Config, handle: Sequence[Any], terms: list[_Term], node: range) -> list[_Term]:
+def _relayed(
+    config: Config, handle: Sequence[Any], terms: list[_Term], node: range, sent: _Rounding
+) -> list[_Term]:
     """A node's terms as the homes get them: one rounded sum for a token from another node."""
     ours = [terms[rank] for rank in node]
     is_near = np.zeros((len(ours[0][0]), 1), bool)
@@ -210,7 +227,7 @@ def _relayed(config: Config, handle: Sequence[Any], terms: list[_Term], node: ra
     (tokens,) = np.nonzero(is_summed.any(axis=1))
     rows = np.full(is_summed.shape, -1)
     rows[tokens, is_summed[tokens].argmax(axis=1)] = tokens
-    relayed = rows, _sum(config, ours).astype(config.dtype), ours[0][2]
+    relayed = rows, sent(_sum(config, ours)), ours[0][2]
     return [relayed, *((np.where(is_near, rows, -1), sums, ones) for rows, sums, ones in ours)]
 
 

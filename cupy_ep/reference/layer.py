@@ -7,11 +7,12 @@ import numpy as np
 
 from ..compilers import untraced
 from ..experts import Experts
+from ..plan.checks import check_choice
 from ..plan.experts import HALF_DTYPES
 from ..plan.sizes import SCALE_CHANNELS
 from ..results import Dispatched
 from ..router import Router
-from .fp8 import Array, dequantize, quantize
+from .formats import Array, as_fp8_reply, dequantize, quantize
 
 
 @untraced
@@ -70,6 +71,7 @@ def moe(
     *,
     topk_idx: Array | None = None,
     topk_weights: Array | None = None,
+    combine_quantize: str | None = None,
 ) -> Array:
     """`MoE` with all experts, on any rank's tokens. It rounds as an exact reduction does."""
     ids, weights = _route(x, router) if topk_idx is None else (topk_idx, topk_weights)
@@ -79,6 +81,8 @@ def moe(
     for expert in np.unique(ids[is_valid]):
         tokens, choices = np.nonzero(ids == expert)
         outputs[tokens, choices] = _feed_forward(rows[tokens], experts, expert)
+    check_choice("combine_quantize", combine_quantize, (None, "fp8"))
+    outputs = as_fp8_reply(outputs) if combine_quantize else outputs
     total = np.zeros(x.shape, np.float32)
     for k in range(router.top_k):
         total += weights[:, k, None] * outputs[:, k].astype(np.float32)

@@ -141,6 +141,19 @@ class Gpu:
             )
             self._copy_stream.synchronize()
 
+    def uploaded(self, values: Any) -> Any:
+        """A CuPy array with those of a contiguous NumPy array. At once, like `copy`."""
+        with self.current(), RelaxedCapture():
+            outer = cupy.cuda.get_current_stream()
+            # Another stream's pool may hand out a block that its work still uses.
+            self._copy_stream.use()
+            try:
+                array = cupy.empty(values.shape, values.dtype)
+            finally:
+                outer.use()
+        self.copy(array.data.ptr, values.ctypes.data, values.nbytes)
+        return array
+
     def fill_with_zeros(self, address: int, nbytes: int) -> None:
         """At once, like `copy`."""
         with self.current(), RelaxedCapture():

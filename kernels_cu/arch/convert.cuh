@@ -38,4 +38,10 @@ __device__ inline u16 to_e4m3_pair(float low, float high) {
   return pair;
 }
 
+__device__ inline u32 e4m3_pair_as_float16(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 }  // namespace ptx

@@ -80,7 +80,7 @@ __device__ void gather(const Params& p, const Call& call, ReceiverShared& shared
        piece < i64(p.sums.rows) * HomeSum::kPerRow; piece += Team::grid_warps()) {
     const int token = u64(piece) / HomeSum::kPerRow;
     HomeSum sum(u64(piece) % HomeSum::kPerRow);
-    sum.add<true>(reply_to(p, shared, token, token < tokens).row, 1.0f);
+    sum.add_replies<true>(reply_to(p, shared, token, token < tokens).row, 1.0f);
     p.sums.finish(sum, token);
   }
   confirm_reads<Team>(call);

@@ -1,4 +1,5 @@
-// Keeps what a later launch of the same call will need. Both addresses are multiples of 16.
+// Keeps what a later launch of the same call will need. From 16 bytes on, both addresses are
+// multiples of 16.
 
 #include "core/team.cuh"
 

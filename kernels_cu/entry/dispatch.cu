@@ -1,6 +1,6 @@
 // A dispatch, or the part of one that its Step names.
 
-#include "format/fp8.cuh"
+#include "format/cast.cuh"
 #include "format/verbatim.cuh"
 #include "stages/announce_tokens.cuh"
 #include "stages/receive_tokens.cuh"
@@ -18,7 +18,10 @@ struct Params {
   int zeroes_unused;
 };
 
-using Codec = Select<given::kCasts, CastToFp8<given::kCastPieces, kTopK>,
+using Fp8 = Fp8Block<given::kPowerOfTwoScales>;
+using Format =
+    Select<given::kIsNvfp4, Nvfp4Block, Select<given::kIsMxfp8, MxBlock<32>, Fp8>::Type>::Type;
+using Codec = Select<given::kCasts, Cast<Format, given::kCastPieces, kTopK>,
                      Verbatim<RowCopy<Senders, kPayloadBytes>>>::Type;
 using Send = SendTokens<Senders, Codec>;
 using Relay = RelayTokens<Relays>;

@@ -1,8 +1,10 @@
 // Casts the experts' rows to FP8, as a dispatch would. A block takes one row at a time.
 
 #include "core/team.cuh"
-#include "format/fp8.cuh"
+#include "format/cast.cuh"
 #include "stages/groups.cuh"
+
+using Fp8Piece = CastPiece<Fp8Block<false>, 1>;
 
 struct Params {
   Groups groups;
@@ -17,8 +19,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Group group = find_group<1>(p.groups, index);
     if (group.rows.size() == 0) return;
     const i64 offset = i64(group.rows.begin + group.tile) * kHidden * kElementBytes;
-    for (int number = Block::warp(); number < Fp8Piece<1>::kPerRow; number += Block::kWarps) {
-      Fp8Piece<1> piece;
+    for (int number = Block::warp(); number < Fp8Piece::kPerRow; number += Block::kWarps) {
+      Fp8Piece piece;
       piece.start(p.x + offset, number);
       piece.measure();
       piece.encode();

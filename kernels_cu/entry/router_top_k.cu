@@ -1,6 +1,7 @@
 // From a token's logits to its experts and their weights. A warp takes one token.
 
 #include "core/team.cuh"
+#include "stages/replicas.cuh"
 
 constexpr int kExperts = given::kExperts;
 constexpr int kTopK = given::kTopK;
@@ -16,6 +17,7 @@ struct Params {
   const float* bias;        // For choosing only.
   int* topk_idx;            // [tokens, kTopK]
   float* topk_weights;
+  Replicas replicas;  // With a table, `topk_idx` gets slots.
   int tokens;
   int normalizes;
   float scale;
@@ -162,6 +164,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int token = blockIdx.x * Block::kWarps + Block::warp(), k = lane_id();
   Block::prefetch(p.bias, kExperts * sizeof(float));
   Block::prefetch(p.logit_bias, kExperts * sizeof(float));
+  Block::prefetch(p.replicas.of_expert, kExperts * sizeof(u32));
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
   if (token >= p.tokens) return;
@@ -184,6 +187,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   // Sigmoids can all be 0.
   if (p.normalizes) weight /= sum_of_lanes(k < kTopK ? weight : 0.0f) + 1e-20f;
   if (k >= kTopK) return;
-  p.topk_idx[token * kTopK + k] = chosen.expert();
+  const int expert = chosen.expert();
+  p.topk_idx[token * kTopK + k] = p.replicas.of_expert ? p.replicas.assign(expert, token) : expert;
   p.topk_weights[token * kTopK + k] = weight * p.scale;
 }

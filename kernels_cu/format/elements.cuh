@@ -1,4 +1,4 @@
-// Number formats: the config's dtype, and FP8.
+// Number formats: the config's dtype, e4m3 and e2m1.
 #pragma once
 
 #include "arch/convert.cuh"
@@ -80,4 +80,24 @@ __device__ inline float from_e4m3(u8 bits) {
   if ((bits & kE4m3NaN) == kE4m3NaN) return __uint_as_float(0x7fc00000);
   // The same fields as a float16 whose exponent bias is 8 larger.
   return ptx::from_float16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0f;
+}
+
+__device__ inline u32 e4m3_pair_as_float16(u16 pair) {
+  if constexpr (ptx::kConvertsToE4m3) {
+    return ptx::e4m3_pair_as_float16(pair);
+  } else {
+    return ptx::to_float16_pair(from_e4m3(pair), from_e4m3(pair >> 8));
+  }
+}
+
+constexpr float kLargestE2m1 = 6.0f;
+
+// To nearest, with ties to even, and no further than the largest.
+__device__ inline u32 to_e2m1(float value) {
+  const float magnitude = fminf(fabsf(value), kLargestE2m1);
+  const u32 bits = __float_as_uint(magnitude);
+  // Below 2 the values are multiples of a half, which is the last place of 2^22.
+  const u32 code = magnitude < 2 ? __float_as_uint(magnitude + 0x1p22f) & 7
+                                 : ((bits + 0x1fffff + (bits >> 22 & 1)) >> 22) - ((127 - 1) << 1);
+  return __float_as_uint(value) >> 31 << 3 | code;
 }

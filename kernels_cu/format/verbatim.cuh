@@ -2,12 +2,13 @@
 #pragma once
 
 #include "core/row_copy.cuh"
+#include "format/blocks.cuh"
 
 template <class Copy>
 struct Verbatim : Copy {
   static constexpr bool kMakesScales = false;
 
-  __device__ Verbatim(typename Copy::Shared& shared) : Copy(shared) {}
+  __device__ Verbatim(typename Copy::Shared& shared, const GlobalScale&) : Copy(shared) {}
 
   __device__ void start(const char* row, int chunk) { Copy::start(row, chunk, true); }
   __device__ void encode() {}

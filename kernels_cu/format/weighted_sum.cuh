@@ -1,45 +1,34 @@
 // The arithmetic of combine: a float32 sum of weighted rows, one piece at a time.
 #pragma once
 
-#include "core/piece.cuh"
 #include "core/placement.cuh"
-#include "format/elements.cuh"
-
-constexpr int kRowBytes = given::kHidden * kElementBytes;
+#include "format/reply.cuh"
 
 // A lane holds kSumUnits vectors of the sum. It loads up to kSumRows rows at once.
 template <int kSumUnits, int kSumRows = 1>
 struct WeightedSum {
-  using RowPiece = Piece<kRowBytes, kSumUnits>;
+  using RowPiece = PlainPiece<kSumUnits>;
   static constexpr int kPieceBytes = RowPiece::kPieceBytes;
   static constexpr int kPerRow = RowPiece::kPerRow;
 
   int index;
-  float sum[kSumUnits][kVectorChannels] = {};
+  Channels<kSumUnits> sum = {};
 
   __device__ explicit WeightedSum(int index) : index(index) {}
 
-  __device__ void add(const RowPiece& piece, float weight) {
-#pragma unroll
-    for (int unit = 0; unit < kSumUnits; ++unit) {
-#pragma unroll
-      for (int i = 0; i < kVectorChannels; ++i) {
-        sum[unit][i] = fmaf(weight, channel_of(piece.units[unit], i), sum[unit][i]);
-      }
-    }
-  }
+  __device__ void add(const RowPiece& piece, float weight) { piece.add_to(sum, weight); }
 
-  // Each of the first kTopK lanes names a row, or null. They are added in lane order, which fixes
+  // Each of the first kTopK lanes names a reply, or null. They are added in lane order, which fixes
   // the result's bits.
   template <bool kEvictFirst>
-  __device__ void add(const char* row, float weight) {
+  __device__ void add_replies(const char* row, float weight) {
     constexpr bool kHoldsAll = kSumRows >= kTopK;
     constexpr int kRows = smaller(kSumRows, kTopK);
     u32 left = kHoldsAll ? 0 : lanes_where(row != nullptr);
 #pragma unroll 1
     do {
       // Left unset, those that may not be loaded would hold their registers all through the kernel.
-      RowPiece pieces[kRows] = {};
+      ReplyPiece<kSumUnits> pieces[kRows] = {};
       int lanes[kRows];
       bool is_there[kRows];
 #pragma unroll
@@ -52,7 +41,7 @@ struct WeightedSum {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         const float factor = from_lane(weight, lanes[i]);
-        if (is_there[i]) add(pieces[i], factor);
+        if (is_there[i]) pieces[i].add_to(sum, factor);
       }
     } while (left);
   }
@@ -63,13 +52,8 @@ struct WeightedSum {
     add(piece, 1.0f);
   }
 
-  template <bool kEvictFirst>
-  __device__ void store(char* row) const {
-    RowPiece rounded;
-#pragma unroll
-    for (int unit = 0; unit < kSumUnits; ++unit) rounded.units[unit] = to_vector(sum[unit]);
-    rounded.template store<kEvictFirst>(row, index);
-  }
+  __device__ void store_row(char* row) const { store<RowPiece, true>(row); }
+  __device__ void store_reply(char* slot) const { store<ReplyPiece<kSumUnits>, false>(slot); }
 
   // To and from a row of float32, for a sum that a later kernel finishes.
   __device__ void save(float* row) {
@@ -80,6 +64,13 @@ struct WeightedSum {
   }
 
  private:
+  template <class Format, bool kEvictFirst>
+  __device__ void store(char* row) const {
+    Format rounded;
+    rounded.encode(sum, index);
+    rounded.template store<kEvictFirst>(row, index);
+  }
+
   template <class Visit>
   __device__ void for_each_channel(Visit visit) {
 #pragma unroll

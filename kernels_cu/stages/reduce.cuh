@@ -20,7 +20,7 @@ struct Sums {
     const i64 offset = i64(token) * kRowBytes;
     if (bias && (is_token || !biases_only_tokens)) sum.add_row(bias + offset);
     if (second_bias) sum.add_row(second_bias + offset);
-    sum.store<true>(out + offset);
+    sum.store_row(out + offset);
   }
 };
 
@@ -43,9 +43,9 @@ __device__ inline void reduce(Run tokens, Run pieces, RepliesTo replies_to, Done
 #pragma unroll 1
     for (; item < pieces.size(); item += Team::kWarps) {
       HomeSum sum(pieces.begin + item);
-      sum.add<kEvictFirst>(reply.row, reply.weight);
+      sum.add_replies<kEvictFirst>(reply.row, reply.weight);
       done(sum, token);
-      if constexpr (!kEvictFirst && kRowBytes % kCacheLineBytes == 0) {
+      if constexpr (!kEvictFirst && !kRepliesAreFp8 && kRowBytes % kCacheLineBytes == 0) {
         // A few rows are not worth the time.
         if (pieces.size() < HomeSum::kPerRow) continue;
         discard_chunk<kRowBytes, HomeSum::kPieceBytes, kTopK>(

@@ -49,7 +49,7 @@ struct RelayReplies {
               job.tokens, {0, HomeSum::kPerRow},
               [&](int token) { return Reply{incoming.by_tag(token).slot}; },
               [&](const HomeSum& sum, int token) {
-                if (char* slot = outgoing.at(token, client).slot) sum.store<false>(slot);
+                if (char* slot = outgoing.at(token, client).slot) sum.store_reply(slot);
               });
           clients.publish(outgoing);
           members.release(incoming, work.is_long);

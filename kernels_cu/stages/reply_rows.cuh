@@ -13,11 +13,11 @@ constexpr bool kSharesMailboxes = kRowForEachExpert && !kCountsWaves;
 constexpr int kMostReplyRows = kTopK < kMostLocalExperts ? kTopK : kMostLocalExperts;
 static_assert(!kSharesMailboxes || kLinks >= kTopK);
 
-using ReplySlots = Slots<kRowBytes, kRowForEachExpert && !kSharesMailboxes ? kMostReplyRows : 1>;
+using ReplySlots = Slots<kReplyBytes, kRowForEachExpert && !kSharesMailboxes ? kMostReplyRows : 1>;
 
 // The row for choice k, which is row number `index` in the reply that `rank` has put in `slot`.
 __device__ inline char* row_for_choice(char* slot, int rank, int k, int index) {
-  return slot + (kSharesMailboxes ? (k - rank) * kLinkBytes : i64(index) * kRowBytes);
+  return slot + (kSharesMailboxes ? (k - rank) * kLinkBytes : i64(index) * kReplyBytes);
 }
 
 struct ExpertOutputs {
@@ -32,10 +32,10 @@ struct ExpertOutputs {
   }
 };
 
-// Rows go home as they are: the rank layout's one for each token, or one for each expert.
+// Rows go home one by one: the rank layout's one for each token, or one for each expert.
 template <class Team>
 struct CopyRows : TermTable<Team> {
-  using Copy = RowCopy<Team, kRowBytes>;
+  using Copy = typename Select<kRepliesAreFp8, CopyAsFp8<8>, RowCopy<Team, kRowBytes>>::Type;
   static constexpr bool kUsesTma = Copy::kUsesTma;
 
   struct Shared {
@@ -62,7 +62,7 @@ struct CopyRows : TermTable<Team> {
           copy.start(from, chunk, true);
           copy.finish(lane_id() == 0 ? to : nullptr, chunk, false);
         } else if (chunk == 0) {
-          store_zeros<kRowBytes>(to);  // For a row that dispatch dropped.
+          store_zeros<kReplyBytes>(to);  // For a row that dispatch dropped.
         }
       }
     });

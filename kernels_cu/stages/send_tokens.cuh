@@ -2,6 +2,7 @@
 // takes one chunk of one token at a time.
 #pragma once
 
+#include "format/blocks.cuh"
 #include "protocol/consumer.cuh"
 #include "protocol/ends.cuh"
 #include "protocol/producer.cuh"
@@ -12,6 +13,7 @@ constexpr int kInputBytes = given::kInputBytes;  // A row of x.
 struct Tokens {
   const char* x;       // [rows, kInputBytes]
   const char* scales;  // [rows, kScaleBytes], unless the codec makes them.
+  GlobalScale global_scale;
   Routing routing;
   int are_numbered;  // In the handle, by number_tokens.
 };
@@ -36,7 +38,7 @@ struct SendTokens {
         targets_(targets),
         numbering_(numbering),
         producer_{call, {call, numbering.num_tokens}},
-        codec_(shared.codec) {}
+        codec_(shared.codec, tokens.global_scale) {}
 
   // begin(team, start_loads) waits for the previous kernel, and begins the Call.
   template <class Begin>

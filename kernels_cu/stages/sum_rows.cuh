@@ -114,7 +114,7 @@ struct SumRows {
         sum.add(queue_.take(term - terms_.begin), weight);
         queue_.request(term - terms_.begin, later, piece, term + kDepth < terms_.end);
       } while (++term < listed.end);
-      if (slot) sum.template store<false>(slot);
+      if (slot) sum.store_reply(slot);
     }
   }
 

@@ -227,9 +227,17 @@ class Combine:
     """Of whatever `dispatch` played last. If that is direct, its own y is used."""
 
     def __init__(
-        self, dispatch, *, biases=0, new_weights=False, weighted=True, schedule=WHOLE_CALL
+        self,
+        dispatch,
+        *,
+        biases=0,
+        new_weights=False,
+        weighted=True,
+        quantize=None,
+        schedule=WHOLE_CALL,
     ):
         self.dispatch, self.cluster, self._weighted = dispatch, dispatch.cluster, weighted
+        self._quantize = quantize
         self.cluster.calls.append(self)
         config, direct = self.cluster.config, dispatch.direct and dispatch.direct.plan
         self.arrays, self.launches = [], []
@@ -246,7 +254,7 @@ class Combine:
                 "out": out,
             }
             arrays |= zip(("bias", "bias[1]"), bias, strict=False)
-            facts = planner, form, count, direct, weighted, schedule
+            facts = planner, form, count, direct, weighted, schedule, quantize
             self.launches.append(bound(calls.plan_combine, arrays, *facts).launches)
 
     def play(self, rng, ranks=None):
@@ -279,6 +287,7 @@ class Combine:
                 topk_weights=weights or None,
                 bias=biases,
                 weighted=self._weighted,
+                quantize=self._quantize,
             )
 
             def check():

@@ -17,7 +17,7 @@ STRIDE = 1 if settings().max_examples > 100 else 37
 
 
 def count_wrong(dtype, *edits):
-    constants = {"kThreads": 32, "kHidden": 128, "kPowerOfTwoScales": False}
+    constants = {"kThreads": 32}
     constants |= dict.fromkeys(("kTopK", "kExperts", "kRanks", "kRanksPerNode"), 1)
     kernel = KernelOfTests("division", constants | element_constants(dtype))
     end = int(np.array(ml_dtypes.finfo(dtype).max, dtype).view(np.uint16)) + 1
@@ -33,5 +33,5 @@ def test_every_value_rounds_as_in_a_true_division(dtype):
 
 
 def test_the_reciprocal_alone_would_not():
-    plain = Edit("fp8.cuh", "return fmaf(-excess, reciprocal, estimate);", "return estimate;")
+    plain = Edit("blocks.cuh", "return fmaf(-excess, reciprocal_, estimate);", "return estimate;")
     assert count_wrong("bfloat16", plain) > 0

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cupy_ep import Config
+from cupy_ep.plan.formats import CASTS
 from cupy_ep.plan.steps import SPLIT_CALL, WHOLE_CALL, Schedule
 from cupy_ep.plan.tuning import Tuning
 from tests import samples
@@ -15,7 +16,8 @@ from .toolchain import needs_compiler
 
 pytestmark = needs_compiler
 
-PLAIN, FP8 = ({}, None), ({"quantize": "fp8"}, None)
+PLAIN = ({}, None)
+FP8, MXFP8, NVFP4 = (({"quantize": name}, None) for name in CASTS)
 
 POWER_OF_TWO, UE8M0 = (
     ({"quantize": "fp8", "scale_format": name}, None) for name in ("power_of_two", "ue8m0")
@@ -94,7 +96,7 @@ def plan_dispatch(draw, cluster, payloads, earlier):
             rows["expert_alignment"] = draw(st.sampled_from([1, 1, 3, 8]))
         if rows["layout"] != "batched":
             rows["capacity"] = draw(st.none() | st.none() | st.integers(0, 2 * config.max_tokens))
-    has_wide_scales = options or given_format == "fp8"
+    has_wide_scales = options.get("quantize") == "fp8" or given_format == "fp8"
     order = draw(st.sampled_from(["row", "column"])) if has_wide_scales else "row"
     traits = {
         "ids": draw(st.sampled_from(["int32", "int64"])),
@@ -119,7 +121,7 @@ def rewrites_y_too_early(latest, call):
     return both_combine and call.dispatch is latest.dispatch and call.dispatch.direct
 
 
-def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
+def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6, replies=(None,)):
     seed = draw(seeds)
     rng = np.random.default_rng(seed)
     first_call = draw(st.sampled_from([0, 1, 2**32 - 3, 2**39 - 3]))
@@ -141,6 +143,7 @@ def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
             new_weights = dispatch.plans[0].path.exact and weighted and draw(st.booleans())
             how = {
                 "biases": draw(st.integers(0, 2)),
+                "quantize": draw(st.sampled_from(replies)),
                 "schedule": draw_schedule(draw, cluster, SPLIT_CALL),
             }
             call = Combine(dispatch, new_weights=new_weights, weighted=weighted, **how)
@@ -158,6 +161,26 @@ def run_program(draw, num_ranks, config, payloads, tuning, most_calls=6):
 @given(data=st.data())
 def test_any_sequence_of_calls_and_replays(shape, data):
     run_program(data.draw, *SHAPES[shape])
+
+
+@pytest.mark.parametrize(
+    "shape, payload",
+    [
+        ("small-window-4", NVFP4),
+        ("one rank", MXFP8),
+        ("uneven", NVFP4),
+        ("exact", MXFP8),
+        ("long rows", MXFP8),
+        ("flat, exact-window-4", NVFP4),
+        ("forwarded-window-4", MXFP8),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0]["quantize"],
+)
+@settings(max_examples=max(2, settings().max_examples // 2))
+@given(data=st.data())
+def test_any_sequence_in_the_narrow_formats(shape, payload, data):
+    num_ranks, config, _, tuning = SHAPES[shape]
+    run_program(data.draw, num_ranks, config, [payload], tuning, replies=["fp8"])
 
 
 @settings(max_examples=max(2, settings().max_examples // 10))

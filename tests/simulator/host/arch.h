@@ -114,6 +114,7 @@ inline float rough_reciprocal(float value) {
 // As on sm_80, so that the cast in software is tested.
 constexpr bool kConvertsToE4m3 = false;
 u16 to_e4m3_pair(float low, float high);
+u32 e4m3_pair_as_float16(u16 pair);
 
 // ---- Barriers in shared memory, and the background copies that they wait for. Those are made at
 // once, so a stage that is refilled too early spoils the sums.

@@ -1,0 +1,140 @@
+// A row as a combine sends it: in the config's dtype, or as e4m3 and then an E8M0 scale for each
+// 128 channels. A piece of either has the same channels in the same lanes.
+#pragma once
+
+#include "format/blocks.cuh"
+
+constexpr int kRowBytes = given::kHidden * kElementBytes;
+constexpr int kReplyBytes = given::kReplyBytes;
+constexpr bool kRepliesAreFp8 = given::kRepliesAreFp8;
+
+// A lane's share of a piece, in float32.
+template <int kUnits>
+using Channels = float[kUnits][kVectorChannels];
+
+template <int kUnits>
+struct PlainPiece : Piece<kRowBytes, kUnits> {
+  __device__ void add_to(Channels<kUnits>& sum, float weight) const {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+#pragma unroll
+      for (int i = 0; i < kVectorChannels; ++i)
+        sum[unit][i] = fmaf(weight, channel_of(this->units[unit], i), sum[unit][i]);
+    }
+  }
+
+  __device__ void encode(const Channels<kUnits>& sum, int) {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) this->units[unit] = to_vector(sum[unit]);
+  }
+};
+
+template <int kUnits>
+struct Fp8Piece {
+  template <bool kEvictFirst>
+  __device__ void load(const char* row, int index) {
+    const int first = Places::place_of(index, 0);
+    const auto* codes = reinterpret_cast<const Unit*>(row) + u32(first);
+    const auto* scales =
+        reinterpret_cast<const u8*>(row) + kScalesOffset + u32(first) / kScaleLanes;
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const bool is_there = Places::is_in_row(first + unit * kLanes);
+      codes_[unit] = is_there ? codes[unit * kLanes] : 0;
+      scales_[unit] = is_there ? scales[unit * kUnitScales] : 0;
+    }
+  }
+
+  template <bool kEvictFirst>
+  __device__ void store(char* row, int index) const {
+    auto* codes = reinterpret_cast<Unit*>(row) + u32(Places::place_of(index, 0));
+    // Each lane that shares a scale stores another unit's, so that one write has them all.
+    const int own = lane_id() % kScaleLanes;
+    u32 scale = scales_[0];
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      if (Places::is_in_row(Places::place_of(index, unit))) codes[unit * kLanes] = codes_[unit];
+      if (unit == own) scale = scales_[unit];
+    }
+    const int place = Places::place_of(index, own) - own;
+    if (own < kUnits && Places::is_in_row(place))
+      row[kScalesOffset + u32(place) / kScaleLanes] = scale;
+  }
+
+  __device__ void add_to(Channels<kUnits>& sum, float weight) const {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const float factor = weight * Block::value_of(scales_[unit]);
+#pragma unroll
+      for (int i = 0; i < kVectorChannels; i += 2) {
+        const u32 pair = e4m3_pair_as_float16(codes_[unit] >> 8 * i);
+        sum[unit][i] = fmaf(factor, ptx::from_float16(pair), sum[unit][i]);
+        sum[unit][i + 1] = fmaf(factor, ptx::from_float16(pair >> 16), sum[unit][i + 1]);
+      }
+    }
+  }
+
+  // The whole warp calls this. Channels past the row's end may hold anything.
+  __device__ void encode(const Channels<kUnits>& sum, int index) {
+    float largest[kUnits];
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const bool is_there = Places::is_in_row(Places::place_of(index, unit));
+      largest[unit] = largest_in_block<Block, kVectorChannels>(
+          [&](int i) { return is_there ? sum[unit][i] : 0.0f; });
+    }
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const Block block(largest[unit], 1);
+      Codes<Block, kVectorChannels> codes;
+      codes.encode(block, [&](int i) { return sum[unit][i]; });
+      codes_[unit] = codes.words[0];
+      if constexpr (kVectorChannels == 8)
+        codes_[unit] |= u64(codes.words[kVectorChannels / 8]) << 32;
+      scales_[unit] = block.scale;
+    }
+  }
+
+ private:
+  using Block = MxBlock<kScaleChannels>;
+  using Places = Piece<kRowBytes, kUnits>;
+  using Unit = Select<kVectorChannels == 8, u64, u32>::Type;
+  static constexpr int kScalesOffset = given::kHidden;
+  static constexpr int kScaleLanes = kScaleChannels / kVectorChannels;
+  static constexpr int kUnitScales = kLanes / kScaleLanes;
+  static_assert(kUnits <= kScaleLanes);
+  static_assert(kScalesOffset + ceil_div(given::kHidden, kScaleChannels) <= kReplyBytes);
+
+  Unit codes_[kUnits];
+  u32 scales_[kUnits];
+};
+
+template <int kUnits>
+using ReplyPiece = typename Select<kRepliesAreFp8, Fp8Piece<kUnits>, PlainPiece<kUnits>>::Type;
+
+// A row copy that makes FP8 replies of rows in the config's dtype: see row_copy.cuh.
+template <int kUnits>
+struct CopyAsFp8 {
+  static constexpr int kChunks = PlainPiece<kUnits>::kPerRow;
+  static constexpr bool kUsesTma = false;
+  struct Shared {};
+
+  __device__ CopyAsFp8(Shared&) {}
+
+  __device__ void start(const char* row, int chunk, bool) {
+    piece_.template load<true>(row, chunk);
+  }
+
+  __device__ void finish(char* row, int chunk, bool) const {
+    Channels<kUnits> channels = {};
+    piece_.add_to(channels, 1.0f);
+    Fp8Piece<kUnits> reply;
+    reply.encode(channels, chunk);
+    for_each_address(row, [&](char* to) { reply.template store<false>(to, chunk); });
+  }
+
+  __device__ void precede_release() {}
+
+ private:
+  PlainPiece<kUnits> piece_;
+};
