@@ -167,7 +167,7 @@ class Buffer:
             allocator: Makes `out` if that is None, from a shape and a dtype's name.
             stream: By default the current stream of the framework that owns `y`.
         """
-        arguments = y, handle, topk_weights, bias, out, weighted, quantize, allocator
+        arguments = y, handle, topk_weights, bias, out, weighted, quantize, allocator, None
         return self._call("cupy_ep.combine", CombineCall, arguments, stream, y)
 
     def start_combine(
@@ -184,7 +184,7 @@ class Buffer:
         stream: Any = None,
     ) -> Pending[Any]:
         """The send of `combine`. The buffer takes no other call until `wait()`."""
-        arguments = y, handle, topk_weights, bias, out, weighted, quantize, allocator
+        arguments = y, handle, topk_weights, bias, out, weighted, quantize, allocator, None
         return self._call("cupy_ep.start_combine", CombineCall, arguments, stream, y, True)
 
     def combine_weights(

@@ -129,7 +129,7 @@ class LocalCluster:
     ) -> list[Any]:
         """`Buffer.combine` on every rank."""
         ranks = self._by_rank(y=y, handle=handle, topk_weights=topk_weights, bias=bias, out=out)
-        arguments = [(*own, weighted, quantize, allocator) for own in ranks]
+        arguments = [(*own, weighted, quantize, allocator, None) for own in ranks]
         return self._call("cupy_ep.combine", CombineCall, arguments, stream, y)
 
     def combine_weights(

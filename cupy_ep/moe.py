@@ -144,6 +144,10 @@ class MoE:
             first.gpu.synchronize("loading a layer")
             return moe
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy needs a name of its own."""
+        vars(self).update(state, _name=register(self))
+
     @property
     def router(self) -> Router:
         return self._router

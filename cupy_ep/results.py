@@ -66,7 +66,9 @@ class Dispatched:
     y: Any = None
 
     def __repr__(self) -> str:
-        return f"Dispatched(x={self.x.dtype}{list(self.x.shape)}, experts={len(self.counts)})"
+        if not hasattr(self.x, "dtype"):  # As a pytree it may hold anything.
+            return f"Dispatched({vars(self)})"
+        return f"Dispatched(x={self.x.dtype}{list(self.x.shape)}, experts={self.counts.shape[0]})"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -54,6 +54,10 @@ class Router:
         object.__setattr__(self, "_rule", Rule.checked(shape[0], **options))
         object.__setattr__(self, "_name", register(self))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy needs a name of its own."""
+        vars(self).update(state, _name=register(self))
+
     def __call__(
         self,
         x: Any,

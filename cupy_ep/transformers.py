@@ -26,7 +26,8 @@ def shard(model: Any, group: Group, *, max_tokens: int, **options: Any) -> Any:
         raise TypeError(f"group must come from init or spawn, got {type(group).__name__}")
     try:
         modules = _experts_in(model)
-        Config(1, 1, 8, max_tokens, dtype="float32", **options)
+        fewest = min(module.num_experts for module in modules.values())
+        Config(fewest, 1, 8, max_tokens, dtype="float32", **options).buffer_bytes(group.size)
     except (TypeError, ValueError) as error:
         group.all_gather(repr(error).encode())  # So that no peer is left waiting.
         raise
@@ -38,13 +39,16 @@ def shard(model: Any, group: Group, *, max_tokens: int, **options: Any) -> Any:
     layers = _Layers(group, max_tokens, options)
     for module in modules.values():
         module.forward = functools.partial(layers.forward, layers.add(module))
-    if hasattr(model, "generate"):
-        wrapper = functools.partial(layers.generate, model.generate)
-        model.generate = functools.update_wrapper(wrapper, model.generate)
+    for owner in (one for one in model.modules() if hasattr(one, "generate")):
+        wrapper = functools.partial(layers.generate, owner.generate)
+        owner.generate = functools.update_wrapper(wrapper, owner.generate)
+        owner.save_pretrained = _refuse_to_save
     # DistributedDataParallel would give every rank the first one's experts.
+    own = [f"{path}.{name}" for path, module in modules.items() for name in _own_tensors(module)]
     model._ddp_params_and_buffers_to_ignore = [
         *getattr(model, "_ddp_params_and_buffers_to_ignore", ()),
-        *(f"{path}.{name}" for path, module in modules.items() for name in _own_tensors(module)),
+        *own,
+        *(f"_orig_mod.{name}" for name in own),  # As torch.compile(model) names them.
     ]
     return model
 
@@ -71,6 +75,10 @@ def _experts_in(model: Any) -> dict[str, Any]:
     return found
 
 
+def _refuse_to_save(*args: Any, **options: Any) -> NoReturn:
+    raise Error("a sharded model has only this rank's experts: save each rank's state_dict()")
+
+
 def _own_tensors(module: Any) -> dict[str, Any]:
     return dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
 
@@ -84,15 +92,22 @@ class _Layer:
         own = torch.arange(self.num_experts).tensor_split(group.size)[group.rank]
         for name, tensor in _own_tensors(module).items():
             if tensor.shape[:1] == (self.num_experts,):
-                part = tensor.detach()[own]
-                if isinstance(tensor, torch.nn.Parameter):
-                    part = torch.nn.Parameter(part, tensor.requires_grad)
-                setattr(module, name, part)
+                # In place, since an optimizer may already know it.
+                tensor.data, tensor.grad = tensor.data[own], None
         module.num_experts = len(own)
         # To decode, generate() changes the model's config to one that copies an expert for each
         # row. Here the rows may be a peer's whole prompt.
         if hasattr(module, "config"):
             module.config = copy.copy(module.config)
+
+    def require_own_experts(self) -> None:
+        """They are lost if a DistributedDataParallel was not told to leave them alone."""
+        wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+        if wrapper and any(one is self.module.down_proj for one in wrapper._module_parameters):
+            raise Error(
+                "DistributedDataParallel has overwritten this rank's experts with the first rank's: "
+                "give shard the very module that it wraps"
+            )
 
     def run(self, buffer: Buffer, x: Any, topk_idx: Any, topk_weights: Any) -> Any:
         got = dispatch(buffer, x, topk_idx, topk_weights, sync=True)
@@ -125,7 +140,7 @@ class _Layers:
         self._group, self._max_tokens, self._options = group, max_tokens, options
         self._layers: list[_Layer] = []
         self._buffers: dict[Config, Buffer] = {}
-        self._is_generating = False
+        self._is_generating = self._is_in_layer = False
         size, timeout = group.size, options.get("timeout", Config.timeout)
         votes = Config(size, 1, _VOTE_WIDTH, size, dtype="float32", timeout=timeout)
         self._votes = Buffer(group, votes)
@@ -142,9 +157,10 @@ class _Layers:
             )
         if x.dtype not in _DTYPES:
             raise TypeError(f"the model's dtype must be one of {_DTYPES}, got {x.dtype}")
+        self._layers[layer].require_own_experts()
         own = _Request(layer, topk_idx.shape[-1], x.shape[-1], _DTYPES.index(x.dtype))
         self._serve_until(own)
-        return self._layers[layer].run(self._buffer_for(own), x, topk_idx, topk_weights)
+        return self._run(own, x, topk_idx, topk_weights)
 
     def generate(self, generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if self._is_generating:  # The model is its own assistant.
@@ -157,20 +173,26 @@ class _Layers:
             raise
         finally:
             try:
-                if can_serve:
+                if can_serve and not self._is_in_layer:
                     self._serve_until(_FINISHED)
             finally:
                 self._is_generating = False
+
+    def _run(self, request: _Request, *inputs: Any) -> Any:
+        """If it fails, the peers are in the midst of this layer, and so cannot vote."""
+        self._is_in_layer = True
+        out = self._layers[request.layer].run(self._buffer_for(request), *inputs)
+        self._is_in_layer = False
+        return out
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _serve_until(self, own: _Request) -> None:
         """Serves the layers that peers need first."""
         while (chosen := self._vote(own)) != own:
-            layer, buffer = self._layers[chosen.layer], self._buffer_for(chosen)
-            like, dtype = layer.module.down_proj, _DTYPES[chosen.dtype]
+            like, dtype = self._layers[chosen.layer].module.down_proj, _DTYPES[chosen.dtype]
             x = like.new_empty(0, chosen.hidden, dtype=dtype)
             ids = like.new_empty(0, chosen.top_k, dtype=torch.int64)
-            layer.run(buffer, x, ids, ids.to(dtype))
+            self._run(chosen, x, ids, ids.to(dtype))
 
     def _vote(self, own: _Request) -> _Request:
         """The least request of all ranks; _FINISHED if all have."""

@@ -30,8 +30,10 @@ class CombineCall(_HomewardCall):
         weighted: bool,
         quantize: str | None,
         allocator: Allocator | None,
+        row_weights: Any,
         schedule: Schedule,
     ) -> None:
+        """Only a whole call may have `row_weights`: a weight for each row of `y`."""
         second_bias = None
         count = tokens_in(handle, endpoint, work, out)
         if isinstance(bias, tuple):
@@ -45,7 +47,18 @@ class CombineCall(_HomewardCall):
         direct = share.plan if is_direct else None
         how = bool(weighted), schedule, quantize
         facts = endpoint.planner, handle.facts.form, count, direct, *how
-        arrays = [y, topk_weights, bias, second_bias, handle.array, None, None, out]
+        arrays = [
+            y,
+            topk_weights,
+            row_weights,
+            bias,
+            second_bias,
+            handle.array,
+            None,
+            None,
+            None,
+            out,
+        ]
         super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
 
 

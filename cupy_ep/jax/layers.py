@@ -17,7 +17,7 @@ def route(router: Router, x: Any) -> tuple[Any, Any]:
 
 
 def moe(layer: MoE, inputs: Sequence[Any]) -> Any:
-    x, topk_idx, topk_weights, num_tokens = inputs
-    require_arrays(x=x, topk_idx=topk_idx, topk_weights=topk_weights, num_tokens=num_tokens)
+    optional = dict(zip(("topk_idx", "topk_weights", "num_tokens"), inputs[1:], strict=True))
+    require_arrays(x=inputs[0], optional=optional)
     op, weights = ops.Layer.of(layer, jax.Array)
     return call(op, *inputs, *weights)["out"]

@@ -41,9 +41,10 @@ class Work(NamedTuple):
     are_given: tuple[bool, ...]  # Which of the op's arrays are not None.
 
 
-def require_arrays(**arrays: Any) -> None:
+def require_arrays(optional: dict[str, Any] | None = None, **arrays: Any) -> None:
+    arrays |= {name: array for name, array in (optional or {}).items() if array is not None}
     for name, array in arrays.items():
-        if not isinstance(array, jax.Array | np.ndarray | None):
+        if not isinstance(array, jax.Array | np.ndarray):
             raise TypeError(f"{name} must be a JAX array, got {type(array).__name__}")
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..buffer import Buffer
 from ..calls import executor
 from ..calls.call import Call
+from ..calls.combine import CombineCall
 from ..calls.endpoint import Endpoint
 from ..calls.handles import check_handle, tokens_in
 from ..compilers import find, is_torch_compiling
@@ -131,18 +132,21 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Combine:
-    """From `y` and a handle's array, "out"."""
+    """From `y`, a float32 weight for each row or None for a plain sum, and a handle's array, "out"."""
 
     routing: Routing
-    weighted: bool
 
-    def results(self, y: Any, handle: Any) -> Results:
-        given = described(y=y, handle=handle)
-        return allocated_by(plan_combine(given, *_facts(self.routing), weighted=self.weighted))
+    def results(self, y: Any, weights: Any, handle: Any) -> Results:
+        given = described(y=y, row_weights=weights, handle=handle)
+        return allocated_by(
+            plan_combine(given, *_facts(self.routing), weighted=weights is not None)
+        )
 
-    def run(self, site: Site, y: Any, handle: Any) -> dict[str, Any]:
+    def run(self, site: Site, y: Any, weights: Any, handle: Any) -> dict[str, Any]:
         buffer, y, handle = _opened(site, self.routing, y, handle)
-        return {"out": buffer.combine(y, handle, weighted=self.weighted, **at(site))}
+        options = None, None, None, weights is not None, None, at(site)["allocator"]
+        arguments = y, handle, *options, *lent(site, weights)
+        return {"out": buffer._call("cupy_ep.combine", CombineCall, arguments, site.stream, y)}
 
 
 @dataclass(frozen=True)
@@ -162,25 +166,24 @@ class CombineWeights:
 
 @dataclass(frozen=True)
 class CombineBackward:
-    """From the gradient of a Combine's "out", its `y` in the rows' shape, and a handle's array:
-    "of_y", and for the rows' weights "of_weights", unless `y` is None."""
+    """From the gradient of a Combine's "out" and its three arrays, with `y` in the rows' shape:
+    "of_y", and "of_weights" unless `y` or the weights are None."""
 
     routing: Routing
-    weighted: bool
 
-    def results(self, of_out: Any, y: Any, handle: Any) -> Results:
+    def results(self, of_out: Any, y: Any, weights: Any, handle: Any) -> Results:
         planner, *repeats = _facts(self.routing)
         plan = plan_dispatch(described(x=of_out, handle=handle), planner, Options(), (*repeats,))
         new = {"of_y" if name == "x" else name: spec for name, spec in allocated_by(plan).items()}
-        if self.weighted and y is not None:
+        if weights is not None and y is not None:
             new["of_weights"] = self.routing.shape, "float32"
         return new
 
-    def run(self, site: Site, of_out: Any, y: Any, handle: Any) -> dict[str, Any]:
+    def run(self, site: Site, of_out: Any, y: Any, weights: Any, handle: Any) -> dict[str, Any]:
         buffer, of_out, handle = _opened(site, self.routing, of_out, handle)
         back = buffer.dispatch(of_out, handle=handle, zero_unused=True, **at(site))
-        rows = back.x, y, back.source, back.topk_weights
-        of_weights = _on_rows(site, buffer, WEIGH_GRADIENTS, rows) if self.weighted else None
+        rows = back.x, y, back.source, weights
+        of_weights = None if weights is None else _on_rows(site, buffer, WEIGH_GRADIENTS, rows)
         return {"of_y": back.x} | ({} if of_weights is None else {"of_weights": of_weights})
 
 

@@ -25,6 +25,15 @@ class InPlace(NamedTuple):
     scales: bool = False
 
 
+class Replies(NamedTuple):
+    """What a combine makes of the rows of `y`: see reply_rows.cuh and reply.cuh."""
+
+    are_sums: bool
+    row_for_each_expert: bool = False
+    are_fp8: bool = False
+    has_row_weights: bool = False
+
+
 class Teams(NamedTuple):
     """The threads of each team of a block."""
 
@@ -82,11 +91,11 @@ class Builds(NamedTuple):
         mappers = 32 * self.tuning.mapper_warps * (teams.receivers > 0)
         return _dispatch(self, teams._replace(mappers=mappers), payload, in_place)
 
-    def combine(
-        self, step: Step, *, sums_rows: bool, row_for_each_expert: bool, is_fp8: bool = False
-    ) -> Kernel:
+    def combine(self, step: Step, replies: Replies) -> Kernel:
         teams = self._teams(step, self.tuning.combine_warps, self.geometry.relays_sum)
-        return _combine(self, teams, sums_rows or not teams.senders, row_for_each_expert, is_fp8)
+        return _combine(
+            self, teams, replies._replace(are_sums=replies.are_sums or not teams.senders)
+        )
 
     def combine_direct(self, step: Step) -> Kernel:
         warps = self.tuning.combine_warps.lone_receivers
@@ -240,26 +249,25 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
 
 
 @cache
-def _combine(
-    builds: Builds, teams: Teams, sums_rows: bool, row_for_each_expert: bool, is_fp8: bool
-) -> Kernel:
+def _combine(builds: Builds, teams: Teams, replies: Replies) -> Kernel:
     tuning, row_bytes = builds.tuning, builds.geometry.row_bytes
     # With hundreds of ranks, a small GPU has room for fewer bytes in flight.
     shallower = [tuning.send_sum._replace(rows=n) for n in range(tuning.send_sum.rows, 0, -1)]
     for sums in (*shallower, SumTuning(1, 1)):
-        if sums_rows:
+        if replies.are_sums:
             nbytes = _queue_bytes(sums, teams.senders, row_bytes)
         else:
-            nbytes = _stage_bytes(tuning, 0 if is_fp8 else teams.senders, row_bytes)
+            nbytes = _stage_bytes(tuning, 0 if replies.are_fp8 else teams.senders, row_bytes)
         kernel = _exchange(
             builds,
             "combine",
             teams,
             nbytes + _terms_bytes(builds.geometry, teams),
-            kSumsRows=sums_rows,
-            kRowForEachExpert=row_for_each_expert,
-            kRepliesAreFp8=is_fp8,
-            kReplyBytes=builds.geometry.reply_bytes(is_fp8),
+            kSumsRows=replies.are_sums,
+            kRowForEachExpert=replies.row_for_each_expert,
+            kHasRowWeights=replies.has_row_weights,
+            kRepliesAreFp8=replies.are_fp8,
+            kReplyBytes=builds.geometry.reply_bytes(replies.are_fp8),
             kSendSumUnits=sums.units,
             kSendSumRows=sums.rows,
         )

@@ -141,12 +141,23 @@ def plan_combine(
     is_in_use = any(biases) or "out" in given
     if schedule.is_split and count > geometry.window and is_in_use and not path.fetched:
         early = operands.output("kept.sums", tokens._replace(dtype="float32"))
-    sums, copies = Sums(count, out, biases, weights, weighted, early, is_fp8=bool(quantize)), []
+    row_weights = operands.input("row_weights", rows.shape, ("float32",), any_offset=True)
+    copies, homeward = [], []
+    if row_weights and path.exact:
+        # The homes apply the weights, so those have to travel first.
+        weights = operands.output("kept.weights", ArraySpec((count, geometry.top_k), "float32"))
+        way = planner.path("combine_weights", rows.layout)
+        (homeward,) = planner.combine_weights(
+            schedule, way, rows, row_weights, count, weights, handle
+        )
+    sums = Sums(count, out, biases, weights, weighted, early, False, bool(quantize), row_weights)
     if schedule.is_deferred and not path.fetched:
         kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
         copies, y = [planner.copy(kept, y, given["y"].nbytes)], kept
     first, *rest = planner.combine(schedule, path, rows, y, sums, handle, direct)
-    return Plan(operands, [copies + first], rest, path, tokens=count, joint=len(copies))
+    return Plan(
+        operands, [[*homeward, *copies, *first]], rest, path, tokens=count, joint=len(copies)
+    )
 
 
 def plan_combine_weights(
@@ -215,7 +226,6 @@ _DISPATCH_ARRAYS = (
 )
 DISPATCH = Operation(plan_dispatch, _DISPATCH_ARRAYS)
 SIZED_REST = Operation(plan_sized_rest, _DISPATCH_ARRAYS)
-COMBINE = Operation(
-    plan_combine, ("y", "topk_weights", "bias", "bias[1]", "handle", "kept.y", "kept.sums", "out")
-)
+_COMBINE_INPUTS = ("y", "topk_weights", "row_weights", "bias", "bias[1]", "handle")
+COMBINE = Operation(plan_combine, (*_COMBINE_INPUTS, "kept.y", "kept.sums", "kept.weights", "out"))
 COMBINE_WEIGHTS = Operation(plan_combine_weights, ("values", "handle", "out"))

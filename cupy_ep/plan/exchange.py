@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from .builds import COPY_BYTES, QUIET, Builds, InPlace
+from .builds import COPY_BYTES, QUIET, Builds, InPlace, Replies
 from .codes import Half, LayoutKind
 from .direct import DirectMemory
 from .formats import RESULT_FIELDS, ArraySpec, Payload, ResultFormat, Rows
@@ -46,6 +46,7 @@ class Sums(NamedTuple):
     early: Address  # Room for float32 sums that a start makes, and its wait finishes.
     biases_only_tokens: bool = False
     is_fp8: bool = False  # The replies, on the link.
+    row_weights: Address = 0  # In place of the dispatch's. If exact, `weights` has them too.
 
 
 class Sms(NamedTuple):
@@ -236,15 +237,14 @@ class Planner:
             # The caller of a start may reuse y before the wait, and FP8 rounds every row alike.
             leaves_own_rows = rows.layout == "rank" and not (schedule.is_split or sums.is_fp8)
             outputs = {"y": y, "capacity": rows.capacity, "is_weighted": sums.weighted}
-            params |= {"outputs": outputs | {"leaves_own_rows": leaves_own_rows}}
+            params |= {
+                "outputs": outputs
+                | {"leaves_own_rows": leaves_own_rows, "weights": sums.row_weights}
+            }
             params |= {"early_sums": sums.early}
-            sums_rows = not path.exact and rows.layout != "rank"
-            build = partial(
-                self._builds.combine,
-                sums_rows=sums_rows,
-                row_for_each_expert=path.exact,
-                is_fp8=sums.is_fp8,
-            )
+            are_sums = not path.exact and rows.layout != "rank"
+            replies = Replies(are_sums, path.exact, sums.is_fp8, bool(sums.row_weights))
+            build = partial(self._builds.combine, replies=replies)
         self.counterparts.update(map(build, FORMS))
 
         steps, phases = self._homeward_steps(schedule, path), []

@@ -61,7 +61,7 @@ def round_up(value: int, step: int) -> int:
 
 def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
     """Contiguous blocks; the first `num_experts % num_ranks` ranks hold one more."""
-    fewest, larger = divmod(num_experts, num_ranks)
+    fewest, larger = num_experts // num_ranks, num_experts % num_ranks  # Symbols have no divmod.
     first = rank * fewest + min(rank, larger)
     return range(first, first + fewest + (rank < larger))
 

@@ -3,21 +3,16 @@
 A backward pass dispatches and combines too, so all ranks must run the same backward passes.
 """
 
-import weakref
 from typing import Any
 
 import cupy
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.autograd import forward_ad
 
 from .. import Buffer, Dispatched, Error, ops
 from . import library
-from .ordering import never_recomputed
 
 __all__ = ["combine", "dispatch"]
-
-# By a handle's array, the tensor that shows the weights which it holds, and that tensor's version.
-_weights_in = WeakTensorKeyDictionary()
 
 
 def dispatch(
@@ -46,7 +41,7 @@ def dispatch(
         topk_weights = _converted("topk_weights", topk_weights, torch.float32)
     inputs = _autocast("x", x, buffer), topk_idx, topk_weights
     constants = op.buffer_name, op.layout, op.alignment, op.capacity, op.quantize, op.sync
-    send = _dispatch_outside_the_graph if op.sync else _dispatch
+    send = _dispatch_outside_the_graph if op.sync else library.dispatch
     outputs = send(*inputs, *constants, torch.compiler.is_compiling() and not op.sync)
     arrays = dict(zip(library.result_fields(op.layout), outputs, strict=True))
     arrays["handle"] = op.routing(x, arrays["source"]).handle(buffer, arrays["handle"])
@@ -63,53 +58,23 @@ def combine(buffer: Buffer, y: torch.Tensor, got: Dispatched) -> torch.Tensor:
     if not isinstance(got, Dispatched) or not isinstance(got.x, torch.Tensor):
         raise TypeError(f"got must come from cupy_ep.torch.dispatch, got {got!r}")
     routing, handle = ops.Routing.of(buffer, got.handle), got.handle.array
-    weights = None if got.offsets is None else got.topk_weights
+    weights = None
     if got.offsets is not None:
-        _require_tensor("got.topk_weights", weights)
+        _require_tensor("got.topk_weights", weights := got.topk_weights)
+        if weights.shape != got.source.shape:
+            raise ValueError(
+                f"got.topk_weights must have shape {[*got.source.shape]}, got {[*weights.shape]}"
+            )
+        weights = _converted("got.topk_weights", weights, torch.float32)
     handle = handle if isinstance(handle, torch.Tensor) else torch.from_dlpack(handle)
-    return _combine(_autocast("y", y, buffer), weights, got.source, handle, *routing, is_compiled)
+    return library.combine(_autocast("y", y, buffer), weights, handle, *routing, is_compiled)
 
 
-# The next two run whenever a graph that has them is traced, and so can look at tensors' versions.
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _dispatch(*arguments: Any) -> tuple[torch.Tensor, ...]:
-    # A tensor that is made in inference mode does not count the changes to it.
-    has_grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(has_grad), never_recomputed():
-        _, weights, *_, handle = outputs = library.dispatch(*arguments)
-    _weights_in[handle] = weakref.ref(weights), weights._version
-    return outputs
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _combine(y: Any, weights: Any, source: Any, handle: Any, *constants: Any) -> torch.Tensor:
-    original, version = _weights_in.get(handle, (lambda: None, None))
-    if weights is not None and not (original() is weights and weights._version == version):
-        y, weights = _weighted(y, weights, source), None
-    with never_recomputed():
-        return library.combine(y, weights, handle, *constants)
-
-
-_dispatch_outside_the_graph = torch.compiler.disable(
-    _dispatch, reason="sync=True waits for the GPU: to keep one graph, pass capacity= or nothing"
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="sync=True waits for the GPU: to keep one graph, pass capacity= or nothing"
 )
-
-
-def _weighted(y: torch.Tensor, weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """For weights that may have been replaced or changed since the dispatch."""
-    if weights.shape != source.shape:
-        raise ValueError(
-            f"got.topk_weights must have shape {list(source.shape)}, got {list(weights.shape)}"
-        )
-    if y.shape[:-1] not in (weights.shape, (weights.numel(),)):
-        raise ValueError(
-            f"y must have a row for each of {list(weights.shape)}, got {list(y.shape)}"
-        )
-    _require_torch_is_captured_too(y, "applying changed topk_weights")
-    # Unused rows may hold NaN, which must not reach the weights' gradient.
-    by_row = (*y.shape[:-1], 1)
-    rows = y.masked_fill(source.reshape(by_row) < 0, 0)
-    return (rows * weights.reshape(by_row)).to(y.dtype)
+def _dispatch_outside_the_graph(*arguments: Any) -> Any:
+    return library.dispatch(*arguments)
 
 
 def _autocast(name: str, rows: torch.Tensor, buffer: Buffer) -> torch.Tensor:
@@ -129,6 +94,9 @@ def _converted(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Ten
 def _require_tensor(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
+    # A custom op would drop the tangent without a word.
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise Error(f"{name} has a tangent, but cupy_ep.torch has no forward-mode gradients")
 
 
 def _require_torch_is_captured_too(like: torch.Tensor, step: str) -> None:

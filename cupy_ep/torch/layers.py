@@ -7,7 +7,6 @@ import torch
 
 from .. import MoE, Router, ops
 from . import library
-from .ordering import never_recomputed
 
 
 def route(router: Router, x: torch.Tensor) -> tuple[Any, Any]:
@@ -19,10 +18,4 @@ def moe(layer: MoE, inputs: Sequence[Any]) -> Any:
     if not all(one is None or isinstance(one, torch.Tensor) for one in inputs):
         raise TypeError("under torch.compile, a MoE's inputs must all be PyTorch tensors")
     op, weights = ops.Layer.of(layer, torch.Tensor)
-    return _moe(*inputs, weights, op.moe_name)
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _moe(*arguments: Any) -> Any:
-    with never_recomputed():
-        return library.moe(*arguments, True)
+    return library.moe(*inputs, weights, op.moe_name, True)

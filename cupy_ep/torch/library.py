@@ -70,8 +70,7 @@ def dispatch(site: ops.Site, x: Any, ids: Any, weights: Any, *constants: Any) ->
 
 @_op(f"Tensor y, Tensor? weights, {_HANDLE} -> Tensor")
 def combine(site: ops.Site, y: Any, weights: Any, handle: Any, *routing: Any) -> Any:
-    """`weights` only takes their gradient: their values are in the handle."""
-    return ops.Combine(ops.Routing(*routing), weights is not None).run(site, y, handle)["out"]
+    return ops.Combine(ops.Routing(*routing)).run(site, y, weights, handle)["out"]
 
 
 @_op(f"Tensor values, {_HANDLE} -> Tensor")
@@ -79,11 +78,11 @@ def combine_weights(site: ops.Site, values: Any, handle: Any, *routing: Any) -> 
     return ops.CombineWeights(ops.Routing(*routing)).run(site, values, handle)["out"]
 
 
-@_op(f"Tensor of_out, Tensor? y, bool weighted, {_HANDLE} -> (Tensor, Tensor)")
+@_op(f"Tensor of_out, Tensor? y, Tensor? weights, {_HANDLE} -> (Tensor, Tensor)")
 def combine_backward(
-    site: ops.Site, of_out: Any, y: Any, weighted: bool, handle: Any, *routing: Any
+    site: ops.Site, of_out: Any, y: Any, weights: Any, handle: Any, *routing: Any
 ) -> Any:
-    gradients = ops.CombineBackward(ops.Routing(*routing), weighted).run(site, of_out, y, handle)
+    gradients = ops.CombineBackward(ops.Routing(*routing)).run(site, of_out, y, weights, handle)
     of_weights = _empty(of_out, (0,), "float32") if y is None else gradients["of_weights"]
     return gradients["of_y"], of_weights
 
@@ -110,6 +109,7 @@ def _fake(op: Any) -> Callable[[Callable[..., Any]], Any]:
     def register(function: Callable[..., Any]) -> None:
         def fake(*arguments: Any) -> Any:
             ordering.prepare_inductor()
+            ordering.forbid_recomputing()
             return function(*arguments)
 
         torch.library.register_fake(op, fake, lib=_library)
@@ -137,7 +137,7 @@ def _(values: Any, handle: Any, *constants: Any) -> Any:
 
 
 @_fake(combine_backward)
-def _(of_out: Any, y: Any, weighted: bool, handle: Any, *constants: Any) -> Any:
+def _(of_out: Any, y: Any, weights: Any, handle: Any, *constants: Any) -> Any:
     shape = ops.Routing(*constants[:-1]).shape
     of_weights = _empty(of_out, (0,) if y is None else shape, "float32")
     return of_out.new_empty(*shape, of_out.shape[-1]), of_weights
@@ -174,17 +174,17 @@ def _dispatch_gradients(ctx: Any, of_rows: Any, of_row_weights: Any, *_: Any) ->
 
 def _after_combine(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     y, weights, handle, *routing, ctx.is_compiled = inputs
-    ctx.routing, ctx.shape, ctx.weighted = ops.Routing(*routing), y.shape, weights is not None
+    ctx.routing, ctx.shape = ops.Routing(*routing), y.shape
     ctx.buffer = ctx.routing.buffer
-    ctx.save_for_backward(handle, y if ctx.weighted and weights.requires_grad else None)
+    ctx.save_for_backward(
+        y if weights is not None and weights.requires_grad else None, weights, handle
+    )
 
 
 def _combine_gradients(ctx: Any, of_out: Any) -> tuple[Any, ...]:
-    handle, y = ctx.saved_tensors
+    y, weights, handle = ctx.saved_tensors
     y = None if y is None else y.reshape(*ctx.routing.shape, y.shape[-1])
-    of_y, of_weights = combine_backward(
-        of_out, y, ctx.weighted, handle, *ctx.routing, ctx.is_compiled
-    )
+    of_y, of_weights = combine_backward(of_out, y, weights, handle, *ctx.routing, ctx.is_compiled)
     gradients = of_y.reshape(ctx.shape), None if y is None else of_weights
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 2)
 

@@ -1,7 +1,5 @@
 """Keeps torch.compile from dropping, reordering or repeating calls that all ranks make together."""
 
-import contextlib
-from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -41,15 +39,7 @@ def _lower(handler: Any, *arguments: Any) -> Any:
     return results
 
 
-@contextlib.contextmanager
-def never_recomputed() -> Iterator[None]:
-    """In a compiled checkpoint, where each rank would otherwise decide that by its own sizes."""
-    meta = get_current_meta()
-    if (policy := meta.get("recompute")) is None:
-        yield
-        return
-    meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    try:
-        yield
-    finally:
-        meta["recompute"] = policy
+def forbid_recomputing() -> None:
+    """Of the op that is being traced. Each rank would otherwise decide that by its own sizes."""
+    if "recompute" in (meta := get_current_meta()):
+        meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -54,11 +54,13 @@ __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch,
       k < kTopK && p.outputs.is_weighted ? p.sums.weights[token * kTopK + k] : 1.0f;
   const int expert = in_range(named, kExperts) ? named : kNone;
   const int rank = expert == kNone ? kNone : rank_of(expert);
-  // An expert that a token names twice has one row, which a plain sum takes once.
+  // An expert that a token names twice has one row. That counts once, unless each mention has a
+  // weight of its own.
+  const bool counts_once = kHasRowWeights || !p.outputs.is_weighted;
   const int first_mention = first_lane(lanes_sharing(expert));
   const u32 rows_of_rank = lanes_where(first_mention == k) & lanes_sharing(rank);
   char* slot = batch.at(token, rank).slot;
-  if (!slot || (first_mention != k && !p.outputs.is_weighted)) return {};
+  if (!slot || (first_mention != k && counts_once)) return {};
   return {row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention)),
           weight};
 }

@@ -13,6 +13,9 @@ constexpr bool kSharesMailboxes = kRowForEachExpert && !kCountsWaves;
 constexpr int kMostReplyRows = kTopK < kMostLocalExperts ? kTopK : kMostLocalExperts;
 static_assert(!kSharesMailboxes || kLinks >= kTopK);
 
+// The caller gives a weight for each row of y, in place of the dispatch's for each choice.
+constexpr bool kHasRowWeights = given::kHasRowWeights;
+
 using ReplySlots = Slots<kReplyBytes, kRowForEachExpert && !kSharesMailboxes ? kMostReplyRows : 1>;
 
 // The row for choice k, which is row number `index` in the reply that `rank` has put in `slot`.
@@ -21,7 +24,8 @@ __device__ inline char* row_for_choice(char* slot, int rank, int k, int index) {
 }
 
 struct ExpertOutputs {
-  const char* y;  // [capacity, kRowBytes]
+  const char* y;         // [capacity, kRowBytes]
+  const float* weights;  // [capacity], if kHasRowWeights.
   int capacity;
   int is_weighted;
   int leaves_own_rows;  // For the receive to read where they are.

@@ -45,10 +45,14 @@ struct SumRows {
     if (Team::thread() == Team::kThreads - 1) shared_.listed = 0;
   }
 
-  __device__ void note(int cell, const Term (&terms)[kTopK]) const {
+  __device__ void note(int cell, Term (&terms)[kTopK]) const {
     u32 count = 0;
 #pragma unroll
-    for (int k = 0; k < kTopK; ++k) count += outputs_.has(terms[k].row);
+    for (int k = 0; k < kTopK; ++k) {
+      if (!outputs_.has(terms[k].row)) continue;
+      ++count;
+      if constexpr (kHasRowWeights) terms[k].weight = outputs_.weights[terms[k].row];
+    }
     if (count == 0) return;
     const u32 before = atomicAdd(&shared_.listed, 1 << 16 | count);
     u32 next = u16(before);

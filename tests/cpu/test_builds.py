@@ -10,7 +10,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, Compiled, Exchange, Layer, Layout
 from cupy_ep.plan import kernels
-from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace
+from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace, Replies
 from cupy_ep.plan.experts import cast_kernel
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.gemm import Gemm, Hardware, gemm_kernel
@@ -40,7 +40,7 @@ def exchange_kernels(case, architecture, nvshmem=False):
     payload = Payload.choose(geometry, *arrays, quantize, "float32")
     for step in FORMS:
         yield builds.dispatch(step, payload, InPlace(case.direct, case.direct))
-        yield builds.combine(step, sums_rows=case.layout != "rank", row_for_each_expert=False)
+        yield builds.combine(step, Replies(case.layout != "rank"))
         if case.direct:
             yield builds.combine_direct(step)
     yield from map(builds.numbering, ("count_runs", "number_tokens"))

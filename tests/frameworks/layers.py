@@ -71,6 +71,12 @@ def experts(xp, got, matrices, numbers):
     return xp.tanh(xp.einsum("rh,rhg->rg", got.x.reshape(-1, HIDDEN), matrices[owners]))
 
 
+def calls_a_layer(buffer):
+    """Forward a dispatch and a combine, before which an exact reduction brings the weights home.
+    Backward one each for the gradients of y, of the weights and of x."""
+    return 5 + (buffer.config.reduction == "exact")
+
+
 def calls_so_far(buffer):
     """The exchanges that the GPU has run on it."""
     buffer.check()

@@ -13,7 +13,7 @@ from tests.host.support import small_config
 from tests.host.test_moe import SHAPE, sample_layer, sample_tokens
 from tests.manual import run_snippet
 
-from .layers import LAYERS, Problem, calls_so_far, config, experts
+from .layers import LAYERS, Problem, calls_a_layer, calls_so_far, config, experts
 
 jax = pytest.importorskip("jax")
 
@@ -56,7 +56,7 @@ def train(group):
             step = jax.jit(with_gradients(partial(layer, buffer, **options)))
             for seed in range(2):
                 check_step(step, buffer, tokens, group.rank, seed)
-            assert calls_so_far(buffer) == 2 * 5 * LAYERS
+            assert calls_so_far(buffer) == 2 * calls_a_layer(buffer) * LAYERS
 
 
 def test_three_layers_under_jit_grad_and_scan_equal_dense_ones(spawn):
@@ -172,6 +172,8 @@ def test_what_cannot_work_is_refused(alone):
         jax.vmap(echo)(jnp.stack([x, x]))
     with pytest.raises(ep.Error, match="none of the second order"):
         jax.grad(lambda x: jax.grad(echo)(x).sum())(x)
+    with pytest.raises(TypeError, match="x must be a JAX array"):
+        echo(None)
     with pytest.raises(ValueError, match="x must have"):
         jax.jit(echo)(x[:, :8])
     with pytest.raises(TypeError, match=r"got a tracer.*cupy_ep\.jax"):

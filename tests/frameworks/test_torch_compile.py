@@ -1,5 +1,6 @@
 """cupy_ep.torch, Router and MoE under torch.compile, and what the other calls do there."""
 
+import copy
 import dataclasses
 from functools import partial
 
@@ -9,15 +10,15 @@ import pytest
 import cupy_ep as ep
 from cupy_ep import reference
 from tests import compare
-from tests.host.support import small_config
+from tests.host.support import small_config, to_gpu
 from tests.host.test_moe import SHAPE, sample_layer, sample_tokens
 
-from .layers import HIDDEN, LAYERS, Problem, calls_so_far, config, experts
+from .layers import HIDDEN, LAYERS, Problem, calls_a_layer, calls_so_far, config, experts
 
 torch = pytest.importorskip("torch")
 
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
 import cupy_ep.torch  # noqa: E402
 
@@ -68,8 +69,7 @@ def train(group, device, mode, all_tokens):
         for seed, tokens in enumerate(all_tokens):
             before = calls_so_far(buffer)
             check_step(step, buffer, device, tokens, group.rank, seed)
-            # Two forward; backward, one each for the gradients of y, of the weights and of x.
-            assert calls_so_far(buffer) - before == 5 * LAYERS
+            assert calls_so_far(buffer) - before == calls_a_layer(buffer) * LAYERS
     return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
@@ -94,11 +94,11 @@ def train_in_every_way(group, device):
             one = partial(layer, buffer, **options)
             one = partial(checkpoint, one, use_reentrant=False) if has_checkpoints else one
             step, is_whole = partial(model, one), "sync" not in options
-            # Ranks need not agree on whether to compile, unless they recompute or break graphs.
-            if group.rank == 0 or has_checkpoints or not is_whole:
+            # Ranks need not agree on whether to compile, unless they recompute.
+            if group.rank == 0 or has_checkpoints:
                 step = torch.compile(step, fullgraph=is_whole, backend=QUICK)
             check_step(step, buffer, device, [9, 24], group.rank)
-            assert calls_so_far(buffer) == 5 * LAYERS
+            assert calls_so_far(buffer) == calls_a_layer(buffer) * LAYERS
         torch.compiler.reset()
 
 
@@ -123,6 +123,36 @@ def test_a_changing_token_count_compiles_twice(alone, device):
     for tokens in (5, 9, 24, 2, 17):
         check_step(step, alone, device, [tokens], seed=tokens)
     assert counter.frame_count == 2
+
+
+def test_a_selective_checkpoint_keeps_the_results_of_its_exchanges(alone, device):
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    one = partial(checkpoint, partial(layer, alone), use_reentrant=False, context_fn=policy)
+    check_step(
+        torch.compile(partial(model, one), fullgraph=True, backend=QUICK), alone, device, [9]
+    )
+    assert calls_so_far(alone) == 5 * LAYERS
+
+
+def test_the_batched_layout_with_every_size_dynamic(alone, device):
+    def step(*inputs):
+        return model(partial(layer, alone, layout="batched"), *inputs)
+
+    check_step(torch.compile(step, fullgraph=True, dynamic=True, backend=QUICK), alone, device, [9])
+
+
+def test_a_forward_mode_gradient_is_refused(alone, device):
+    x, ids, weights = inputs_of(device)
+    with pytest.raises(ep.Error, match="no forward-mode gradients"):
+        torch.func.jvp(lambda x: ep.torch.dispatch(alone, x, ids, weights).x, (x,), (x,))
+
+
+def test_a_copy_of_a_router_has_its_own_weights(device):
+    x, weight = inputs_of(device)[0], np.eye(6, HIDDEN, dtype="float32")
+    router = ep.Router(to_gpu(weight), 1)
+    other = copy.deepcopy(router, {id(router.weight): to_gpu(-weight)})
+    ids, _ = torch.compile(lambda x: other(x), fullgraph=True, backend=QUICK)(x)
+    assert ids[:, 0].tolist() == x[:, :6].argmin(1).tolist()
 
 
 def inputs_of(device, tokens=9):
@@ -162,13 +192,15 @@ def test_only_gradients_that_are_needed_are_exchanged(alone, device):
         assert calls_so_far(alone) - before == 3
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_weights_that_change_after_the_dispatch_count(alone, device, in_place):
+@pytest.mark.parametrize("way", ["replace", "in place", "foreach"])
+def test_weights_that_change_after_the_dispatch_count(alone, device, way):
     @torch.compile(fullgraph=True, backend=QUICK)
     def step(x, ids, weights):
         got = ep.torch.dispatch(alone, x, ids, weights)
-        if in_place:
+        if way == "in place":
             got.topk_weights.mul_(2)
+        elif way == "foreach":
+            torch._foreach_mul_([got.topk_weights], 2)
         else:
             got = dataclasses.replace(got, topk_weights=2 * got.topk_weights)
         return ep.torch.combine(alone, got.x, got)
@@ -222,7 +254,9 @@ def test_opcheck(alone, device, layout):
     torch.library.opcheck(ops.combine_weights, (row_weights, *routed))
     is_weighted = layout != "rank"
     kept = rows if is_weighted else None
-    torch.library.opcheck(ops.combine_backward, (x.detach(), kept, is_weighted, *routed))
+    torch.library.opcheck(
+        ops.combine_backward, (x.detach(), kept, row_weights if is_weighted else None, *routed)
+    )
     row_weights = row_weights.requires_grad_() if is_weighted else None
     torch.library.opcheck(ops.combine, (rows.requires_grad_(), row_weights, *routed))
     alone.check()

@@ -1,6 +1,7 @@
 """A sharded transformers model against the whole one."""
 
 import copy
+from functools import partial
 
 import pytest
 
@@ -47,7 +48,9 @@ def gradients_of(model):
 
 def compare_family(group, model_type, device):
     whole, prompts = random_model(model_type, device), prompts_of(group.rank, device)
-    model = ep.transformers.shard(copy.deepcopy(whole), group, max_tokens=14, timeout=240)
+    known_to_an_optimizer = [*(model := copy.deepcopy(whole)).parameters()]
+    assert ep.transformers.shard(model, group, max_tokens=14, timeout=240) is model
+    assert [*map(id, model.parameters())] == [*map(id, known_to_an_optimizer)]
     torch.testing.assert_close(backward(model, prompts), backward(whole, prompts))
 
     # An expert has seen the tokens of all ranks, and every other parameter only this rank's.
@@ -84,6 +87,8 @@ def misuse(group, device):
         ep.transformers.shard(model, group, max_tokens=4)
     with pytest.raises(ep.Error, match="cannot be copied"):
         copy.deepcopy(model)
+    with pytest.raises(ep.Error, match="only this rank's experts"):
+        model.save_pretrained("nowhere")
 
     # The first rank's prompts are too long, and it serves the second all the same.
     prompts, length = prompts_of(group.rank, device), {"max_new_tokens": 3}
@@ -95,6 +100,25 @@ def misuse(group, device):
 
     with pytest.raises(ep.Error, match="unless all are in generate"):
         model.model.layers[group.rank].mlp(torch.ones(1, 1, HIDDEN, device=device))
+
+
+def data_parallel(group, device, folder):
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/store", rank=group.rank, world_size=2
+    )
+    parallel = torch.nn.parallel.DistributedDataParallel
+    whole, prompts = random_model("mixtral", device), prompts_of(group.rank, device)
+    shard = partial(ep.transformers.shard, group=group, max_tokens=14, timeout=240)
+    outer = parallel(shard(torch.nn.Sequential(copy.deepcopy(whole))))
+    torch.testing.assert_close(outer(prompts).logits, whole(prompts).logits)
+    with pytest.raises(ep.Error, match="has overwritten this rank's experts"):
+        parallel(torch.nn.Sequential(shard(whole)))(prompts)
+    torch.distributed.destroy_process_group()
+
+
+def test_data_parallel_leaves_the_experts_alone_or_is_refused(spawn, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    spawn(data_parallel, 2, device, tmp_path)
 
 
 def test_misuse_is_refused_and_hangs_no_peer(spawn, device):

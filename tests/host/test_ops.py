@@ -46,26 +46,31 @@ def check_training_ops(buffer, layout, quantize):
     # What unused rows of y hold must reach no gradient.
     y = to_gpu(np.where(source[..., None] < 0, np.nan, by_row(x)).astype(x.dtype))
     for kept in (None, y):
-        back = run(ops.CombineBackward(routing, True), to_gpu(of_out), kept, got["handle"])
+        back = run(ops.CombineBackward(routing), to_gpu(of_out), kept, row_weights, got["handle"])
         wanted = (by_row(of_out) * row_weights.get()[..., None]).astype(x.dtype)
         np.testing.assert_array_equal(back["of_y"].get(), wanted)
     products = (by_row(of_out) * by_row(x)).sum(-1)
     np.testing.assert_allclose(back["of_weights"].get(), products, rtol=1e-4, atol=1e-4)
 
     home = run(ops.CombineWeights(routing), row_weights, got["handle"])["out"]
-    out = run(ops.Combine(routing, True), y, got["handle"])["out"]
+    out = run(ops.Combine(routing), y, to_gpu(2 * row_weights.get()), got["handle"])["out"]
     handle = routing.handle(buffer, got["handle"])
     assert ops.Routing.of(buffer, handle) == routing
     np.testing.assert_array_equal(home.get(), buffer.combine_weights(row_weights, handle).get())
-    np.testing.assert_array_equal(out.get(), buffer.combine(y, handle).get())
+    np.testing.assert_array_equal(out.get(), 2 * buffer.combine(y, handle).get())
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layout", "quantize"),
-    [("bfloat16", "expert", "fp8"), ("float32", "batched", "fp8"), ("float16", "expert", None)],
+    ("changes", "layout", "quantize"),
+    [
+        ({}, "expert", "fp8"),
+        ({"dtype": "float32"}, "batched", "fp8"),
+        ({"dtype": "float16"}, "expert", None),
+        ({"reduction": "exact"}, "batched", None),
+    ],
 )
-def test_the_exchange_and_its_backward_pass(dtype, layout, quantize):
-    with ep.LocalCluster(small_config(hidden=144, max_tokens=12, dtype=dtype), 1) as cluster:
+def test_the_exchange_and_its_backward_pass(changes, layout, quantize):
+    with ep.LocalCluster(small_config(hidden=144, max_tokens=12, **changes), 1) as cluster:
         check_training_ops(cluster.buffers[0], layout, quantize)
         cluster.check()
 
