@@ -90,7 +90,7 @@ class _Layer:
         self.module, self.num_experts, self._forward = module, module.num_experts, module.forward
         # As a buffer places its experts: the first ranks hold one more.
         own = torch.arange(self.num_experts).tensor_split(group.size)[group.rank]
-        for name, tensor in _own_tensors(module).items():
+        for tensor in _own_tensors(module).values():
             if tensor.shape[:1] == (self.num_experts,):
                 # In place, since an optimizer may already know it.
                 tensor.data, tensor.grad = tensor.data[own], None
@@ -105,7 +105,7 @@ class _Layer:
         wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
         if wrapper and any(one is self.module.down_proj for one in wrapper._module_parameters):
             raise Error(
-                "DistributedDataParallel has overwritten this rank's experts with the first rank's: "
+                "DistributedDataParallel has replaced this rank's experts with the first rank's: "
                 "give shard the very module that it wraps"
             )
 

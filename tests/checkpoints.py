@@ -1,6 +1,8 @@
 """Small checkpoints: as transformers saves them, and by hand in the published quantized formats."""
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,3 +117,10 @@ def deepseek_fp8(hidden=144, intermediate=128, block=(128, 128), scale_name="wei
 
 def shard_for_each_expert(name):
     return f"expert-{name.split('.')[2]}.safetensors" if ".experts." in name else "rest.safetensors"
+
+
+def trained_layer():
+    """The folder of one, without which the test is skipped."""
+    if "CUPY_EP_TEST_LAYER" not in os.environ:
+        pytest.skip("needs $CUPY_EP_TEST_LAYER: see docs/testing.md")
+    return Path(os.environ["CUPY_EP_TEST_LAYER"])

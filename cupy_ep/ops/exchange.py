@@ -132,7 +132,7 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Combine:
-    """From `y`, a float32 weight for each row or None for a plain sum, and a handle's array, "out"."""
+    """From `y`, the rows' float32 weights or None for a plain sum, and a handle's array, "out"."""
 
     routing: Routing
 

@@ -25,7 +25,7 @@ def rank_of_slots(num_slots: int, num_ranks: int) -> _Array:
 def balanced(load: _Array, num_ranks: int, extra: int, ranks_per_node: int) -> _Array:
     load = load / load.max() if load.any() else np.ones(len(load))
     load *= num_ranks / load.sum()  # So that a rank's fair share is 1.
-    copies = _copies(load, extra)
+    copies = _copies(load, extra, num_ranks)
     shares, node_of = load / copies, np.arange(num_ranks) // ranks_per_node
     experts, rank_of = _at_home(shares, copies, node_of), rank_of_slots(copies.sum(), num_ranks)
     # Each trade lowers a rank's load, and the bound only keeps the time short.
@@ -35,13 +35,14 @@ def balanced(load: _Array, num_ranks: int, extra: int, ranks_per_node: int) -> _
     return experts[np.lexsort((experts, rank_of))]
 
 
-def _copies(load: _Array, extra: int) -> _Array:
-    """Each spare slot goes to the expert whose copies have the most to do."""
+def _copies(load: _Array, extra: int, num_ranks: int) -> _Array:
+    """Each spare slot goes to the expert whose copies have the most to do, up to one a rank."""
     heap = sorted((-tokens, expert) for expert, tokens in enumerate(load))
     copies = np.ones(len(load), int)
     for _ in range(extra):
         copies[expert := heap[0][1]] += 1
-        heapq.heapreplace(heap, (-load[expert] / copies[expert], expert))
+        turn = -load[expert] / copies[expert] if copies[expert] < num_ranks else copies[expert]
+        heapq.heapreplace(heap, (turn, expert))
     return copies
 
 

@@ -17,6 +17,7 @@ from tests.manual import PAGES, ROOT, snippet, snippets
 TESTED = {
     "README.md": ["sh", "python"],
     "api.md": ["text", "text"],
+    "balance.md": ["python"],
     "compilers.md": ["python"],
     "deepep.md": ["diff"],
     "faults.md": ["python"],

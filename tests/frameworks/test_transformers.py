@@ -111,7 +111,7 @@ def data_parallel(group, device, folder):
     shard = partial(ep.transformers.shard, group=group, max_tokens=14, timeout=240)
     outer = parallel(shard(torch.nn.Sequential(copy.deepcopy(whole))))
     torch.testing.assert_close(outer(prompts).logits, whole(prompts).logits)
-    with pytest.raises(ep.Error, match="has overwritten this rank's experts"):
+    with pytest.raises(ep.Error, match="has replaced this rank's experts"):
         parallel(torch.nn.Sequential(shard(whole)))(prompts)
     torch.distributed.destroy_process_group()
 

@@ -1,19 +1,17 @@
 """A trained model's layer on its own hidden states, on four NVSHMEM processes."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cupy_ep as ep
 from cupy_ep.cli import main
+from tests.checkpoints import trained_layer
 from tests.host.places import Recording, occupy_torch
 
 pytestmark = pytest.mark.gpu
 
-FOLDER = "CUPY_EP_TEST_LAYER"
 RANKS, BATCHES = 4, 2
 PLACES = ("cupy_ep", "torch", "side stream")
 WHOLE = "MoE"  # In place of a payload: one call, with its own router.
@@ -90,9 +88,7 @@ def worst_errors(group, folder):
 
 
 def test_it_equals_a_dense_float32_layer_in_any_graph_and_on_a_side_stream():
-    if FOLDER not in os.environ:
-        pytest.skip(f"needs ${FOLDER}: see docs/testing.md")
-    by_rank = ep.spawn(worst_errors, RANKS, Path(os.environ[FOLDER]))
+    by_rank = ep.spawn(worst_errors, RANKS, trained_layer())
     # Four roundings to bfloat16 of 2**-9 at most each; and one to FP8 of 2**-4, in both factors.
     for quantize, bound in ((None, 2**-7), (WHOLE, 2**-7), ("fp8", 2**-3)):
         for errors in by_rank:
@@ -102,7 +98,5 @@ def test_it_equals_a_dense_float32_layer_in_any_graph_and_on_a_side_stream():
 
 
 def test_the_demo_runs_it(capsys):
-    if FOLDER not in os.environ:
-        pytest.skip(f"needs ${FOLDER}: see docs/testing.md")
-    assert main(["demo", "--model", os.environ[FOLDER], "-n", "2"]) == 0
+    assert main(["demo", "--model", str(trained_layer()), "-n", "2"]) == 0
     assert "Every replay matches" in capsys.readouterr().out
