@@ -19,6 +19,7 @@ from .cluster import LocalCluster
 from .compilers import adapter_for, register, untraced
 from .errors import Error
 from .experts import Experts
+from .moving import Move
 from .placement import Placement, balance
 from .plan.checks import check_choice, check_integer
 from .plan.experts import EXPERT_ARRAYS
@@ -29,7 +30,7 @@ from .router import Router
 from .runtime.arrays import require_no_grad
 from .runtime.dlpack import Fp8Array
 from .runtime.libraries import cupy
-from .slots import Move, Slots, gathered
+from .slots import Slots, arrays_of, gathered
 
 _Part = TypeVar("_Part", Router, Experts)
 
@@ -81,19 +82,20 @@ class MoE:
         if placement is not None:
             with _together(buffer, "placing a layer's experts"):
                 _check_placement(buffer, placement, num_experts)
+                _require_one_reading(buffer, experts, num_experts)
         with gpu.current():
             self._experts, self._slots = _in_slots(buffer, experts, num_experts, placement)
             self._router, self._shared = _on_gpu(router), shared and _on_gpu(shared)
-        parts = self._router, self._experts, self._shared, self._slots.table, self._slots.load
+        slots = self._slots
+        parts = self._router, self._experts, self._shared, slots.table, slots.load, slots.number
         self._weights, self._recipe = arrays_and_recipe(*parts, bound, bool(combine_quantize))
-        if len(endpoints) > 1 and getattr(experts.down, "shape", ())[:1] != (
-            endpoints[0].config.num_experts,
-        ):
-            raise ValueError(
-                f"experts must be all {endpoints[0].config.num_experts} for a LocalCluster"
-            )
+        if len(endpoints) > 1 and _count(self._experts) != len(slots.experts):
+            raise ValueError(f"experts must be all {num_experts} for a LocalCluster")
         layer, *_ = [admit_layer(endpoint, self._weights, self._recipe) for endpoint in endpoints]
         self.scratch_bytes, self.pieces = layer.scratch_bytes, layer.pieces
+        slots.describe(self._experts)
+        if any(one is vars(self._experts)[name] for name, one in arrays_of(experts).items()):
+            slots.describe(experts)  # They may outlive this layer, in another order.
         self._name = register(self)
         gpu.synchronize("making a MoE")  # So that a call on any stream finds the weights there.
 
@@ -130,8 +132,8 @@ class MoE:
             router, experts, shared = checkpoint.read(
                 layer, own, dtype=config.dtype, progress=first.rank == 0
             )
-            Slots(first.gpu, placement.experts).describe(experts := _on_gpu(experts))
-            moe = cls(
+            Slots(first.gpu, placement.experts, layer).describe(experts := _on_gpu(experts))
+            return cls(
                 buffer,
                 router,
                 experts,
@@ -139,10 +141,6 @@ class MoE:
                 combine_quantize=combine_quantize,
                 max_scratch_bytes=max_scratch_bytes,
             )
-            # Calls sign with it, so that ranks which are a layer apart are told.
-            moe._weights[-1] = cupy.asarray(np.array([layer], np.int32))
-            first.gpu.synchronize("loading a layer")
-            return moe
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy needs a name of its own."""
@@ -169,10 +167,13 @@ class MoE:
 
         Collective, and waits for the GPU. `clear` starts the count again.
         """
-        gpu = _endpoints_of(self._buffer)[0].gpu
-        gpu.synchronize("expert_load()")
-        with _together(self._buffer, "adding up a layer's load"):
-            by_rank = _gather(self._buffer, "loads", self._slots.take_load(clear).tolist())
+        buffer, slots = self._buffer, self._slots
+        _endpoints_of(buffer)[0].gpu.synchronize("expert_load()")
+        with _together(buffer, "adding up a layer's load"):
+            _require_same(buffer, "layers", {"the layer": slots.layer, "experts": len(slots.load)})
+            by_rank = _gather(buffer, "loads", slots.read_load().tolist())
+        if clear:
+            slots.clear_load()
         return np.sum(by_rank, axis=0, dtype=np.int64)
 
     def rebalance(self, placement: Placement) -> None:
@@ -181,18 +182,18 @@ class MoE:
         Collective, and waits for the GPU. If one rank fails, all raise and nothing has changed.
         """
         buffer, slots = self._buffer, self._slots
-        endpoint, *_ = _endpoints_of(buffer)
-        endpoint.gpu.synchronize("rebalance()")
+        _endpoints_of(buffer)[0].gpu.synchronize("rebalance()")
         with _together(buffer, "rebalancing a layer"):
             _check_placement(buffer, placement, len(slots.load))
+            slots.require_no_rival(self._experts)
             own = buffer.buffers[0] if isinstance(buffer, LocalCluster) else buffer
             move = Move(own, self._experts, slots.experts, placement.experts)
-            number = self._weights[-1]
-            layer = None if number is None else endpoint.gpu.read_int(number.data.ptr)
-            facts = {"the present placement": _digest(self.placement), "the layer": layer}
+            facts = {"the present placement": _digest(self.placement), "the layer": slots.layer}
             _require_same(buffer, "layers", facts | {"an expert's bytes": move.sizes})
             held = _gather(buffer, "slots", [move.held.start, move.held.stop])
-            move.exchange([*starmap(range, held)])
+            move.prepare([*starmap(range, held)])
+            _gather(buffer, "every rank's go-ahead", None)
+            move.exchange()
         move.commit()
         slots.change_to(placement.experts)
 
@@ -254,14 +255,15 @@ def arrays_and_recipe(
     shared: Experts | None,
     table: Any,
     load: Any,
+    number: Any = None,
     max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
     has_fp8_replies: bool = False,
 ) -> tuple[list[Any], Recipe]:
-    """The arrays are in the order of LAYER_ARRAYS, with no number."""
+    """The arrays are in the order of LAYER_ARRAYS."""
     arrays = [getattr(router, name) for name in ROUTER_ARRAYS]
     arrays += [getattr(part, name, None) for part in (experts, shared) for name in EXPERT_ARRAYS]
     limits = experts.limit, shared.limit if shared else None
-    return [*arrays, table, load, None], Recipe(
+    return [*arrays, table, load, number], Recipe(
         router._rule, *limits, max_scratch_bytes, has_fp8_replies
     )
 
@@ -316,6 +318,22 @@ def _check_placement(buffer: Any, placement: Placement, num_experts: int) -> Non
     _require_same(buffer, "placements", {"the checksum of placement.experts": _digest(placement)})
 
 
+def _count(experts: Experts) -> int | None:
+    return next(iter(getattr(experts.down, "shape", ())), None)
+
+
+def _require_one_reading(buffer: Any, experts: Experts, num_experts: int) -> None:
+    endpoint, own = _endpoints_of(buffer)[0], _slots_of(buffer)
+    sizes = num_experts, (num_slots := endpoint.config.num_experts)
+    if _count(experts) == num_experts == len(own) < num_slots and not Slots.of(
+        endpoint.gpu, experts, *sizes
+    ):
+        raise ValueError(
+            f"experts may be all {num_experts} in order, or those in this rank's {len(own)} slots: "
+            "pass all with no placement, and then call rebalance"
+        )
+
+
 def _plain_placement(endpoint: Endpoint, num_experts: int) -> Placement:
     """Each expert stays on the rank that it has with no spare slots, as far as the load allows."""
     geometry = endpoint.geometry
@@ -342,13 +360,13 @@ def _in_slots(
 ) -> tuple[Experts, Slots]:
     """The weights on the GPU, in the order of the slots."""
     endpoint = _endpoints_of(buffer)[0]
-    if slots := Slots.of(experts, num_experts, endpoint.config.num_experts):
+    if slots := Slots.of(endpoint.gpu, experts, num_experts, endpoint.config.num_experts):
         if given is not None and not np.array_equal(given.experts, slots.experts):
             raise ValueError("placement must be that of the layer which has these experts, or None")
         return experts, slots
     placement = given or _plain_placement(endpoint, num_experts)
     is_in_order = np.array_equal(placement.experts, np.arange(num_experts))
-    if getattr(experts.down, "shape", ())[:1] != (num_experts,):
+    if _count(experts) != num_experts:
         if not (given or is_in_order):
             raise ValueError(
                 f"experts must be all {num_experts} of the router's, or come with a placement, "
@@ -356,8 +374,7 @@ def _in_slots(
             )
     elif isinstance(experts.down, np.ndarray) or not is_in_order:
         experts = gathered(endpoint.gpu, experts, num_experts, placement.experts[_slots_of(buffer)])
-    experts = _on_gpu(experts)
-    return experts, Slots(endpoint.gpu, placement.experts).describe(experts)
+    return _on_gpu(experts), Slots(endpoint.gpu, placement.experts)
 
 
 def _on_gpu(part: _Part) -> _Part:

@@ -33,6 +33,7 @@ class Placement:
     def __post_init__(self) -> None:
         experts = _as_vector("experts", self.experts, "iu", "integers")
         check_integer("the number of slots", len(experts), 1, MAX_EXPERTS)
+        check_integer("an id in experts", experts.min(), 0, None)
         if not np.array_equal(named := np.unique(experts), np.arange(len(named))):
             missing = np.setdiff1d(np.arange(len(named)), named)[0]
             raise ValueError(f"experts must have ids from 0 up with no gap, but lacks {missing}")
@@ -82,6 +83,9 @@ class Placement:
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, (self.experts, self.num_ranks)
 
     def __repr__(self) -> str:
         slots = len(self.experts)

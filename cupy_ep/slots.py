@@ -1,85 +1,120 @@
-"""A layer's experts as they lie in a buffer's slots, and how they move to others."""
+"""A layer's experts as they lie in a buffer's slots."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import math
 import weakref
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .buffer import Buffer
-from .errors import Error
 from .experts import Experts
 from .plan.experts import EXPERT_ARRAYS
 from .plan.formats import ArraySpec
+from .plan.plans import Description
 from .plan.replicas import table_of
-from .plan.sizes import ceil_div
 from .runtime.arrays import describe, new_array
 from .runtime.devices import Gpu
-from .runtime.libraries import cupy
 from .runtime.submission import Submission
 
-# Layers that share their weights have to share their Slots too: by the experts and the slots.
-_of_weights: weakref.WeakKeyDictionary[Experts, dict[tuple[int, int], Slots]]
-_of_weights = weakref.WeakKeyDictionary()
+# A rebalance writes to the weights, so all layers that use them have to know of it.
+_described: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
 
 
 class Slots:
-    """Its arrays keep their addresses, so that graphs follow a change.
+    """Layers that share their weights share this. Its arrays keep their addresses, so that graphs
+    follow a change.
 
     Attributes:
         experts: The expert in each slot.
         table: The same for the kernels.
         load: int64 for each expert: the tokens of this process that have chosen it.
+        layer, number: The layer's in its checkpoint, if it has one, and the same on the GPU. Calls
+            sign with it, so that ranks which are a layer apart are told.
     """
 
-    def __init__(self, gpu: Gpu, experts: Any) -> None:
-        self._gpu, self.experts = gpu, experts
+    def __init__(self, gpu: Gpu, experts: Any, layer: int | None = None) -> None:
+        self._gpu, self.experts, self.layer = gpu, experts, layer
         self.table = gpu.uploaded(table_of(experts))
         self.load = gpu.uploaded(np.zeros(experts.max() + 1, np.int64))
+        self.number = None if layer is None else gpu.uploaded(np.array([layer], np.int32))
 
     @staticmethod
-    def of(weights: Experts, num_experts: int, num_slots: int) -> Slots | None:
-        return _of_weights.get(weights, {}).get((num_experts, num_slots))
+    def of(gpu: Gpu, weights: Experts, num_experts: int, num_slots: int) -> Slots | None:
+        """Those of an earlier layer with the very same arrays and sizes."""
+        sharers = _sharers(gpu, weights)
+        for slots, has_same_arrays in sharers:
+            if has_same_arrays and (len(slots.load), len(slots.experts)) == (
+                num_experts,
+                num_slots,
+            ):
+                return slots
+        for slots, _ in sharers:
+            if not np.array_equal(slots.experts, np.arange(len(slots.experts))):
+                raise ValueError(
+                    f"experts has arrays that lie in another layer's {len(slots.experts)} slots: "
+                    "pass that layer's moe.experts, with a buffer of so many"
+                )
+        return None
 
-    def describe(self, weights: Experts) -> Slots:
+    def describe(self, weights: Experts) -> None:
         """From now on, it tells how these weights lie."""
-        _of_weights.setdefault(weights, {})[len(self.load), len(self.experts)] = self
-        return self
+        if self not in (known := _described.setdefault(weights, [])):
+            known.append(self)
+
+    def require_no_rival(self, weights: Experts) -> None:
+        if any(slots is not self for slots, _ in _sharers(self._gpu, weights)):
+            raise ValueError(
+                "a rebalance would spoil another layer that has some of these arrays: make it "
+                "from moe.experts, on a buffer with as many slots, or from copies"
+            )
 
     def change_to(self, experts: Any) -> None:
         self.experts, table = experts, table_of(experts)
         self._gpu.copy(self.table.data.ptr, table.ctypes.data, table.nbytes)
 
-    def take_load(self, clear: bool) -> Any:
+    def read_load(self) -> Any:
         load = np.empty(len(self.load), np.int64)
         self._gpu.copy(load.ctypes.data, self.load.data.ptr, load.nbytes)
-        if clear:
-            self._gpu.fill_with_zeros(self.load.data.ptr, load.nbytes)
         return load
 
+    def clear_load(self) -> None:
+        self._gpu.fill_with_zeros(self.load.data.ptr, self.load.nbytes)
 
-class _Stack(NamedTuple):
-    """One of the arrays of an Experts, as memory."""
+
+class Stack(NamedTuple):
+    """One of the arrays of an Experts, as memory, which `owner` keeps."""
 
     address: int
-    spec: ArraySpec
-    expert_bytes: int
+    form: Description
+    owner: Any
 
     @classmethod
-    def of(cls, gpu: Gpu, name: str, array: Any) -> _Stack:
+    def of(cls, gpu: Gpu, name: str, array: Any) -> Stack:
         with Submission(gpu, "cupy_ep.slots", None) as work:
-            ((kind, address, *_),), _ = work.read((name,), [array])
-        if (found := describe(name, kind, gpu.index)).strides:
+            ((kind, address, *_),), owner = work.read((name,), [array])
+        return cls(address, describe(name, kind, gpu.index), owner)
+
+    @classmethod
+    def to_copy(cls, gpu: Gpu, name: str, array: Any) -> Stack:
+        if (stack := cls.of(gpu, name, array)).form.strides:
             raise ValueError(f"{name} must be contiguous for its experts to move between slots")
-        expert_bytes = math.prod(found.shape[1:]) * found.item_bytes
-        return cls(address, ArraySpec(found.shape, found.dtype), expert_bytes)
+        gpu.synchronize("moving experts")  # An import may have enqueued its producer's work.
+        return stack
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.form.nbytes // self.form.shape[0]
 
     def at(self, index: int) -> int:
         return self.address + int(index) * self.expert_bytes
+
+
+def arrays_of(weights: Experts) -> dict[str, Any]:
+    return {name: one for name in EXPERT_ARRAYS if (one := getattr(weights, name)) is not None}
 
 
 def gathered(gpu: Gpu, weights: Experts, num_experts: int, wanted: Sequence[int]) -> Experts:
@@ -88,96 +123,42 @@ def gathered(gpu: Gpu, weights: Experts, num_experts: int, wanted: Sequence[int]
     def gather(name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return array[wanted]
-        source = _Stack.of(gpu, f"experts.{name}", array)
-        new = new_array(source.spec._replace(shape=(len(wanted), *source.spec.shape[1:])))
-        target = _Stack.of(gpu, name, new)
+        source = Stack.to_copy(gpu, f"experts.{name}", array)
+        new = new_array(ArraySpec((len(wanted), *source.form.shape[1:]), source.form.dtype))
+        target = Stack.of(gpu, name, new)
         for index, expert in enumerate(wanted):
             gpu.copy(target.at(index), source.at(expert), source.expert_bytes)
         return new
 
-    arrays = {name: getattr(weights, name) for name in EXPERT_ARRAYS}
-    whole = [k for k, one in arrays.items() if getattr(one, "shape", ())[:1] == (num_experts,)]
-    return dataclasses.replace(weights, **{name: gather(name, arrays[name]) for name in whole})
+    copies = {
+        name: gather(name, array)
+        for name, array in arrays_of(weights).items()
+        if getattr(array, "shape", ())[:1] == (num_experts,)
+    }
+    return dataclasses.replace(weights, **copies)
 
 
-class Move:
-    """One rank's part in a change of placement. Until `commit`, no weight is changed.
+def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
+    """All that describe some of this memory, and whether they describe just these arrays."""
+    own, found = _spans(gpu, weights), []
+    is_on_gpu = all(own.values())
+    for other, all_slots in [*_described.items()]:
+        if all_slots[0]._gpu is not gpu:
+            continue
+        theirs = _spans(gpu, other)
+        pairs = product(filter(None, own.values()), filter(None, theirs.values()))
+        if any(a.start in b or b.start in a for a, b in pairs):
+            found += [(slots, is_on_gpu and own == theirs) for slots in all_slots]
+    return found
 
-    An expert travels as a parcel: all its arrays, one after another, in rows of the buffer.
-    """
 
-    def __init__(self, buffer: Buffer, weights: Experts, old: Any, new: Any) -> None:
-        self._buffer, self._gpu, self._old, self._new = buffer, buffer._endpoint.gpu, old, new
-        self._stacks = []
-        for name in EXPERT_ARRAYS:
-            if (array := getattr(weights, name)) is None:
-                continue
-            if type(array).__module__.startswith("jax"):
-                raise TypeError(f"experts.{name} must be writable for a rebalance, got a JAX array")
-            self._stacks.append(_Stack.of(self._gpu, f"experts.{name}", array))
-        has_all = self._stacks[0].spec.shape[0] == len(old)
-        self.held = range(len(old)) if has_all else buffer.local_experts
-        self.sizes = [stack.expert_bytes for stack in self._stacks]
-        self._rows = ceil_div(sum(self.sizes), buffer._endpoint.geometry.row_bytes)
-        self._changed = [slot for slot in self.held if old[slot] != new[slot]]
-        self._parcels = {new[slot]: self._new_parcel() for slot in self._changed}
-        for expert in self._parcels.keys() & {*old[self.held]}:
-            self._pack(self._parcels[expert], expert)
-
-    def exchange(self, held_by_rank: Sequence[range]) -> None:
-        """Collective. In each step a rank sends at most one expert."""
-        buffer, geometry = self._buffer, self._buffer._endpoint.geometry
-        rank, errands = buffer._endpoint.rank, self._errands(held_by_rank)
-        outgoing = self._new_parcel()
-        for step in range(max(map(len, errands))):
-            under_way = [own[step] for own in errands if step < len(own)]
-            incoming = [self._parcels[expert] for expert, to in under_way if to == rank]
-            is_sending = step < len(errands[rank])
-            ids = np.full((is_sending * geometry.max_tokens, geometry.top_k), -1, np.int32)
-            if is_sending:
-                expert, to = errands[rank][step]
-                ids[:, 0] = geometry.local_experts(to).start
-                self._pack(outgoing, expert)
-            self._send(outgoing[: is_sending * self._rows], self._gpu.uploaded(ids), incoming)
-        if buffer.masked_ranks:
-            raise Error(f"a rebalance needs every rank, but {buffer.masked_ranks} are masked")
-
-    def commit(self) -> None:
-        for slot in self._changed:
-            for place, packed, nbytes in self._parts(self._parcels[self._new[slot]], slot):
-                self._gpu.copy(place, packed, nbytes)
-
-    def _errands(self, held_by_rank: Sequence[range]) -> list[list[tuple[int, int]]]:
-        """For each rank, the experts that it sends and the ranks that they go to."""
-        has = [{*self._old[held].tolist()} for held in held_by_rank]
-        errands: list[list[tuple[int, int]]] = [[] for _ in has]
-        for to, held in enumerate(held_by_rank):
-            for expert in sorted({*self._new[held].tolist()} - has[to]):
-                holders = (own for own, its in zip(errands, has, strict=True) if expert in its)
-                min(holders, key=len).append((expert, to))
-        return errands
-
-    def _send(self, outgoing: Any, ids: Any, incoming: Sequence[Any]) -> None:
-        """Parcels arrive in the order of their senders."""
-        buffer, most = self._buffer, self._buffer.config.max_tokens
-        for first in range(0, self._rows, most):
-            rows, x = min(most, self._rows - first), outgoing[first : first + most]
-            got = buffer.dispatch(x, ids[: len(x)], layout="rank", capacity=len(incoming) * rows)
-            buffer.check()
-            for index, parcel in enumerate(incoming):
-                part = got.x[index * rows : (index + 1) * rows]
-                self._gpu.copy(parcel[first:].data.ptr, part.data.ptr, part.nbytes)
-
-    def _new_parcel(self) -> Any:
-        return cupy.empty((self._rows, self._buffer.config.hidden), self._buffer.config.dtype)
-
-    def _pack(self, parcel: Any, expert: int) -> None:
-        slot = next(slot for slot in self.held if self._old[slot] == expert)
-        for place, packed, nbytes in self._parts(parcel, slot):
-            self._gpu.copy(packed, place, nbytes)
-
-    def _parts(self, parcel: Any, slot: int) -> list[tuple[int, int, int]]:
-        """For each array: the slot's address in it, that in the parcel, and the bytes."""
-        starts = parcel.data.ptr + np.cumsum([0, *self.sizes])
-        places = [stack.at(slot - self.held.start) for stack in self._stacks]
-        return [*zip(places, starts.tolist(), self.sizes, strict=False)]
+def _spans(gpu: Gpu, weights: Experts) -> dict[str, range]:
+    """The addresses of each array; none for one that is not on the GPU, or no longer."""
+    spans = dict.fromkeys(arrays := arrays_of(weights), range(0))
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray):
+            continue
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            stack = Stack.of(gpu, name, array)
+            spans[name] = range(stack.address, stack.address + stack.form.nbytes)
+    return spans

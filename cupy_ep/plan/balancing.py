@@ -4,7 +4,6 @@ Experts start on the ranks that they have without a placement, since a token's e
 neighbours. They then trade places only as far as they must, and within their node if that suffices.
 """
 
-import heapq
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ _Array = np.ndarray[Any, Any]
 
 # The busiest rank's load over the mean at which trading stops, and a node's at which it stays home.
 _EVEN_ENOUGH, _NODE_EVEN_ENOUGH = 1.01, 1.005
+# What a copy is worth if it takes load from a node that could keep it.
+_AWAY_FROM_HOME = 0.5
 
 
 def rank_of_slots(num_slots: int, num_ranks: int) -> _Array:
@@ -25,24 +26,27 @@ def rank_of_slots(num_slots: int, num_ranks: int) -> _Array:
 def balanced(load: _Array, num_ranks: int, extra: int, ranks_per_node: int) -> _Array:
     load = load / load.max() if load.any() else np.ones(len(load))
     load *= num_ranks / load.sum()  # So that a rank's fair share is 1.
-    copies = _copies(load, extra, num_ranks)
-    shares, node_of = load / copies, np.arange(num_ranks) // ranks_per_node
+    node_of = np.arange(num_ranks) // ranks_per_node
+    shares = load / (copies := _copies(load, extra, node_of))
     experts, rank_of = _at_home(shares, copies, node_of), rank_of_slots(copies.sum(), num_ranks)
     # Each trade lowers a rank's load, and the bound only keeps the time short.
     for _ in range(len(experts)):
         if not _trade(experts, shares[experts], rank_of, node_of):
             break
-    return experts[np.lexsort((experts, rank_of))]
+    return experts
 
 
-def _copies(load: _Array, extra: int, num_ranks: int) -> _Array:
+def _copies(load: _Array, extra: int, node_of: _Array) -> _Array:
     """Each spare slot goes to the expert whose copies have the most to do, up to one a rank."""
-    heap = sorted((-tokens, expert) for expert, tokens in enumerate(load))
-    copies = np.ones(len(load), int)
+    num_ranks, copies = len(node_of), np.ones(len(load), int)
+    homes = node_of[rank_of_slots(len(load), num_ranks)]
+    spare = np.bincount(node_of[rank_of_slots(len(load) + extra, num_ranks)])
+    spare -= np.bincount(homes, minlength=len(spare))
+    must_shed = np.bincount(homes, load, len(spare)) > np.bincount(node_of) * _NODE_EVEN_ENOUGH
     for _ in range(extra):
-        copies[expert := heap[0][1]] += 1
-        turn = -load[expert] / copies[expert] if copies[expert] < num_ranks else copies[expert]
-        heapq.heapreplace(heap, (turn, expert))
+        need = load / copies * np.where((spare > 0) | must_shed, 1, _AWAY_FROM_HOME)[homes]
+        copies[expert := np.where(copies < num_ranks, need, -copies).argmax()] += 1
+        spare[homes[expert]] -= 1
     return copies
 
 

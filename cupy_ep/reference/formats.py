@@ -8,7 +8,7 @@ import numpy as np
 from ..compilers import untraced
 from ..plan.checks import check_choice, check_scale
 from ..plan.formats import MXFP8_CHANNELS, NVFP4_CHANNELS, SCALE_FORMATS
-from ..plan.sizes import SCALE_CHANNELS, round_up
+from ..plan.sizes import SCALE_CHANNELS, ceil_div, round_up
 
 Array = np.ndarray[Any, Any]
 _E4M3, _E2M1, _E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu
@@ -66,6 +66,8 @@ def dequantize(x: Array, scales: Array, global_scale: float = 1.0) -> Array:
         values, channels = codes.reshape(*x.shape[:-1], 2 * x.shape[-1]).view(_E2M1), NVFP4_CHANNELS
     elif scales.dtype == np.uint8:
         scales, channels = scales.view(_E8M0), MXFP8_CHANNELS
+        if scales.shape[-1] != ceil_div(x.shape[-1], channels):
+            raise ValueError("uint8 scales must be MXFP8's: view those of NVFP4 as float8_e4m3fn")
     elif scales.dtype == np.int32:
         exponents = np.ascontiguousarray(scales).view(np.uint8)
         scales = (exponents.astype(np.uint32) << 23).view(np.float32)
@@ -93,7 +95,8 @@ def _microscaled(x: Array, channels: int) -> tuple[Array, Array]:
 
 def _largest(values: Array, channels: int) -> Array:
     """Of each block's magnitudes, with NaN left out."""
-    return np.fmax.reduceat(np.abs(values), np.arange(0, values.shape[-1], channels), axis=-1)
+    magnitudes = np.where(np.isnan(values), 0, np.abs(values))  # fmax may keep a signalling one.
+    return np.maximum.reduceat(magnitudes, np.arange(0, values.shape[-1], channels), axis=-1)
 
 
 def _as_e4m3(values: Array) -> Array:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Compiled, Exchange, Layer, Layout
+from cupy_ep.cli.bench.cases import CASES, Exchange, Layer, Layout
 from cupy_ep.plan import kernels
 from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace, Replies
 from cupy_ep.plan.experts import cast_kernel
@@ -16,6 +16,7 @@ from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.gemm import Gemm, Hardware, gemm_kernel
 from cupy_ep.plan.layout import LayoutShape, layout_kernels
 from cupy_ep.plan.plans import Description
+from cupy_ep.plan.replicas import ASSIGN_SLOTS
 from cupy_ep.plan.router import Rule, plan_route
 from cupy_ep.plan.rows import row_kernel
 from cupy_ep.plan.sizes import FP8, Geometry
@@ -36,14 +37,17 @@ def exchange_kernels(case, architecture, nvshmem=False):
     builds = Builds(geometry, Tuning.for_architecture(architecture), nvshmem)
     given = ArraySpec((1, case.hidden), FP8), ArraySpec((1, geometry.scales_per_row), "float32")
     arrays = given if case.payload == "given" else (None, None)
-    quantize = "fp8" if case.payload == "cast" else None
-    payload = Payload.choose(geometry, *arrays, quantize, "float32")
+    payload = Payload.choose(geometry, *arrays, case.quantize, "float32")
+    replies = Replies(case.layout != "rank")
     for step in FORMS:
         yield builds.dispatch(step, payload, InPlace(case.direct, case.direct))
-        yield builds.combine(step, Replies(case.layout != "rank"))
+        yield builds.combine(step, replies)
         if case.direct:
             yield builds.combine_direct(step)
     yield from map(builds.numbering, ("count_runs", "number_tokens"))
+    if case.layout == "expert":
+        yield builds.combine(FORMS[-1], replies._replace(has_row_weights=True))
+    yield builds.combine(FORMS[-1], replies._replace(are_fp8=True))
     yield builds.combine_weights()
     for name in ("weigh_gradients", "widen_rows"):
         yield row_kernel(name, geometry.dtype, case.hidden)
@@ -64,11 +68,15 @@ def layer_kernels(case, architecture):
         Gemm("bfloat16", case.intermediate, hidden, case.is_fp8),
     )
     cast = cast_kernel("bfloat16", hidden, case.is_fp8)
-    return [cast, *(gemm_kernel(one, hardware.shared_bytes, hardware.has_wgmma) for one in gemms)]
+    return [
+        cast,
+        ASSIGN_SLOTS,
+        *(gemm_kernel(one, hardware.shared_bytes, hardware.has_wgmma) for one in gemms),
+    ]
 
 
 def kernels_of(case, architecture):
-    case = case.layer if isinstance(case, Compiled) else case
+    case = getattr(case, "layer", case)
     if isinstance(case, Layer):
         return layer_kernels(case, architecture)
     is_layout, case = isinstance(case, Layout), getattr(case, "exchange", case)
@@ -95,6 +103,7 @@ def assert_shared_memory_fits(built, architecture):
 @pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
 def test_every_kernel_builds_without_a_warning(architecture):
     names = "decode-direct", "nodes-2x4-prefill-forward", "layout", "experts", "qwen-128"
+    names += "mirrored-mxfp8", "nodes-2x4-narrow"
     cases = [CASES[name] for name in (*names, "router-deepseek-128", "router-qwen-4096")]
     built = build_all(cases, architecture)
     assert {kernel.name for kernel, _ in built} == set(kernels.kernel_files())

@@ -61,6 +61,14 @@ def test_plan_on_a_case_that_can_be_done_by_hand(tmp_path):
     assert [forwarded[name] for name in names] == [4, 80_512, 160_000, 80, 8, 20.128]
 
 
+def test_plan_counts_the_narrow_formats(tmp_path):
+    plain = plan(tmp_path, "--dispatch", "bfloat16")["forwarded"]
+    narrow = plan(tmp_path, "--dispatch", "nvfp4", "--combine", "fp8")["forwarded"]
+    for link in ("put_bytes", "node_bytes"):
+        assert 0.28 < narrow["dispatch"][link] / plain["dispatch"][link] < 0.30
+        assert 0.50 < narrow["combine"][link] / plain["combine"][link] < 0.53
+
+
 def test_plan_reaches_256_ranks(tmp_path):
     figures = plan(tmp_path, "kimi-k2", "--nodes", "32", "--max-buffer-bytes", str(2 << 30))
     assert [way["dispatch"]["puts"] for way in figures.values()] == [256 * 248, 256 * 31]

@@ -28,6 +28,12 @@ def test_one_ranks_statistics_are_not_enough():
         ep.plots.draw_statistics([statistics([5], [1, 2])])
 
 
+def test_the_load_is_drawn_before_and_after_a_placement():
+    figure = ep.plots.draw_placement([8, 2, 1, 1], ep.Placement([0, 1, 2, 0, 3, 1], 2))
+    assert [[bar.get_height() for bar in axes.patches] for axes in figure.axes] == [[10, 2], [6, 6]]
+    assert "1.67 times" in figure.axes[0].get_title()
+
+
 def test_the_sweep_has_a_time_and_a_floor_for_each_step():
     steps = {"dispatch": {"time_us": 4, "floor_us": 1}, "combine": {"time_us": 8, "floor_us": 2}}
     cases = {name: {"case": {"tokens": case.tokens}, **steps} for name, case in SWEEP.items()}

@@ -134,6 +134,15 @@ def test_a_selective_checkpoint_keeps_the_results_of_its_exchanges(alone, device
     assert calls_so_far(alone) == 5 * LAYERS
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_a_memory_budget_keeps_the_results_of_the_exchanges(alone, device, budget):
+    step = partial(model, partial(layer, alone))
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        compiled = torch.compile(step, fullgraph=True, backend="aot_eager_decomp_partition")
+        check_step(compiled, alone, device, [9])
+    assert calls_so_far(alone) == 5 * LAYERS
+
+
 def test_the_batched_layout_with_every_size_dynamic(alone, device):
     def step(*inputs):
         return model(partial(layer, alone, layout="batched"), *inputs)

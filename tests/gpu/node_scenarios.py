@@ -48,6 +48,19 @@ _register("nodes_of_three_three_and_two", 3, True)
 
 
 @on_ranks(4)
+def narrow_formats_through_a_relay(connect):
+    config = small_config(top_k=4, hidden=272, max_tokens=300, ranks_per_node=2, forward=True)
+    with connect(samples.with_window(config, 4, 64)) as ranks:
+        trip = RoundTrip(ranks, [300, 0, 17, 70], quantize="nvfp4", replies="fp8")
+        trip.load().run().verify()
+        graph = captured(trip.run)
+        trip.load("ragged")
+        graph.launch()
+        trip.verify()
+        ranks.check()
+
+
+@on_ranks(4)
 def an_exact_reduction_keeps_its_bits_across_nodes(connect):
     results = []
     for nodes in ({}, {"ranks_per_node": 2, "forward": True}):

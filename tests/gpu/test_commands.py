@@ -33,6 +33,14 @@ def test_bench_counts_one_put_and_one_signal_for_each_peer(tmp_path):
         assert (case[step]["puts"], case[step]["signals"]) == (8, 8)
 
 
+def test_bench_checks_the_narrow_formats_and_a_placement(tmp_path):
+    path = tmp_path / "figures.json"
+    assert main(["bench", "mirrored-nvfp4", "balance", "--json", str(path)]) == 0
+    mirrored, skewed = json.loads(path.read_text())["cases"].values()
+    assert mirrored["FP8 combine"]["time_us"] > 0
+    assert skewed["balanced"]["load_over_mean"] < 1.05 < skewed["in order"]["load_over_mean"]
+
+
 def test_bench_draws_the_sweep(tmp_path):
     pytest.importorskip("matplotlib")
     assert main(["bench", "--plot", str(tmp_path / "sweep.svg")]) == 0

@@ -50,6 +50,11 @@ def run_every_kernel():
         RoundTrip(ranks, [9, 3], layout="rank", direct=True).load().run().verify()
         trip = RoundTrip(ranks, [9, 0], quantize="fp8", expert_alignment=4, capacity=40)
         trip.load("ragged").run().verify()
+        RoundTrip(ranks, [9, 3], quantize="mxfp8", replies="fp8").load().run().verify()
+        RoundTrip(
+            ranks, [9, 3], layout="rank", quantize="nvfp4", replies="fp8"
+        ).load().run().verify()
+        ep.balance(range(7), 2, extra=3).assign(trip.inputs.topk_idx[0])
         ranks.combine_weights([got.topk_weights for got in trip.got], handles(trip.got))
         weights = (cupy.asarray(np.ones(s, "bfloat16")) for s in ((4, 32, 144), (4, 144, 16)))
         ep.experts.swiglu(trip.got[0], *weights)

@@ -130,9 +130,19 @@ class RoundTrip:
     """
 
     def __init__(
-        self, ranks, tokens, seed=0, *, traits=None, scale_order="row", direct=False, **options
+        self,
+        ranks,
+        tokens,
+        seed=0,
+        *,
+        traits=None,
+        scale_order="row",
+        direct=False,
+        replies=None,
+        **options,
     ):
-        self.ranks, self.tokens, self.options = ranks, tokens, options
+        self.ranks, self.tokens, self.options, self._replies = ranks, tokens, dict(options), replies
+        options.pop("global_scale", None)
         self._traits, self._order = traits or {}, scale_order
         self.rng = np.random.default_rng(seed)
         self.batch = samples.batch(self.rng, ranks.config, tokens, **self._traits)
@@ -179,7 +189,7 @@ class RoundTrip:
             y = [got.y for got in self.got]
             for target, source in zip(y, self.y, strict=True):
                 target[...] = source
-        self.ranks.combine(y, [got.handle for got in self.got], out=self.out)
+        self.ranks.combine(y, handles(self.got), quantize=self._replies, out=self.out)
         return self
 
     def run(self):
@@ -190,6 +200,7 @@ class RoundTrip:
 
     def verify(self):
         self.verify_dispatch()
-        handles = [got.handle for got in self.expected]
-        expected = reference.combine(self.ranks.config, self.host_y, handles)
+        expected = reference.combine(
+            self.ranks.config, self.host_y, handles(self.expected), quantize=self._replies
+        )
         compare.combines([out.get() for out in self.out], self.mine(expected))

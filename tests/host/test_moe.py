@@ -29,12 +29,12 @@ def sample_tokens(config, count, seed):
     return samples.on_grid(np.random.default_rng(seed), shape, 2**-2, config.dtype)
 
 
-def in_pieces(buffer, parts, pieces):
+def in_pieces(buffer, parts, pieces, **options):
     """A layer whose scratch is too small for fewer."""
-    moe = ep.MoE(buffer, *parts)
+    moe = ep.MoE(buffer, *parts, **options)
     while moe.pieces < pieces:
         bound = moe.scratch_bytes - 1
-        moe = ep.MoE(buffer, *parts, max_scratch_bytes=bound)
+        moe = ep.MoE(buffer, *parts, max_scratch_bytes=bound, **options)
         assert moe.scratch_bytes <= bound
     return moe
 
@@ -114,15 +114,19 @@ def test_given_routing_and_a_count_on_the_gpu():
             cluster.check()
 
 
-def test_an_exact_reduction_has_the_same_bits_on_any_number_of_ranks():
+@pytest.mark.parametrize("replies", [None, "fp8"])
+def test_an_exact_reduction_has_the_same_bits_on_any_number_of_ranks(replies):
     config = small_config(**SHAPE, reduction="exact")
     parts, x = sample_layer(config, FP8, FP8), sample_tokens(config, 36, 0)
     results = []
     for size in (1, 3):
         with ep.LocalCluster(config, size) as cluster:
-            out = in_pieces(cluster, parts, size)([*map(to_gpu, np.split(x, size))])
+            out = in_pieces(cluster, parts, size, combine_quantize=replies)(
+                [*map(to_gpu, np.split(x, size))]
+            )
             results.append(np.concatenate([one.get() for one in out]))
     compare.combines(results[:1], results[1:])
+    compare.rows_are_near(results[0], reference.moe(x, *parts, combine_quantize=replies), True)
 
 
 def test_layers_share_a_scratch_that_grows_under_their_graphs():
@@ -239,7 +243,15 @@ def test_bad_arguments_are_named():
             ),
             (
                 r"weight must have shape \[7, 144\]",
+                (buffer, ep.Router(router.weight[:, :72], 3), experts),
+            ),
+            (
+                "experts must be all 5 of the router's",
                 (buffer, ep.Router(router.weight[:5], 3), experts),
+            ),
+            (
+                "at most the buffer's 7 experts, got 14",
+                (buffer, ep.Router(np.tile(router.weight, (2, 1)), 3), experts),
             ),
         ):
             with pytest.raises(ValueError, match=words):

@@ -110,6 +110,14 @@ def test_ranks_that_quantize_differently_are_told(cluster, rng, seed):
     assert "ranks 0, 1 made a different call" in str(cluster.error(2))
 
 
+def test_ranks_that_reply_in_different_formats_are_told(cluster, rng, seed):
+    call = dispatch(cluster, rng)
+    Combine(call).play(rng, ranks=[0, 1])
+    Combine(call, quantize="fp8").play(rng, ranks=[2])
+    cluster.run(seed)
+    assert all(isinstance(cluster.error(rank), ep.ConfigMismatchError) for rank in cluster.ranks)
+
+
 def test_a_dispatch_against_a_combine_is_told(cluster, rng, seed):
     Combine(dispatch(cluster, rng)).play(rng, ranks=[0])
     dispatch(cluster, rng, ranks=[1, 2])

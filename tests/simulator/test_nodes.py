@@ -97,16 +97,20 @@ def dispatch(cluster, rng, ranks=None, **options):
     ],
     ids=str,
 )
-@given(seed=st.integers(0, 2**32), kind=st.sampled_from(["uniform", "ragged", "first experts"]))
-def test_the_kernels_count_what_the_plan_predicts(changes, seed, kind):
+@given(
+    seed=st.integers(0, 2**32),
+    kind=st.sampled_from(["uniform", "ragged", "first experts"]),
+    replies=st.sampled_from([None, "fp8"]),
+)
+def test_the_kernels_count_what_the_plan_predicts(changes, seed, kind, replies):
     cluster, rng = six_ranks(**changes), np.random.default_rng(seed)
     batch = samples.batch(rng, cluster.config, rng.integers(0, 9, 6), kind)
     call = Dispatch(cluster, batch).play(batch)
-    forecast = Forecast(cluster.geometry, call.forms[0].payload, batch.topk_idx)
+    forecast = Forecast(cluster.geometry, call.forms[0].payload, batch.topk_idx, bool(replies))
     cluster.run(seed)
     first = [*map(Traffic.counted_in, cluster.states)]
     assert first == [*map(forecast.dispatch.traffic_of, cluster.ranks)]
-    Combine(call).play(rng)
+    Combine(call, quantize=replies).play(rng)
     cluster.run(seed)
     second = map(Traffic.since, map(Traffic.counted_in, cluster.states), first)
     assert [*second] == [*map(forecast.combine.traffic_of, cluster.ranks)]

@@ -27,6 +27,7 @@ from . import (
     mirrored,
     plot,
     processes,
+    skew,
 )
 from .cases import (
     CASES,
@@ -39,12 +40,14 @@ from .cases import (
     Layout,
     Mirrored,
     Processes,
+    Skewed,
 )
 
 _MODULES: dict[type, Any] = {
     Exchange: exchange,
     Mirrored: mirrored,
     Layer: experts,
+    Skewed: skew,
     Layout: layout,
     Crossings: crossings,
     Host: host,

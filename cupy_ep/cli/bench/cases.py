@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from ...config import Config
+from ...plan.formats import CASTS
 from ..models import MODELS
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """A dispatch and a weighted bfloat16 combine, on all ranks of a LocalCluster."""
+    """A dispatch and a weighted combine, on all ranks of a LocalCluster."""
 
     tokens: int = 128
     max_tokens: int = 128
     schedule: str = "lockstep"
-    payload: str = "cast"  # To FP8 in the send; or FP8 that is "given"; or "bfloat16".
+    payload: str = "fp8"  # What the send casts to; or FP8 that is "given"; or "bfloat16".
     layout: str = "batched"
     ranks: int = 8
     hidden: int = 7168
@@ -28,6 +29,11 @@ class Exchange:
     ranks_per_node: int | None = None
     forward: bool | None = None
     whole_calls: bool = False  # If concurrent: no join between a call's sends and its receives.
+    combine_quantize: str | None = None
+
+    @property
+    def quantize(self) -> str | None:
+        return self.payload if self.payload in CASTS else None
 
     @property
     def config(self) -> Config:
@@ -107,7 +113,16 @@ class Compiled:
     layers: int = 4
 
 
-Case = Exchange | Mirrored | Layer | Layout | Crossings | Host | Processes | Compiled
+@dataclass(frozen=True)
+class Skewed:
+    """`layer` on each of several ranks, with some experts much busier than others."""
+
+    layer: Layer
+    ranks: int = 8
+    extra: int = 8
+
+
+Case = Exchange | Mirrored | Layer | Skewed | Layout | Crossings | Host | Processes | Compiled
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
@@ -145,7 +160,7 @@ CASES: dict[str, Case] = {
         for name in ("Kimi-K2", "Qwen3-30B", "gpt-oss-120b", "Mixtral-8x7B", "Llama-4-Scout")
     },
     "prefill": _PREFILL,
-    "prefill-cast": replace(_PREFILL, payload="cast"),
+    "prefill-cast": replace(_PREFILL, payload="fp8"),
     "prefill-expert": replace(_PREFILL, layout="expert"),
     "prefill-direct": replace(_PREFILL, direct=True),
     "prefill-4sm": replace(_PREFILL, direct=True, num_sms=4),
@@ -157,6 +172,8 @@ CASES: dict[str, Case] = {
     "mirrored-flushed": Mirrored(_DECODE, flushes_l2=True),
     "mirrored-prefill": Mirrored(_PREFILL),
     "mirrored-prefill-16sm": Mirrored(replace(_PREFILL, num_sms=16)),
+    "mirrored-mxfp8": Mirrored(replace(_DECODE, payload="mxfp8")),
+    "mirrored-nvfp4": Mirrored(replace(_DECODE, payload="nvfp4")),
     "length-4096": _LONG,
     "length-16384": replace(_LONG, tokens=16384, max_tokens=16384),
     "length-40960": replace(_LONG, tokens=40960, max_tokens=40960),
@@ -181,6 +198,7 @@ CASES: dict[str, Case] = {
         )
         for tokens in (128, 4096)
     },
+    "balance": Skewed(replace(_QWEN, experts=128, tokens=4096)),
     "host": Host(Exchange(32, ranks=1, experts=32, payload="bfloat16", layout="expert")),
     "compilers": Compiled(_QWEN),
     "processes": Processes(replace(_DECODE, layout="expert")),
@@ -190,6 +208,9 @@ CASES: dict[str, Case] = {
     "nodes-4x2-forward": Crossings(replace(_DECODE, ranks_per_node=2, forward=True)),
     "nodes-2x4": Crossings(replace(_DECODE, ranks_per_node=4)),
     "nodes-2x4-forward": Crossings(replace(_DECODE, ranks_per_node=4, forward=True)),
+    "nodes-2x4-narrow": Crossings(
+        replace(_DECODE, ranks_per_node=4, payload="nvfp4", combine_quantize="fp8")
+    ),
     "nodes-2x4-prefill": Crossings(replace(_FAR_PREFILL, forward=False)),
     "nodes-2x4-prefill-forward": Crossings(_FAR_PREFILL),
 }

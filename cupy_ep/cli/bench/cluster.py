@@ -107,7 +107,7 @@ def _tokens(case: Exchange, rank: int) -> tuple[Any, dict[str, Any]]:
     """A rank's `x`, and the options that go with it."""
     if case.payload != "given":
         x = random_bfloat16((case.tokens, case.hidden), rank)
-        return x, {"quantize": "fp8" if case.payload == "cast" else None}
+        return x, {"quantize": case.quantize}
     fp8 = random_bfloat16((case.tokens, case.hidden // 2), rank).view("uint8")
     scales = random_bfloat16((case.tokens, ceil_div(case.hidden, 128)), rank).astype("float32")
     return Fp8Array(fp8), {"scales": scales}
@@ -155,7 +155,7 @@ def _check_rows_and_answer(case: Exchange, got: Dispatched, y: Any) -> None:
         tokens, rows = cupy.asarray(source[rows] % case.max_tokens), cupy.asarray(rows)
         x, options = _tokens(case, rank)
         sent: Any = getattr(x, "bytes", x), options.get("scales")
-        if case.payload == "cast":
+        if case.quantize:
             fp8, scales = reference.quantize(x.get())
             sent = cupy.asarray(fp8.view("uint8")), cupy.asarray(scales)
         for ours, theirs in zip((getattr(got.x, "bytes", got.x), got.scales), sent, strict=True):

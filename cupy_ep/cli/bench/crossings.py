@@ -49,7 +49,9 @@ def measure(crossings: Crossings) -> list[Counts]:
         Baseline(work, y).check_all(got, out)
 
     ids = [case.routing(rank) for rank in range(case.ranks)]
-    forecast = Forecast(work.geometry, got[0].handle.facts.form.payload, ids)
+    forecast = Forecast(
+        work.geometry, got[0].handle.facts.form.payload, ids, bool(case.combine_quantize)
+    )
     combined = list(map(Traffic.since, totals[1], totals[0]))
     return [
         _counts("dispatch", totals[0], forecast.dispatch),

@@ -58,10 +58,13 @@ def capture_steps(work: Workload, cluster: LocalCluster) -> Captured:
         else:
             work.dispatch(cluster, got)
     with capture() as combine:
+        how: dict[str, Any] = {"quantize": case.combine_quantize}
         if case.whole_calls:
-            _side_by_side(cluster, lambda r: buffers[r].combine(y[r], handles[r], out=out[r]))
+            _side_by_side(
+                cluster, lambda r: buffers[r].combine(y[r], handles[r], out=out[r], **how)
+            )
         else:
-            cluster.combine(y, handles, out=out)
+            cluster.combine(y, handles, out=out, **how)
     return Captured(dispatch, combine, got, y, out)
 
 
@@ -74,7 +77,7 @@ def _count_bytes(work: Workload) -> tuple[list[int], list[int]]:
         rows += len(tokens)
         crossings += int(np.count_nonzero(np.unique(tokens) // case.tokens != rank))
     sent = sum(array[0].nbytes for array in work.arriving)
-    read = geometry.row_bytes if case.payload == "cast" else sent
+    read = geometry.row_bytes if case.quantize else sent
     all_tokens, pairs = case.ranks * case.tokens, case.ranks * (case.ranks - 1)
     memory = [all_tokens * read + rows * sent, (rows + all_tokens) * geometry.row_bytes]
     metadata, header = 8 * case.top_k + 4, 4 * (2 + geometry.most_local_experts)

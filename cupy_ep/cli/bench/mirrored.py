@@ -71,15 +71,19 @@ def measure(mirrored: Mirrored) -> list[Latency]:
     with _mirrored_buffer(case) as buffer:
         got = work.dispatch_on(buffer, 0)
         y = fill_randomly(cupy.empty((*got.source.shape, case.hidden), "bfloat16"), 3)
-        out = buffer.combine(y, got.handle)
-        steps: list[Callable[[], object]] = [
-            lambda: work.dispatch_on(buffer, 0, got),
-            lambda: buffer.combine(y, got.handle, out=out),
-        ]
+        out, narrow = (buffer.combine(y, got.handle, quantize=one) for one in (None, "fp8"))
+        steps: dict[str, Callable[[], object]] = {
+            "dispatch": lambda: work.dispatch_on(buffer, 0, got),
+            "combine": lambda: buffer.combine(y, got.handle, out=out),
+            "FP8 combine": lambda: buffer.combine(y, got.handle, quantize="fp8", out=narrow),
+        }
         before = [l2_flusher()] if mirrored.flushes_l2 else []
-        graphs = [_in_a_row(*before, step) for step in steps] + [*map(_in_a_row, before)]
-        dispatch, combine, *flush = median_microseconds([one.launch for one in graphs], ROUNDS // 5)
+        graphs = [_in_a_row(*before, step) for step in steps.values()] + [*map(_in_a_row, before)]
+        times = median_microseconds([one.launch for one in graphs], ROUNDS // 5)
         buffer.check()
-    Baseline(work, [y]).check(0, got, out)
-    times = {"dispatch": dispatch, "combine": combine}
-    return [Latency(step, (time - sum(flush)) / _IN_A_ROW) for step, time in times.items()]
+    (baseline := Baseline(work, [y])).check(0, got, out)
+    baseline.check(0, got, narrow, has_fp8_replies=True)
+    flush = times.pop() if before else 0
+    return [
+        Latency(step, (time - flush) / _IN_A_ROW) for step, time in zip(steps, times, strict=True)
+    ]

@@ -1,7 +1,7 @@
 """A case's inputs, and the check of its results against the reference and plain CuPy."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,12 @@ from ...runtime.dlpack import Fp8Array
 from ...runtime.libraries import cupy
 from .cases import Exchange
 from .tools import fill_randomly, random_bfloat16, require
+
+_CASTS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
+    "fp8": reference.quantize,
+    "mxfp8": reference.quantize_mxfp8,
+    "nvfp4": reference.quantize_nvfp4,
+}
 
 
 class Workload:
@@ -51,10 +57,9 @@ class Workload:
         self.x = cupy.split(x, case.ranks)
         if case.payload == "bfloat16":
             return [x]
-        if case.payload == "cast":
-            self.options["quantize"] = "fp8"
-            fp8, scales = reference.quantize(x.get())
-            return [cupy.asarray(fp8.view(np.uint8)), cupy.asarray(scales)]
+        if case.quantize:
+            self.options["quantize"] = case.quantize
+            return [cupy.asarray(part.view("uint8")) for part in _CASTS[case.quantize](x.get())]
         fp8 = random_bfloat16((count, case.hidden // 2), 1).view("uint8")
         scales = random_bfloat16((count, self.geometry.scales_per_row), 2).astype("float32")
         self.x = [Fp8Array(own) for own in cupy.split(fp8, case.ranks)]
@@ -118,22 +123,23 @@ class Baseline:
             cupy.add.at(out, tokens, y[rows].astype("float32") * weights)
         return out
 
-    def check(self, rank: int, got: Dispatched, out: Any) -> None:
+    def check(self, rank: int, got: Dispatched, out: Any, has_fp8_replies: bool = False) -> None:
         for field in ("counts", "offsets", "num_rows", "source", "topk_idx", "topk_weights"):
             if (wanted := getattr(self._work.expected[rank], field)) is not None:
                 require(np.array_equal(getattr(got, field).get(), wanted), f"rank {rank}'s {field}")
-        arrays = getattr(got.x, "bytes", got.x), got.scales
+        arrays = (getattr(array, "bytes", array) for array in (got.x, got.scales))
         for array, wanted in zip(arrays, self.gather(rank), strict=False):
             words = array.reshape(-1, array.shape[-1]).view("uint32")
             require((words[self._indices[rank][0]] == wanted).all(), f"rank {rank}'s rows")
         wanted = self._combined[rank]
         error = abs(out.astype("float32") - wanted).max(axis=1)
-        # Two roundings to bfloat16, of the ranks' sums and of the total.
-        require((error <= 2**-6 * abs(wanted).max(axis=1)).all(), f"rank {rank}'s combined tokens")
+        # Two roundings, of the ranks' sums and of the total.
+        bound = 2**-3 if has_fp8_replies else 2**-6
+        require((error <= bound * abs(wanted).max(axis=1)).all(), f"rank {rank}'s combined tokens")
 
     def check_all(self, got: list[Dispatched], out: list[Any]) -> None:
         for rank in range(self._work.case.ranks):
-            self.check(rank, got[rank], out[rank])
+            self.check(rank, got[rank], out[rank], bool(self._work.case.combine_quantize))
 
     @cached_property
     def _combined(self) -> list[Any]:

@@ -19,6 +19,8 @@ from cupy_ep.runtime.symmetric import Heap
 
 from . import modules, nvshmem, tasks
 
+_WITH_CACHES = "cupy_ep.runtime.", "cupy_ep.placement"
+
 
 @contextlib.contextmanager
 def simulated_cuda(seed=0):
@@ -48,7 +50,7 @@ def simulated_cuda(seed=0):
 
 def _forget_the_gpu():
     for name, module in [*sys.modules.items()]:
-        for value in [*vars(module).values()] if name.startswith("cupy_ep.runtime.") else ():
+        for value in [*vars(module).values()] if name.startswith(_WITH_CACHES) else ():
             if isinstance(value, libraries._Library):
                 value.__dict__ = {"_module": value._module}
             elif hasattr(value, "cache_clear") and name != libraries.__name__:
