@@ -153,11 +153,17 @@ def _(x: Any, *_: Any) -> Any:
     return x.new_empty(x.shape)
 
 
+def _expect_backward(ctx: Any) -> None:
+    ctx.buffer = ctx.routing.buffer  # The program may drop its own before the backward pass.
+    if ctx.is_compiled:
+        ordering.require_no_memory_budget()
+
+
 def _after_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     x, _, weights, *constants, ctx.is_compiled = inputs
     rows, row_weights, *_, source, _, handle = output
     ctx.routing = ops.Dispatch(*constants).routing(x, source)
-    ctx.buffer = ctx.routing.buffer  # The program may drop its own before the backward pass.
+    _expect_backward(ctx)
     ctx.save_for_backward(handle)
     pairs = (x, rows), (weights, row_weights)
     ctx.mark_non_differentiable(*(b for a, b in pairs if a is None or not a.requires_grad))
@@ -175,7 +181,7 @@ def _dispatch_gradients(ctx: Any, of_rows: Any, of_row_weights: Any, *_: Any) ->
 def _after_combine(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     y, weights, handle, *routing, ctx.is_compiled = inputs
     ctx.routing, ctx.shape = ops.Routing(*routing), y.shape
-    ctx.buffer = ctx.routing.buffer
+    _expect_backward(ctx)
     ctx.save_for_backward(
         y if weights is not None and weights.requires_grad else None, weights, handle
     )

@@ -3,6 +3,7 @@
 from functools import cache, partial
 from typing import Any
 
+from torch._functorch import config
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.fx.traceback import get_current_meta
 from torch.utils.checkpoint import CheckpointPolicy
@@ -43,3 +44,12 @@ def forbid_recomputing() -> None:
     """Of the op that is being traced. Each rank would otherwise decide that by its own sizes."""
     if "recompute" in (meta := get_current_meta()):
         meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def require_no_memory_budget() -> None:
+    """Under one, PyTorch recomputes even what must be saved, if the sizes suggest it."""
+    if (budget := config.activation_memory_budget) < 1:
+        raise ValueError(
+            f"activation_memory_budget must be 1, got {budget}, at which PyTorch may repeat an "
+            "exchange: use torch.utils.checkpoint"
+        )

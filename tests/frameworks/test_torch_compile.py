@@ -134,13 +134,13 @@ def test_a_selective_checkpoint_keeps_the_results_of_its_exchanges(alone, device
     assert calls_so_far(alone) == 5 * LAYERS
 
 
-@pytest.mark.parametrize("budget", [0.0, 0.5])
-def test_a_memory_budget_keeps_the_results_of_the_exchanges(alone, device, budget):
-    step = partial(model, partial(layer, alone))
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        compiled = torch.compile(step, fullgraph=True, backend="aot_eager_decomp_partition")
-        check_step(compiled, alone, device, [9])
-    assert calls_so_far(alone) == 5 * LAYERS
+def test_a_memory_budget_is_refused(alone, device):
+    step = torch.compile(partial(model, partial(layer, alone)), fullgraph=True, backend=QUICK)
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.5),
+        pytest.raises(RuntimeError, match="activation_memory_budget must be 1"),
+    ):
+        check_step(step, alone, device, [9])
 
 
 def test_the_batched_layout_with_every_size_dynamic(alone, device):
