@@ -89,7 +89,11 @@ TOKENS, BYTES, SCALES = ((4, 256), "bfloat16"), ((4, 256), "uint8"), ((4, 2), "f
         (payload(((4, 128), "bfloat16")), ValueError, r"\[any, 256\], got \[4, 128\]"),
         (payload(((4, 256), "float32")), TypeError, "x must have dtype bfloat16, got float32"),
         (payload(BYTES), TypeError, "uint8 needs scales="),
-        (payload(TOKENS, quantize="int8"), ValueError, "quantize must be None or 'fp8'"),
+        (
+            payload(TOKENS, quantize="int8"),
+            ValueError,
+            "quantize must be None, 'fp8', 'mxfp8' or 'nvfp4'",
+        ),
         (payload(TOKENS, scale_format="ue8m0"), ValueError, "needs quantize='fp8'"),
         (payload(BYTES, SCALES, "fp8"), ValueError, "quantize must be None with scales"),
         (payload(BYTES, ((3, 2), "float32")), ValueError, r"scales must have shape \[4, any\]"),

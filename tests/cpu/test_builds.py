@@ -153,7 +153,7 @@ def test_configs_with_large_tallies_build(case, architecture):
     assert_shared_memory_fits(build_all([case], architecture), architecture)
 
 
-@pytest.mark.parametrize("number, architecture", [(0, 103), (0, 86), (1, 121), (-1, 90)])
+@pytest.mark.parametrize("number, architecture", [(0, 103), (0, 86), (1, 121), (-3, 90)])
 def test_the_network_kernels_link_with_nvshmem(number, architecture):
     case = Exchange(4096, 4096, ranks=64, ranks_per_node=8)
     kernel = [*exchange_kernels(case, architecture, nvshmem=True)][number]

@@ -36,7 +36,12 @@ def test_the_adapters_use_the_public_api_alone():
     package = ROOT / "cupy_ep"
     folders = "torch", "jax", "deep_ep"
     paths = [path for folder in folders for path in (package / folder).glob("*.py")]
-    pytorchs = "_version", "_ddp_params_and_buffers_to_ignore"
+    pytorchs = (
+        "_current_level",
+        "_ddp_params_and_buffers_to_ignore",
+        "_get_active_ddp_module",
+        "_module_parameters",
+    )
     for path in (package / "transformers.py", *paths):
         depth = len(path.relative_to(package).parts)
         for node in ast.walk(ast.parse(path.read_text())):

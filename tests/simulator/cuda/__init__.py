@@ -19,6 +19,7 @@ from cupy_ep.runtime.symmetric import Heap
 
 from . import modules, nvshmem, tasks
 
+TORCH = "torch", "torch._dynamo"
 _WITH_CACHES = "cupy_ep.runtime.", "cupy_ep.placement"
 
 
@@ -39,7 +40,8 @@ def simulated_cuda(seed=0):
         patch.setattr(Heap, "running", None)
         patch.setattr(bootstrap.Start, "latest", None)
         patch.setattr(bootstrap.Start, "settings", {})
-        patch.delitem(sys.modules, "torch", raising=False)  # Its streams would be a real GPU's.
+        for name in TORCH:  # Its streams would be a real GPU's.
+            patch.delitem(sys.modules, name, raising=False)
         _forget_the_gpu()
         try:
             yield gpus

@@ -16,7 +16,7 @@ from cupy_ep.runtime import arrays
 from cupy_ep.runtime.readings import read_tensor
 from cupy_ep.runtime.submission import Submission
 
-from . import simulated_cuda, streams
+from . import TORCH, simulated_cuda, streams
 
 _DLPACK_HOST = 1
 
@@ -43,10 +43,9 @@ def _then_finish(leave):
 
 @contextlib.contextmanager
 def simulated_frameworks(seed=0):
-    torch = sys.modules.get("torch")
+    torch = {name: sys.modules[name] for name in TORCH if name in sys.modules}
     with simulated_cuda(seed), pytest.MonkeyPatch.context() as patch:
-        if torch:
-            sys.modules["torch"] = torch
+        sys.modules.update(torch)
         patch.setattr(arrays, "read_tensor", _read_as_on_gpu)
         patch.setattr(arrays, "_from_dlpack", partial(_import_as_on_gpu, arrays._from_dlpack))
         patch.setattr(Submission, "__exit__", _then_finish(Submission.__exit__))
