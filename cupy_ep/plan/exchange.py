@@ -236,13 +236,15 @@ class Planner:
         else:
             # The caller of a start may reuse y before the wait, and FP8 rounds every row alike.
             leaves_own_rows = rows.layout == "rank" and not (schedule.is_split or sums.is_fp8)
-            outputs = {"y": y, "capacity": rows.capacity, "is_weighted": sums.weighted}
+            is_weighted = sums.weighted and rows.layout != "rank"
+            outputs = {"y": y, "capacity": rows.capacity, "is_weighted": is_weighted}
             params |= {
                 "outputs": outputs
                 | {"leaves_own_rows": leaves_own_rows, "weights": sums.row_weights}
             }
             params |= {"early_sums": sums.early}
-            are_sums = not path.exact and rows.layout != "rank"
+            # A cast needs its rows in registers, and sums have the deeper queue for that.
+            are_sums = not path.exact and (rows.layout != "rank" or sums.is_fp8)
             replies = Replies(are_sums, path.exact, sums.is_fp8, bool(sums.row_weights))
             build = partial(self._builds.combine, replies=replies)
         self.counterparts.update(map(build, FORMS))

@@ -171,7 +171,7 @@ class Geometry:
 
     def reply_bytes(self, is_fp8: bool) -> int:
         """A row as a combine sends it: see reply.cuh."""
-        fp8_bytes = round_up(self.hidden + self.scales_per_row, VECTOR_BYTES)
+        fp8_bytes = round_up(self.hidden + round_up(self.scales_per_row, 8), VECTOR_BYTES)
         return fp8_bytes if is_fp8 else self.row_bytes
 
     @cached_property

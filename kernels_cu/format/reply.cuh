@@ -1,5 +1,6 @@
 // A row as a combine sends it: in the config's dtype, or as e4m3 and then an E8M0 scale for each
-// 128 channels. A piece of either has the same channels in the same lanes.
+// 128 channels. A piece of either has the same channels in the same lanes. The scales are in such
+// an order that a lane finds those of four units in one word.
 #pragma once
 
 #include "format/blocks.cuh"
@@ -33,38 +34,28 @@ template <int kUnits>
 struct Fp8Piece {
   template <bool kEvictFirst>
   __device__ void load(const char* row, int index) {
-    const int first = Places::place_of(index, 0);
-    const auto* codes = reinterpret_cast<const Unit*>(row) + u32(first);
-    const auto* scales =
-        reinterpret_cast<const u8*>(row) + kScalesOffset + u32(first) / kScaleLanes;
+    const auto* codes = reinterpret_cast<const Unit*>(row) + u32(Places::place_of(index, 0));
 #pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const bool is_there = Places::is_in_row(first + unit * kLanes);
-      codes_[unit] = is_there ? codes[unit * kLanes] : 0;
-      scales_[unit] = is_there ? scales[unit * kUnitScales] : 0;
-    }
+    for (int unit = 0; unit < kUnits; ++unit)
+      codes_[unit] = Places::is_in_row(Places::place_of(index, unit)) ? codes[unit * kLanes] : 0;
+    scales_ = *reinterpret_cast<const Scales*>(row + offset_of_scales(index));
   }
 
   template <bool kEvictFirst>
   __device__ void store(char* row, int index) const {
     auto* codes = reinterpret_cast<Unit*>(row) + u32(Places::place_of(index, 0));
-    // Each lane that shares a scale stores another unit's, so that one write has them all.
-    const int own = lane_id() % kScaleLanes;
-    u32 scale = scales_[0];
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       if (Places::is_in_row(Places::place_of(index, unit))) codes[unit * kLanes] = codes_[unit];
-      if (unit == own) scale = scales_[unit];
     }
-    const int place = Places::place_of(index, own) - own;
-    if (own < kUnits && Places::is_in_row(place))
-      row[kScalesOffset + u32(place) / kScaleLanes] = scale;
+    if (lane_id() % kScaleLanes == 0)
+      *reinterpret_cast<Scales*>(row + offset_of_scales(index)) = scales_;
   }
 
   __device__ void add_to(Channels<kUnits>& sum, float weight) const {
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const float factor = weight * Block::value_of(scales_[unit]);
+      const float factor = weight * Block::value_of(u8(scales_ >> 8 * unit));
 #pragma unroll
       for (int i = 0; i < kVectorChannels; i += 2) {
         const u32 pair = e4m3_pair_as_float16(codes_[unit] >> 8 * i);
@@ -83,6 +74,7 @@ struct Fp8Piece {
       largest[unit] = largest_in_block<Block, kVectorChannels>(
           [&](int i) { return is_there ? sum[unit][i] : 0.0f; });
     }
+    scales_ = 0;
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const Block block(largest[unit], 1);
@@ -91,7 +83,7 @@ struct Fp8Piece {
       codes_[unit] = codes.words[0];
       if constexpr (kVectorChannels == 8)
         codes_[unit] |= u64(codes.words[kVectorChannels / 8]) << 32;
-      scales_[unit] = block.scale;
+      scales_ |= u32(block.scale) << 8 * unit;
     }
   }
 
@@ -99,14 +91,20 @@ struct Fp8Piece {
   using Block = MxBlock<kScaleChannels>;
   using Places = Piece<kRowBytes, kUnits>;
   using Unit = Select<kVectorChannels == 8, u64, u32>::Type;
-  static constexpr int kScalesOffset = given::kHidden;
+  using Scales =
+      typename Select<kUnits == 4, u32, typename Select<kUnits == 2, u16, u8>::Type>::Type;
   static constexpr int kScaleLanes = kScaleChannels / kVectorChannels;
   static constexpr int kUnitScales = kLanes / kScaleLanes;
-  static_assert(kUnits <= kScaleLanes);
-  static_assert(kScalesOffset + ceil_div(given::kHidden, kScaleChannels) <= kReplyBytes);
+  static_assert(sizeof(Scales) == kUnits);
+  static_assert(given::kHidden + Piece<kRowBytes, 4>::kPerRow * 4 * kUnitScales <= kReplyBytes);
+
+  __device__ static u32 offset_of_scales(u32 index) {
+    const u32 unit = index * kUnits;
+    return given::kHidden + (unit / 4 * kUnitScales + lane_id() / kScaleLanes) * 4 + unit % 4;
+  }
 
   Unit codes_[kUnits];
-  u32 scales_[kUnits];
+  u32 scales_;
 };
 
 template <int kUnits>

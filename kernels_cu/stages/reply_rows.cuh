@@ -39,7 +39,7 @@ struct ExpertOutputs {
 // Rows go home one by one: the rank layout's one for each token, or one for each expert.
 template <class Team>
 struct CopyRows : TermTable<Team> {
-  using Copy = typename Select<kRepliesAreFp8, CopyAsFp8<8>, RowCopy<Team, kRowBytes>>::Type;
+  using Copy = typename Select<kRepliesAreFp8, CopyAsFp8<4>, RowCopy<Team, kRowBytes>>::Type;
   static constexpr bool kUsesTma = Copy::kUsesTma;
 
   struct Shared {

@@ -47,7 +47,7 @@ def exchange_kernels(case, architecture, nvshmem=False):
     yield from map(builds.numbering, ("count_runs", "number_tokens"))
     if case.layout == "expert":
         yield builds.combine(FORMS[-1], replies._replace(has_row_weights=True))
-    yield builds.combine(FORMS[-1], replies._replace(are_fp8=True))
+    yield builds.combine(FORMS[-1], Replies(True, are_fp8=True))
     yield builds.combine_weights()
     for name in ("weigh_gradients", "widen_rows"):
         yield row_kernel(name, geometry.dtype, case.hidden)

@@ -12,14 +12,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from cupy_ep import graph
+from cupy_ep import compilers, graph
 from cupy_ep.runtime import bootstrap, captures, libraries
 from cupy_ep.runtime.arrays import readers
 from cupy_ep.runtime.symmetric import Heap
 
 from . import modules, nvshmem, tasks
 
-TORCH = "torch", "torch._dynamo"
+TORCH = "torch", compilers._DYNAMO
 _WITH_CACHES = "cupy_ep.runtime.", "cupy_ep.placement"
 
 
