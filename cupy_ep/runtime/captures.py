@@ -115,6 +115,7 @@ def is_capturing(device: int) -> bool:
 
 
 def release_dead_graphs() -> None:
-    with _lock:
+    # The arrays' destructors may free to the driver, in the midst of a later capture.
+    with _lock, streams.RelaxedCapture():
         for number in [n for n, one in _by_number.items() if one.release_if_graph_is_gone()]:
             maybe_open.pop(_by_number.pop(number), None)

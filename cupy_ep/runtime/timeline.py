@@ -135,14 +135,17 @@ class Timeline:
         """Forgets the calls that have finished, and lets go of their arrays."""
         if not self._lanes:
             return
-        finished = []  # Destructors run after the lock is released.
-        with self._lock, RelaxedCapture():
-            self.is_due, self._due_at = False, self._all_bytes + _BYTES_BETWEEN_RETIREMENTS
-            for key, lane in [*self._lanes.items()]:
-                finished += lane.pop_finished()
-                if not lane.entries:
-                    del self._lanes[key]
-            self._spare_events += [entry[0] for entry in finished]
+        finished = []
+        with RelaxedCapture():
+            with self._lock:
+                self.is_due, self._due_at = False, self._all_bytes + _BYTES_BETWEEN_RETIREMENTS
+                for key, lane in [*self._lanes.items()]:
+                    finished += lane.pop_finished()
+                    if not lane.entries:
+                        del self._lanes[key]
+                self._spare_events += [entry[0] for entry in finished]
+            # The arrays' destructors run here: outside the lock, and harmless to any capture.
+            finished.clear()
 
     def _has_room(self, lane: _Lane) -> bool:
         self.retire()

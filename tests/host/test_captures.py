@@ -1,11 +1,14 @@
 """Graphs, whoever captures them: their memory, what they refuse, and what they leave unchanged."""
 
 import time
+import weakref
 
 import pytest
 
 import cupy_ep as ep
+from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
+from cupy_ep.runtime.streams import new_event
 from tests import compare
 
 from .places import (
@@ -64,6 +67,49 @@ def test_a_dropped_graph_gives_its_memory_back(alone):
     while pool.used_bytes() > before and time.monotonic() < deadline:
         alone.check()
     assert pool.used_bytes() <= before
+
+
+def tokens_with_an_unsafe_release(releases):
+    """Like an allocator that frees to the driver, it makes a call that strict captures forbid."""
+    x, event = to_gpu(tokens(0)), new_event(cupy.cuda.Stream.null)
+    weakref.finalize(x, lambda: releases.append(event.done))
+    return x
+
+
+@every_capturer
+def test_releasing_a_dropped_graphs_arrays_does_not_end_the_next_capture(alone, torch, capturer):
+    x, ids, releases = to_gpu(tokens(1)), first_expert(), []
+    doomed = tokens_with_an_unsafe_release(releases)
+    with ep.capture() as graph:
+        echo(alone, doomed, ids)
+    del doomed, graph
+    assert not releases
+    # CUDA reports a graph's end from a thread of its own.
+    deadline = time.monotonic() + 5
+    while not releases and time.monotonic() < deadline:
+        with Recording(capturer, torch) as replay:
+            out = echo(alone, x, ids)
+    assert releases
+    replay()
+    compare.same_bits(settled(out), tokens(1))
+
+
+@every_capturer
+def test_releasing_a_finished_calls_arrays_does_not_end_another_threads_capture(
+    alone, torch, capturer
+):
+    x, ids, releases = to_gpu(tokens(1)), first_expert(), []
+    doomed, side = tokens_with_an_unsafe_release(releases), cupy.cuda.Stream(non_blocking=True)
+    alone.dispatch(doomed, ids, stream=side)
+    side.synchronize()
+    del doomed
+    with Recording(capturer, torch) as replay:
+        assert not releases
+        in_a_new_thread(current_gpu().timeline.retire)
+        out = echo(alone, x, ids)
+    assert releases
+    replay()
+    compare.same_bits(settled(out), tokens(1))
 
 
 def test_what_waits_for_the_gpu_is_refused_in_a_capture_that_survives(alone):
