@@ -15,6 +15,7 @@ from ..runtime.devices import BoundLaunch
 from ..runtime.dlpack import Fp8Array
 from ..runtime.exports import result_type
 from ..runtime.footprints import Footprint
+from ..runtime.programs import REST
 from ..runtime.submission import Submission
 from ..runtime.timeline import Allocations
 
@@ -35,10 +36,11 @@ class Call:
     Attributes:
         arrays: By their place in the operation's. `prepare` fills in those that are new.
         start: The number by which the kernels know a call that is split in two, else 0.
-        writes_early: Whether it writes its result while other ranks may still read their inputs.
+        read_at_wait: The inputs that a caller may still write between the start and the wait.
     """
 
-    start, writes_early = 0, False
+    start = 0
+    read_at_wait: tuple[str, ...] = ()
     _new_owners: Sequence[Any] = ()
 
     def __init__(
@@ -66,8 +68,26 @@ class Call:
     def prepare(self, work: Submission) -> Footprint:
         """All that can fail, apart from the launches themselves."""
         self.binding = binding = self._bindings[self._allocate(work) if self.program.new else ()]
-        self._launches = binding.launches
+        self._launches, self._addresses = binding.launches, binding.addresses
+        self._to_copy = binding.to_copy
         return binding.footprint
+
+    @property
+    def writes_early(self) -> bool:
+        """Whether some rank may write its result while another still reads its inputs."""
+        plan = self.program.plan
+        is_direct = plan.path is not None and plan.path.name == "direct"
+        return is_direct or plan.tokens > self.endpoint.geometry.window
+
+    def keep_clear_of(self, other: Footprint) -> None:
+        """Once it is prepared: it will read copies of the inputs that another rank writes."""
+        for index, first, end, is_written in self.program.extents:
+            if Footprint.of_array(self._addresses[index], (first, end), False).races_with(other):
+                name, path = self.program.names[index], self.program.plan.path
+                # Peers fetch a direct y from where it lies.
+                if is_written or (name == "y" and path and path.fetched):
+                    raise ValueError(f"{name} must not overlap another rank's result")
+                self._launches, self._to_copy = None, sorted({*self._to_copy, index})
 
     def _allocate(self, work: Submission) -> tuple[Any, ...]:
         """Returns what tells the new arrays from those of other calls: see Bindings."""
@@ -87,20 +107,22 @@ class Call:
         self.arrays = arrays
         return keys
 
-    def _copy_inputs(self, work: Submission) -> list[BoundLaunch]:
-        """Those that are strided or misaligned."""
-        operands, addresses = self.program.plan.operands, [*self.binding.addresses]
+    def _copy_inputs(self, work: Submission, places: Sequence[int]) -> list[BoundLaunch]:
+        operands, addresses = self.program.plan.operands, [*self._addresses]
         with work.as_cupys():
-            for index in self.binding.to_copy:
+            for index in places:
                 array = operands[self.program.names[index]].array
-                copy = contiguous_copy(array, addresses[index], work.gpu.index)
+                copy = contiguous_copy(array, self.binding.addresses[index], work.gpu.index)
                 self._also_held, addresses[index] = (self._also_held, copy), copy.data.ptr
-        self._launches = self.program.bound_to(addresses)
+        self._launches, self._addresses = self.program.bound_to(addresses), addresses
         return self._launches
 
     def launches(self, work: Submission, part: int) -> list[BoundLaunch]:
         """The work must be ordered by now, since inputs may have to be copied."""
-        return (self._launches or self._copy_inputs(work))[self.program.parts[part]]
+        if part == REST and self._to_copy:
+            names = self.program.names
+            self._copy_inputs(work, [i for i in self._to_copy if names[i] in self.read_at_wait])
+        return (self._launches or self._copy_inputs(work, self._to_copy))[self.program.parts[part]]
 
     def held(self, work: Submission) -> tuple[Any, Allocations]:
         """What has to stay alive for the launches that `work` has made, and its allocations."""

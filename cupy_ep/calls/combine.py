@@ -18,6 +18,8 @@ class _HomewardCall(Call):
 
 
 class CombineCall(_HomewardCall):
+    read_at_wait = "bias", "bias[1]"
+
     def __init__(
         self,
         work: Submission,

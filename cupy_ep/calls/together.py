@@ -25,9 +25,11 @@ class CallsTogether:
     def prepare(self, work: Submission) -> Footprint:
         for call in self._calls:
             call.prepare(work)
-        for one, other in combinations(self._calls, 2) if self._calls[0].writes_early else ():
-            if one.footprint.races_with(other.footprint):
-                raise ValueError("out must not overlap another rank's arrays")
+        if any(call.writes_early for call in self._calls):
+            for one, other in combinations(self._calls, 2):
+                if one.footprint.races_with(other.footprint):
+                    one.keep_clear_of(other.footprint)
+                    other.keep_clear_of(one.footprint)
         return self.footprint
 
     @property

@@ -111,6 +111,46 @@ def reuse_inputs_after_starts(ranks):
     ranks.check()
 
 
+@pytest.mark.parametrize("tokens", [[24, 3], [2, 1]])
+@pytest.mark.parametrize("columns", [slice(0, 128, 2), slice(1, 65)])
+def test_wait_reads_a_bias_that_has_to_be_copied(tokens, columns):
+    with ClusterRanks(CONFIG, 2) as ranks:
+        trip = RoundTrip(ranks, tokens).load()
+        values = [samples.values(trip.rng, (count, 64), "bfloat16") for count in tokens]
+        biases = [
+            (cupy.empty((len(own), 128), "bfloat16")[:, columns], to_gpu(own)) for own in values
+        ]
+        program = partial(start_and_spoil, trip, biases, [*map(to_gpu, values)])
+        with ep.capture() as graph:
+            program()
+        for run in (graph.launch, program):
+            trip.load()
+            run()
+            sums = reference.combine(CONFIG, trip.host_y, handles(trip.expected), bias=values)
+            compare.combines([out.get() for out in trip.out], sums)
+        ranks.check()
+
+
+@pytest.mark.parametrize("schedule", ["lockstep", "concurrent"])
+def test_a_result_may_lie_on_another_ranks_input(schedule):
+    with ClusterRanks(CONFIG, 2, schedule) as ranks:
+        trip = RoundTrip(ranks, [24, 24], layout="rank").load()
+        for rank, got in enumerate(trip.got[::-1]):
+            got.x[:24] = trip.inputs.x[rank]
+            trip.inputs.x[rank] = got.x[:24]
+        trip.out = [y[-24:] for y in trip.y[::-1]]
+        trip.run().verify()
+        ranks.check()
+
+
+def test_a_direct_y_may_not_lie_under_another_ranks_result():
+    with ClusterRanks(CONFIG, 2) as ranks:
+        trip = RoundTrip(ranks, [2, 2], layout="rank", direct=True).load().dispatch()
+        y = [got.y for got in trip.got]
+        with pytest.raises(ValueError, match="y must not overlap another rank's result"):
+            ranks.combine(y, handles(trip.got), out=[y[1][:2], trip.out[1]])
+
+
 def test_a_short_start_sends_at_once_after_a_long_call():
     with ClusterRanks(CONFIG, 2) as ranks:
         RoundTrip(ranks, TOKENS[0]).load().run()

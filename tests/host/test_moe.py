@@ -263,8 +263,13 @@ def test_bad_arguments_are_named():
             moe(x)
         with pytest.raises(ValueError, match="must not overlap"):
             moe(x[:4], out=x[:4])
+        whole, tokens = ep.MoE(cluster, router, experts), [x[:4], x[4:8]]
         with pytest.raises(ValueError, match="must not overlap another rank's"):
-            ep.MoE(cluster, router, experts)([x[:4], x[4:8]], out=[x[4:8], x[:4]])
+            whole(tokens, out=[x[8:12], x[10:14]])
+        wanted = [out.get() for out in whole(tokens)]
+        compare.same_bits(
+            np.stack([out.get() for out in whole(tokens, out=tokens[::-1])]), np.stack(wanted)
+        )
         with pytest.raises(TypeError, match="topk_weights must come with topk_idx"):
             moe(x[:4], None, cupy.empty((4, 3), "float32"))
     with pytest.raises(ep.Error, match="closed"):
