@@ -82,7 +82,7 @@ class MoE:
         if placement is not None:
             with _together(buffer, "placing a layer's experts"):
                 _check_placement(buffer, placement, num_experts)
-                _require_one_reading(buffer, experts, num_experts)
+                _require_one_reading(buffer, experts, placement)
         with gpu.current():
             self._experts, self._slots = _in_slots(buffer, experts, num_experts, placement)
             self._router, self._shared = _on_gpu(router), shared and _on_gpu(shared)
@@ -94,6 +94,8 @@ class MoE:
         layer, *_ = [admit_layer(endpoint, self._weights, self._recipe) for endpoint in endpoints]
         self.scratch_bytes, self.pieces = layer.scratch_bytes, layer.pieces
         slots.describe(self._experts)
+        if self._shared:
+            slots.protect(self._shared)
         if any(one is vars(self._experts)[name] for name, one in arrays_of(experts).items()):
             slots.describe(experts)  # They may outlive this layer, in another order.
         self._name = register(self)
@@ -132,7 +134,8 @@ class MoE:
             router, experts, shared = checkpoint.read(
                 layer, own, dtype=config.dtype, progress=first.rank == 0
             )
-            Slots(first.gpu, placement.experts, layer).describe(experts := _on_gpu(experts))
+            name = f"{layer}, with a router of checksum {_digest(router.weight)}"
+            Slots(first.gpu, placement.experts, name).describe(experts := _on_gpu(experts))
             return cls(
                 buffer,
                 router,
@@ -188,7 +191,10 @@ class MoE:
             slots.require_no_rival(self._experts)
             own = buffer.buffers[0] if isinstance(buffer, LocalCluster) else buffer
             move = Move(own, self._experts, slots.experts, placement.experts)
-            facts = {"the present placement": _digest(self.placement), "the layer": slots.layer}
+            facts = {
+                "the present placement": _digest(self.placement.experts),
+                "the layer": slots.layer,
+            }
             _require_same(buffer, "layers", facts | {"an expert's bytes": move.sizes})
             held = _gather(buffer, "slots", [move.held.start, move.held.stop])
             move.prepare([*starmap(range, held)])
@@ -302,8 +308,8 @@ def _require_same(buffer: Any, what: str, fields: dict[str, Any]) -> None:
         group._require_same(what, fields)
 
 
-def _digest(placement: Placement) -> str:
-    return f"{zlib.crc32(placement.experts.tobytes()):08x}"
+def _digest(array: Any) -> str:
+    return f"{zlib.crc32(array.tobytes()):08x}"
 
 
 def _check_placement(buffer: Any, placement: Placement, num_experts: int) -> None:
@@ -315,18 +321,21 @@ def _check_placement(buffer: Any, placement: Placement, num_experts: int) -> Non
             "placement must have the router's {} experts in the buffer's {} slots on {} ranks, "
             "got {}".format(*wanted, placement)
         )
-    _require_same(buffer, "placements", {"the checksum of placement.experts": _digest(placement)})
+    facts = {"the checksum of placement.experts": _digest(placement.experts)}
+    _require_same(buffer, "placements", facts)
 
 
 def _count(experts: Experts) -> int | None:
     return next(iter(getattr(experts.down, "shape", ())), None)
 
 
-def _require_one_reading(buffer: Any, experts: Experts, num_experts: int) -> None:
-    endpoint, own = _endpoints_of(buffer)[0], _slots_of(buffer)
-    sizes = num_experts, (num_slots := endpoint.config.num_experts)
-    if _count(experts) == num_experts == len(own) < num_slots and not Slots.of(
-        endpoint.gpu, experts, *sizes
+def _require_one_reading(buffer: Any, experts: Experts, placement: Placement) -> None:
+    own, num_experts = placement.experts[_slots_of(buffer)], placement.num_experts
+    if (
+        isinstance(buffer, Buffer)
+        and _count(experts) == num_experts == len(own)
+        and not np.array_equal(placement.experts, np.arange(num_experts))
+        and not Slots.of(buffer._endpoint.gpu, experts, num_experts, len(placement.experts))
     ):
         raise ValueError(
             f"experts may be all {num_experts} in order, or those in this rank's {len(own)} slots: "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
+import zlib
 from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from .runtime.submission import Submission
 
 # A rebalance writes to the weights, so all layers that use them have to know of it.
 _described: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
+_shared_experts: weakref.WeakKeyDictionary[Experts, Gpu] = weakref.WeakKeyDictionary()
 
 
 class Slots:
@@ -32,15 +34,15 @@ class Slots:
         experts: The expert in each slot.
         table: The same for the kernels.
         load: int64 for each expert: the tokens of this process that have chosen it.
-        layer, number: The layer's in its checkpoint, if it has one, and the same on the GPU. Calls
-            sign with it, so that ranks which are a layer apart are told.
+        layer, number: What names a checkpoint's layer, and its checksum on the GPU. Calls sign with
+            that, so that ranks which are a layer or a model apart are told.
     """
 
-    def __init__(self, gpu: Gpu, experts: Any, layer: int | None = None) -> None:
+    def __init__(self, gpu: Gpu, experts: Any, layer: str | None = None) -> None:
         self._gpu, self.experts, self.layer = gpu, experts, layer
         self.table = gpu.uploaded(table_of(experts))
         self.load = gpu.uploaded(np.zeros(experts.max() + 1, np.int64))
-        self.number = None if layer is None else gpu.uploaded(np.array([layer], np.int32))
+        self.number = layer and gpu.uploaded(np.array([zlib.crc32(layer.encode()) >> 1], np.int32))
 
     @staticmethod
     def of(gpu: Gpu, weights: Experts, num_experts: int, num_slots: int) -> Slots | None:
@@ -65,7 +67,18 @@ class Slots:
         if self not in (known := _described.setdefault(weights, [])):
             known.append(self)
 
+    def protect(self, shared: Experts) -> None:
+        """From now on, no rebalance may write to these weights."""
+        _shared_experts[shared] = self._gpu
+
     def require_no_rival(self, weights: Experts) -> None:
+        own = _spans(self._gpu, weights)
+        for shared, gpu in [*_shared_experts.items()]:
+            if gpu is self._gpu and _overlap(own, _spans(gpu, shared)):
+                raise ValueError(
+                    "a rebalance would spoil a shared expert that lies in these arrays: "
+                    "make it from copies"
+                )
         if any(slots is not self for slots, _ in _sharers(self._gpu, weights)):
             raise ValueError(
                 "a rebalance would spoil another layer that has some of these arrays: make it "
@@ -145,11 +158,14 @@ def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
     for other, all_slots in [*_described.items()]:
         if all_slots[0]._gpu is not gpu:
             continue
-        theirs = _spans(gpu, other)
-        pairs = product(filter(None, own.values()), filter(None, theirs.values()))
-        if any(a.start in b or b.start in a for a, b in pairs):
+        if _overlap(own, theirs := _spans(gpu, other)):
             found += [(slots, is_on_gpu and own == theirs) for slots in all_slots]
     return found
+
+
+def _overlap(some: dict[str, range], others: dict[str, range]) -> bool:
+    pairs = product(filter(None, some.values()), filter(None, others.values()))
+    return any(a.start in b or b.start in a for a, b in pairs)
 
 
 def _spans(gpu: Gpu, weights: Experts) -> dict[str, range]:

@@ -75,9 +75,26 @@ def test_ranks_that_call_different_layers_are_told(tmp_path):
         {f"model.layers.0.{name}": one for name, one in tensors.items()}, folder / "0.safetensors"
     )
     (folder / "model.safetensors").rename(folder / "1.safetensors")
-    checkpoint = ep.Checkpoint(folder)
-    cluster = ep.LocalCluster(checkpoint.config(max_tokens=8), 2)
-    layers = [ep.MoE.load(buffer, checkpoint, rank) for rank, buffer in enumerate(cluster.buffers)]
+    assert_are_told_apart([(ep.Checkpoint(folder), layer) for layer in (0, 1)])
+
+
+def test_ranks_that_call_different_models_are_told(tmp_path):
+    config, tensors, _ = deepseek_fp8()
+    (router,) = (name for name in tensors if name.endswith("gate.weight"))
+    models = []
+    for name, weight in (("base", tensors[router]), ("tuned", tensors[router][::-1].copy())):
+        (tmp_path / name).mkdir()
+        models.append(
+            (ep.Checkpoint(write(tmp_path / name, config, tensors | {router: weight})), 1)
+        )
+    assert_are_told_apart(models)
+
+
+def assert_are_told_apart(by_rank):
+    cluster = ep.LocalCluster(by_rank[0][0].config(max_tokens=8), 2)
+    layers = [
+        ep.MoE.load(buffer, *own) for buffer, own in zip(cluster.buffers, by_rank, strict=True)
+    ]
     x, *outs = (cupy.zeros((3, 144), "bfloat16") for _ in range(3))
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in layers]
     cluster.check()

@@ -195,7 +195,7 @@ def test_no_layer_reads_weights_in_an_order_that_it_does_not_know():
         (buffer,) = plain.buffers
         with pytest.raises(ValueError, match="max_scratch_bytes"):
             ep.MoE(buffer, router, on_gpu, max_scratch_bytes=1)
-        assert ep.MoE(buffer, router, on_gpu, placement=backwards).placement == backwards
+        assert ep.MoE(plain, router, on_gpu, placement=backwards).placement == backwards
 
         moe, mixed = (
             ep.MoE(buffer, router, on_gpu),
@@ -217,10 +217,21 @@ def test_no_layer_reads_weights_in_an_order_that_it_does_not_know():
                 ep.MoE(where, router, weights)
 
 
-def test_experts_that_could_be_all_or_a_ranks_are_refused():
+@pytest.mark.parametrize("slots, ranks", [([*range(7)] * 2, 2), ([*range(7)][::-1], 1)])
+def test_experts_that_could_be_all_or_a_ranks_are_refused(slots, ranks):
     router, experts, _ = sample_layer(small_config(**SHAPE))
     with (
-        ep.LocalCluster(small_config(**SHAPE | {"num_experts": 14}), 2) as cluster,
+        ep.LocalCluster(small_config(**SHAPE | {"num_experts": len(slots)}), ranks) as cluster,
         pytest.raises(ValueError, match="all 7 in order, or those in this rank's 7 slots"),
     ):
-        ep.MoE(cluster.buffers[0], router, experts, placement=ep.Placement([*range(7)] * 2, 2))
+        ep.MoE(cluster.buffers[0], router, experts, placement=ep.Placement(slots, ranks))
+
+
+def test_a_rebalance_spares_a_shared_expert_among_the_routed():
+    router, experts, _ = sample_layer(config := small_config(**SHAPE))
+    experts = part_to_gpu(experts)
+    views = {name: one[:1] for name, one in vars(experts).items() if hasattr(one, "shape")}
+    with ep.LocalCluster(config, 1) as cluster:
+        moe = ep.MoE(cluster, router, experts, dataclasses.replace(experts, **views))
+        with pytest.raises(ValueError, match="would spoil a shared expert"):
+            moe.rebalance(ep.Placement(np.arange(EXPERTS)[::-1], 1))
