@@ -6,7 +6,7 @@ from typing import Any
 from torch._functorch import config
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.fx.traceback import get_current_meta
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy
 
 _collectives: list[Any] = []
 
@@ -14,6 +14,8 @@ _collectives: list[Any] = []
 def declare_collective(op: Any) -> None:
     _register_effectful_op(op, _EffectType.ORDERED)
     _collectives.append(op)
+    # A checkpoint's policy would otherwise overrule `forbid_recomputing`.
+    SAC_IGNORED_OPS.add(op)
 
 
 @cache
