@@ -251,7 +251,6 @@ def _dispatch(builds: Builds, teams: Teams, payload: Payload, in_place: InPlace)
 @cache
 def _combine(builds: Builds, teams: Teams, replies: Replies) -> Kernel:
     tuning, row_bytes = builds.tuning, builds.geometry.row_bytes
-    home_sum = tuning.fp8_home_sum if replies.are_fp8 else tuning.home_sum
     # With hundreds of ranks, a small GPU has room for fewer bytes in flight.
     shallower = [tuning.send_sum._replace(rows=n) for n in range(tuning.send_sum.rows, 0, -1)]
     for sums in (*shallower, SumTuning(1, 1)):
@@ -269,8 +268,6 @@ def _combine(builds: Builds, teams: Teams, replies: Replies) -> Kernel:
             kHasRowWeights=replies.has_row_weights,
             kRepliesAreFp8=replies.are_fp8,
             kReplyBytes=builds.geometry.reply_bytes(replies.are_fp8),
-            kHomeSumUnits=home_sum.units,
-            kHomeSumRows=home_sum.rows,
             kSendSumUnits=sums.units,
             kSendSumRows=sums.rows,
         )

@@ -45,7 +45,6 @@ class Tuning(NamedTuple):
     jobs_in_ring: int = 2
     send_sum: SumTuning = SumTuning(4, 4)
     home_sum: SumTuning = SumTuning(2, 8)
-    fp8_home_sum: SumTuning = SumTuning(4, 8)
 
     @classmethod
     def for_architecture(cls, architecture: int) -> "Tuning":

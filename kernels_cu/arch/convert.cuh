@@ -38,6 +38,19 @@ __device__ inline u16 to_e4m3_pair(float low, float high) {
   return pair;
 }
 
+// Unlike shifts, these two become part of the conversions beside them.
+__device__ inline u32 joined(u16 low, u16 high) {
+  u32 word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  return word;
+}
+
+__device__ inline u16 half_of(u32 word, bool is_high) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return is_high ? high : low;
+}
+
 __device__ inline u32 e4m3_pair_as_float16(u16 pair) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));

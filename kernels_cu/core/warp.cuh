@@ -68,6 +68,23 @@ __device__ inline float largest_among(float value) {
   return value;
 }
 
+// The same for kCount values at once, of which a lane gets number `lane % kCount`. In each step it
+// hands half of its values over, so that all take few more shuffles than one.
+template <int kWidth, int kCount>
+__device__ inline float one_of_largest_among(float (&values)[kCount]) {
+#pragma unroll
+  for (int step = 1; step < kWidth; step *= 2) {
+    const bool keeps_odd = lane_id() & step;
+#pragma unroll
+    for (int i = 0; i < larger(kCount / step / 2, 1); ++i) {
+      const float even = values[2 * i], odd = values[2 * i + (step < kCount)];
+      const float theirs = __shfl_xor_sync(kWholeWarp, keeps_odd ? even : odd, step);
+      values[i] = fmaxf(keeps_odd ? odd : even, theirs);
+    }
+  }
+  return values[0];
+}
+
 __device__ inline float sum_of_lanes(float value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kWholeWarp, value, step);

@@ -70,6 +70,13 @@ struct MxBlock {
     return to_e4m3_pair(low * factor_, high * factor_);
   }
 
+  // The whole warp calls this, for a block that encodes as that lane's does.
+  __device__ MxBlock like_lane(int lane) const {
+    MxBlock other = *this;
+    other.factor_ = from_lane(factor_, lane);
+    return other;
+  }
+
  private:
   float factor_;
 };

@@ -37,7 +37,8 @@ struct Fp8Piece {
     const auto* codes = reinterpret_cast<const Unit*>(row) + u32(Places::place_of(index, 0));
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit)
-      codes_[unit] = Places::is_in_row(Places::place_of(index, unit)) ? codes[unit * kLanes] : 0;
+      codes_[unit] =
+          Places::is_in_row(Places::place_of(index, unit)) ? codes[unit * kLanes] : Unit{};
     scales_ = *reinterpret_cast<const Scales*>(row + offset_of_scales(index));
   }
 
@@ -48,8 +49,8 @@ struct Fp8Piece {
     for (int unit = 0; unit < kUnits; ++unit) {
       if (Places::is_in_row(Places::place_of(index, unit))) codes[unit * kLanes] = codes_[unit];
     }
-    if (lane_id() % kScaleLanes == 0)
-      *reinterpret_cast<Scales*>(row + offset_of_scales(index)) = scales_;
+    const int own = lane_id() % kScaleLanes;
+    if (own < kUnits) row[offset_of_scales(index) + own] = scales_;
   }
 
   __device__ void add_to(Channels<kUnits>& sum, float weight) const {
@@ -58,7 +59,7 @@ struct Fp8Piece {
       const float factor = weight * Block::value_of(u8(scales_ >> 8 * unit));
 #pragma unroll
       for (int i = 0; i < kVectorChannels; i += 2) {
-        const u32 pair = e4m3_pair_as_float16(codes_[unit] >> 8 * i);
+        const u32 pair = e4m3_pair_as_float16(ptx::half_of(codes_[unit].words[i / 4], i % 4));
         sum[unit][i] = fmaf(factor, ptx::from_float16(pair), sum[unit][i]);
         sum[unit][i + 1] = fmaf(factor, ptx::from_float16(pair >> 16), sum[unit][i + 1]);
       }
@@ -67,30 +68,36 @@ struct Fp8Piece {
 
   // The whole warp calls this. Channels past the row's end may hold anything.
   __device__ void encode(const Channels<kUnits>& sum, int index) {
-    float largest[kUnits];
+    float largest[kUnits] = {};
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const bool is_there = Places::is_in_row(Places::place_of(index, unit));
-      largest[unit] = largest_in_block<Block, kVectorChannels>(
-          [&](int i) { return is_there ? sum[unit][i] : 0.0f; });
+#pragma unroll
+      for (int i = 0; i < kVectorChannels; ++i)
+        largest[unit] = fmaxf(largest[unit], Block::magnitude(sum[unit][i]));
+      if (!Places::is_in_row(Places::place_of(index, unit))) largest[unit] = 0;
     }
-    scales_ = 0;
+    // Each lane works out one unit's scale.
+    const Block own(one_of_largest_among<kScaleLanes>(largest), 1);
+    scales_ = own.scale;
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const Block block(largest[unit], 1);
-      Codes<Block, kVectorChannels> codes;
-      codes.encode(block, [&](int i) { return sum[unit][i]; });
-      codes_[unit] = codes.words[0];
-      if constexpr (kVectorChannels == 8)
-        codes_[unit] |= u64(codes.words[kVectorChannels / 8]) << 32;
-      scales_ |= u32(block.scale) << 8 * unit;
+      const Block block = own.like_lane(lane_id() / kUnits * kUnits + unit);
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        const float* four = sum[unit] + 4 * word;
+        codes_[unit].words[word] =
+            ptx::joined(block.pair(four[0], four[1]), block.pair(four[2], four[3]));
+      }
     }
   }
 
  private:
   using Block = MxBlock<kScaleChannels>;
   using Places = Piece<kRowBytes, kUnits>;
-  using Unit = Select<kVectorChannels == 8, u64, u32>::Type;
+  static constexpr int kWords = kVectorChannels / 4;
+  struct alignas(4 * kWords) Unit {
+    u32 words[kWords];
+  };
   using Scales =
       typename Select<kUnits == 4, u32, typename Select<kUnits == 2, u16, u8>::Type>::Type;
   static constexpr int kScaleLanes = kScaleChannels / kVectorChannels;
@@ -104,7 +111,7 @@ struct Fp8Piece {
   }
 
   Unit codes_[kUnits];
-  u32 scales_;
+  u32 scales_;  // After `load` all units', and after `encode` one's.
 };
 
 template <int kUnits>

@@ -33,7 +33,6 @@ TMA = Tuning(
     jobs_in_ring=1,
     send_sum=SumTuning(1, 2),
     home_sum=SumTuning(1, 3),
-    fp8_home_sum=SumTuning(2, 3),
 )
 VECTORS = TMA._replace(
     stage_bytes=0,

@@ -115,6 +115,8 @@ inline float rough_reciprocal(float value) {
 constexpr bool kConvertsToE4m3 = false;
 u16 to_e4m3_pair(float low, float high);
 u32 e4m3_pair_as_float16(u16 pair);
+inline u16 half_of(u32 word, bool is_high) { return word >> 16 * is_high; }
+inline u32 joined(u16 low, u16 high) { return low | u32(high) << 16; }
 
 // ---- Barriers in shared memory, and the background copies that they wait for. Those are made at
 // once, so a stage that is refilled too early spoils the sums.
