@@ -105,10 +105,11 @@ def no_room_for_direct(
 
 
 def out_of_memory(
-    config: Config, num_ranks: int, buffers_on_gpu: int, remedy: str = "free memory"
+    geometry: sizes.Geometry, buffers_on_gpu: int, remedy: str = "free memory"
 ) -> Error:
-    mebibytes = config.buffer_bytes(num_ranks) / 2**20
+    mebibytes = geometry.buffer_bytes / 2**20
+    bound = "the bytes given" if geometry.arena else "max_buffer_bytes"
     return Error(
         f"the GPU has no room for {buffers_on_gpu} x {mebibytes:.0f} MiB of buffer: "
-        f"lower max_buffer_bytes, or {remedy}"
+        f"lower {bound}, or {remedy}"
     )

@@ -23,7 +23,7 @@ from .errors import ConfigMismatchError, Error
 from .plan.builds import QUIET
 from .plan.checks import check_integer
 from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
-from .plan.sizes import Geometry
+from .plan.sizes import ArenaLayout, Geometry
 from .runtime import bootstrap, captures, deadlines
 from .runtime.collectives import Collectives
 from .runtime.communicators import Communicator, as_communicator, launchers_local_rank, local_rank
@@ -187,16 +187,20 @@ class Group:
                 raise Error("NVSHMEM still waits for a rank that was lost: restart the processes")
             yield heap
 
-    def _connect(self, config: Config, reserve: Reserve | None = None) -> Endpoint:
+    def _connect(
+        self, config: Config, reserve: Reserve | None = None, arena: ArenaLayout | None = None
+    ) -> Endpoint:
         """Collective, except during a capture for a buffer that fits in `reserve`."""
         if reserve is not None and captures.is_capturing(self._gpu.index):
             with self._gpu.current(), RelaxedCapture():
-                endpoint = self._new_endpoint(self._open_heap(), config, reserve, is_alone=True)
+                endpoint = self._new_endpoint(
+                    self._open_heap(), config, reserve, arena, is_alone=True
+                )
         else:
             timeout = config.timeout if isinstance(config, Config) else Config.timeout
             # Its end also keeps any rank from sending before every rank's flags are zero.
             with self._together("making a Buffer", timeout) as heap:
-                endpoint = self._new_endpoint(heap, config, reserve, is_alone=False)
+                endpoint = self._new_endpoint(heap, config, reserve, arena, is_alone=False)
         self._endpoints.add(endpoint)
         self._timeouts.add(config.timeout)
         self._buffers_made = endpoint.number = self._buffers_made + 1
@@ -204,7 +208,13 @@ class Group:
         return endpoint
 
     def _new_endpoint(
-        self, heap: Heap, config: Config, reserve: Reserve | None, *, is_alone: bool
+        self,
+        heap: Heap,
+        config: Config,
+        reserve: Reserve | None,
+        arena: ArenaLayout | None,
+        *,
+        is_alone: bool,
     ) -> Endpoint:
         check_config(config)
         if reserve is not None and not (isinstance(reserve, Reserve) and reserve.heap is heap):
@@ -215,9 +225,16 @@ class Group:
             self._require_same("configs", fields | {"the reserve's room": reserve and reserve.room})
 
         config = _with_nodes(config, heap.mapped)
-        nbytes, nodes = config.buffer_bytes(self.size), Geometry.of(config, self.size).nodes
+        geometry = Geometry.of(config, self.size, arena)
+        nbytes, nodes = geometry.buffer_bytes, geometry.nodes
         make = partial(
-            Endpoint, config, self._gpu, self.rank, nvshmem=True, most_sharers=self._most_sharers
+            Endpoint,
+            config,
+            self._gpu,
+            self.rank,
+            nvshmem=True,
+            most_sharers=self._most_sharers,
+            arena=arena,
         )
         if reserve and reserve.fits(nbytes, nodes):
             return make(reserve.take(nbytes), reserve, self._sharers, is_zeroed=True)
@@ -227,7 +244,7 @@ class Group:
         try:
             region = heap.allocate(self._ranks, nbytes)
         except NoRoomError as remedy:
-            raise out_of_memory(config, self.size, self._sharers, str(remedy)) from None
+            raise out_of_memory(geometry, self._sharers, str(remedy)) from None
         return make(region.addresses, region, self._sharers)
 
     def _admit(self, heap: Heap, nodes: Nodes) -> None:

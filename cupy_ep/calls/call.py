@@ -7,9 +7,10 @@ from itertools import filterfalse, starmap
 from operator import attrgetter
 from typing import Any
 
+from ..plan.formats import ArraySpec
 from ..plan.plans import Operation
 from ..plan.sizes import FP8
-from ..runtime.arrays import contiguous_copy, is_tensor
+from ..runtime.arrays import is_tensor, new_array
 from ..runtime.bindings import bindings_for
 from ..runtime.devices import BoundLaunch
 from ..runtime.dlpack import Fp8Array
@@ -112,7 +113,9 @@ class Call:
         with work.as_cupys():
             for index in places:
                 array = operands[self.program.names[index]].array
-                copy = contiguous_copy(array, self.binding.addresses[index], work.gpu.index)
+                copy = new_array(ArraySpec((array.nbytes,), "uint8"))
+                gathering = array.gathering(copy.data.ptr, self.binding.addresses[index])
+                work.gpu.launch(gathering, work.stream)
                 self._also_held, addresses[index] = (self._also_held, copy), copy.data.ptr
         self._launches, self._addresses = self.program.bound_to(addresses), addresses
         return self._launches

@@ -19,7 +19,7 @@ from ..errors import Error
 from ..plan import exchange, status
 from ..plan.builds import Builds
 from ..plan.codes import Loss
-from ..plan.sizes import Geometry
+from ..plan.sizes import ArenaLayout, Geometry
 from ..plan.state import host_structs, initial_state, restarted_state
 from ..plan.traffic import Traffic
 from ..plan.tuning import Tuning, sm_budget
@@ -47,6 +47,7 @@ class Endpoint:
         nvshmem: bool,
         is_zeroed: bool = False,
         most_sharers: int | None = None,
+        arena: ArenaLayout | None = None,
     ) -> None:
         """`buffers` has each rank's address as mapped here, and `memory` keeps them valid.
 
@@ -57,7 +58,7 @@ class Endpoint:
         self.config = config
         self.gpu = gpu
         self.rank = rank
-        self.geometry = Geometry.of(config, len(buffers))
+        self.geometry = Geometry.of(config, len(buffers), arena)
         self.identity = next(_identities)
         # Compilers cache their code by it, so it tells all that decides the results' shapes.
         shapes = hashlib.sha256(repr((self.geometry, rank)).encode()).hexdigest()[:16]
@@ -170,7 +171,7 @@ class Endpoint:
         return error
 
     def read_state(self) -> Any:
-        """The GPU must be idle for this and the next four."""
+        """The GPU must be idle for this and the next five."""
         state = host_structs(self.geometry)[0]()
         self.gpu.copy(ctypes.addressof(state), self.address, ctypes.sizeof(state))
         return state
@@ -184,6 +185,15 @@ class Endpoint:
         """Only that entry is written, since another framework may replay a graph at any time."""
         loss, first = ctypes.c_int32(Loss.NAMED), host_structs(self.geometry)[0].lost.offset
         self.gpu.copy(self.address + first + 4 * peer, ctypes.addressof(loss), 4)
+
+    def pair_with(self, twin: Endpoint) -> None:
+        """From now on each loses the peers that the other does, and streams order them as one."""
+        at = host_structs(self.geometry)[0].twin.offset
+        for one, other in (self, twin), (twin, self):
+            address = ctypes.c_uint64(other.address)
+            self.gpu.copy(one.address + at, ctypes.addressof(address), 8)
+        self.memory = twin.memory = self.memory + twin.memory
+        twin.identity = self.identity
 
     def restart(self, call: int) -> None:
         self.write(restarted_state(self._initial, self.read_state(), call))

@@ -1,7 +1,4 @@
-"""DeepEP V1's interface, on cupy_ep's buffers: `from cupy_ep import deep_ep`.
-
-docs/deepep.md lists what differs.
-"""
+"""DeepEP's interfaces: V1's `Buffer` and V2's `ElasticBuffer`. See docs/deepep.md."""
 
 import sys
 from typing import Any
@@ -9,10 +6,19 @@ from typing import Any
 import numpy as np
 
 from .buffer import Buffer
-from .events import EventHandle, EventOverlap
+from .elastic import ElasticBuffer, EPHandle
 from .sizing import Config
+from .utils import EventHandle, EventOverlap
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "topk_idx_t",
+]
 
 topk_idx_t: Any
 

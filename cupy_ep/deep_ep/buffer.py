@@ -1,22 +1,29 @@
-"""DeepEP's Buffer: its arguments and its tuples."""
+"""V1's Buffer, and its normal calls: the rank layout, for any number of tokens."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from .. import Dispatched, Error, get_dispatch_layout, ops
-from .checks import at_least, dtype_of
-from .events import EventHandle, EventOverlap, likely_framework
-from .low_latency import Hook, LowLatency
-from .natives import Natives
-from .normal import Normal
-from .operations import Operation
-from .sizing import Config, low_latency_bytes
+from ..calls import executor
+from ..calls.call import Call
+from ..compilers import untraced
+from ..plan.checks import as_integer, check_integer, dtype_name
+from ..plan.layout import LAYOUT, split_counts
+from ..plan.sizes import ITEM_BYTES, MAX_TOKENS, round_up
+from ..runtime.submission import Submission
+from .arena import Arena, Routed
+from .core import Core, Step, first_of, own_routed, split_bias, split_rows
+from .frameworks import likely_framework
+from .low_latency import LowLatencyCalls
+from .plans import Request
+from .sizing import Config, Plot, split_bytes
+from .utils import EventHandle, EventOverlap
+
+_HANDLE_OUTPUTS = ("source", "source_ends", "source_matrix")
 
 
-@ops.untraced
-class Buffer:
+@untraced
+class Buffer(LowLatencyCalls):
     """Results are arrays of the framework that `x` or `topk_idx` came from.
 
     `timeout` and `ranks_per_node` are cupy_ep's own, as in its Config.
@@ -37,36 +44,56 @@ class Buffer:
         enable_shrink: bool = False,
         comm: Any = None,
         *,
+        use_fabric: bool | None = None,
         timeout: float = 100.0,
         ranks_per_node: int | None = None,
     ) -> None:
         if group is None and comm is None:
             raise TypeError("Buffer needs group or comm, got neither")
-        self.num_nvl_bytes = at_least("num_nvl_bytes", num_nvl_bytes, 0)
-        self.num_rdma_bytes = at_least("num_rdma_bytes", num_rdma_bytes, 0)
+        self.num_nvl_bytes = check_integer("num_nvl_bytes", num_nvl_bytes, 0, None)
+        self.num_rdma_bytes = check_integer("num_rdma_bytes", num_rdma_bytes, 0, None)
         self.group = comm if group is None else group
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
         self.explicitly_destroy = explicitly_destroy
-        self._natives = Natives(self.group, num_nvl_bytes + num_rdma_bytes, timeout, ranks_per_node)
-        self.rank, self.group_size = self._natives.group.rank, self._natives.group.size
-        self._normal = Normal(self._natives, num_nvl_bytes)
-        self._low_latency = LowLatency(self._natives, enable_shrink)
+        core = Core(self.group)
+        self.rank, self.group_size = core.group.rank, core.group.size
+
+        ranks = self.group_size, ranks_per_node or core.group.ranks_per_node
+        normal = Plot.of(*ranks, forwards=True, timeout=timeout)
+        low_latency = Plot.of(*ranks, masks=bool(enable_shrink), timeout=timeout)
+        given = self.num_nvl_bytes, self.num_rdma_bytes
+        for_normal, each = map(
+            core.fewest, split_bytes(normal, low_latency, *given, low_latency_mode)
+        )
+        self._normal = Arena(core.group, normal, for_normal)
+        first, second = (Arena(core.group, low_latency, each) for _ in range(2))
+        super().__init__(core, (first, second))
 
     def destroy(self) -> None:
-        """Collective."""
-        self._natives.close()
+        """Collective, unless a peer is lost or masked."""
+        self._core.close()
 
     def get_comm_stream(self) -> Any:
         """The stream of calls with `async_finish`."""
-        stream = self._natives.side_stream
-        if likely_framework() == "torch":
-            return sys.modules["torch"].cuda.ExternalStream(stream.ptr, self._natives.device)
-        return stream
+        return self._core.callers_comm_stream()
+
+    def get_local_buffer_tensor(
+        self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> Any:
+        """Not the buffer's own memory, which nothing has to clean. Without a `size`, all its
+        items are one and the same."""
+        framework, name = likely_framework(self._core.gpu), dtype_name(dtype)
+        if size is not None:
+            return framework.empty(tuple(size), name)
+        nbytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+        return framework.repeated(
+            framework.empty((1,), name), nbytes // ITEM_BYTES.get(name, 1) - offset
+        )
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """For the normal dispatch and combine of shapes that have not been seen yet."""
-        Buffer.num_sms = at_least("new_num_sms", new_num_sms, 1)
+        """For normal calls that are given no `config`."""
+        Buffer.num_sms = check_integer("new_num_sms", new_num_sms, 1, None)
 
     @staticmethod
     def capture() -> EventOverlap:
@@ -76,12 +103,6 @@ class Buffer:
     def is_sm90_compiled() -> bool:
         """Callers ask this to learn whether FP8 works, which here it does on every GPU."""
         return True
-
-    @staticmethod
-    def get_low_latency_rdma_size_hint(
-        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
-    ) -> int:
-        return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
@@ -100,12 +121,25 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, Any, Any, EventOverlap]:
         """Tokens per rank, per node (None on one node) and per expert; which rank gets which."""
-        ranks = self.group_size, self._natives.ranks_per_node
-        with self._natives.operation((topk_idx,), previous_event, async_finish) as (op, event):
-            got = get_dispatch_layout(topk_idx, num_experts, *ranks, **op.native)
-            per_node = got.tokens_per_node if len(got.tokens_per_node) > 1 else None
-            counts = map(op.give, (got.tokens_per_rank, per_node, got.tokens_per_expert))
-            return *counts, op.give(got.token_in_rank), event  # type: ignore[return-value]
+        gpu, nodes = self._core.gpu, self._normal.endpoint.geometry.nodes
+        with Step(self._core, self._normal, topk_idx) as step:
+            context = step.begin({"topk_idx": topk_idx}, (previous_event,), async_finish)
+            facts = (
+                gpu.sms,
+                as_integer("num_experts", num_experts),
+                nodes.num_ranks,
+                nodes.size,
+                True,
+            )
+            with Submission(gpu, "deep_ep", context.stream, topk_idx) as work:
+                arrays, allocator = [topk_idx, None, None], step.framework.allocator
+                call = Call(work, LAYOUT, arrays, facts, allocator, also_held=context.held)
+                _, counts, in_rank = executor.run(work, call)
+            step.made({"out.counts": counts, "out.in_rank": in_rank})
+        per_expert, per_rank, per_node = split_counts(counts, num_experts, nodes.num_ranks).values()
+        give = step.framework.give
+        per_node = give(per_node) if nodes.has_network else None
+        return give(per_rank), per_node, give(per_expert), give(in_rank), step.event
 
     def dispatch(
         self,
@@ -125,30 +159,44 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, Any, list[int] | None, Any, EventOverlap]:
         """The rows, their local ids and weights, each local expert's count, and a handle."""
-        x, scales = x if isinstance(x, tuple) else (x, None)
-        arrays = x, scales, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
-        self._normal.num_sms = Buffer.num_sms
-        with self._natives.operation((*arrays, handle), previous_event, async_finish) as (
-            op,
-            event,
-        ):
+        arena = self._normal
+        with Step(self._core, arena, first_of(x)) as step:
+            inputs, request = split_rows(x), Request("rank", None, MAX_TOKENS, (), _sms_of(config))
             if handle is not None:
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("topk_idx and topk_weights must be None with handle")
-                got = self._normal.dispatch_again(op, x, scales, self._normal.route_of(handle))
-                return _rows(op, got), None, None, None, None, event
-            if topk_idx is None and topk_weights is not None:
-                raise ValueError("topk_weights must be None without topk_idx")
-            got, counts, handle = self._normal.dispatch(
-                op, *arrays, expert_alignment, num_worst_tokens
-            )
-            ids = (
-                None
-                if topk_idx is None
-                else op.copy(got.topk_idx, dtype_of(op.rows("topk_idx", topk_idx)))
-            )
-            weights = None if topk_weights is None else got.topk_weights
-            return _rows(op, got), op.give(ids), op.give(weights), counts, handle, event
+                routed = self._routed(handle)
+                context = step.begin(
+                    inputs | {"handle": routed.array}, (previous_event,), async_finish
+                )
+                request = request._replace(capacity=routed.route.rows.capacity)
+                arrays = step.made(arena.dispatch(context, inputs, request, routed)[0])
+                return step.rows(inputs, arrays), None, None, None, None, step.event
+
+            choices = _choices(topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
+            inputs |= choices | {"num_tokens_per_expert": num_tokens_per_expert}
+            alignment = check_integer("expert_alignment", expert_alignment, 1, None)
+            worst = check_integer("num_worst_tokens", num_worst_tokens, 0, None)
+            outputs = *_HANDLE_OUTPUTS, *(name for name in choices if name.startswith("topk"))
+            request, counts = request._replace(outputs=outputs), []
+            context = step.begin(inputs, (previous_event,), async_finish)
+            if worst:
+                arrays, routed = arena.dispatch(context, inputs, request._replace(capacity=worst))
+                if worst < self.group_size * routed.route.tokens:
+                    arena.expect_overflow(step.framework.current_stream())
+            else:
+                arrays, routed, counted = arena.dispatch_sized(context, inputs, request)
+                if num_tokens_per_expert is not None:
+                    counts = [round_up(count, alignment) for count in counted.tokens_per_expert]
+            step.made(arrays)
+
+        names = "topk_idx", "topk_weights", *_HANDLE_OUTPUTS
+        ids, weights, tokens, ends, matrix = (
+            step.framework.give(arrays[f"out.{n}"]) for n in names
+        )
+        # Callers read the running sum of rows by source: at [0] on one node, else at [-4].
+        handle = matrix, routed, ends, tokens, is_token_in_rank, None
+        return step.rows(inputs, arrays), ids, weights, counts, handle, step.event
 
     def combine(
         self,
@@ -162,109 +210,38 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, EventOverlap]:
         """The unweighted sums of the rows and of `topk_weights`."""
-        route, weights = self._normal.route_of(handle), None
-        arrays = x, topk_weights, bias, handle
-        with self._natives.operation(arrays, previous_event, async_finish) as (op, event):
-            out = self._normal.combine(op, x, route, bias)
-            if topk_weights is not None:
-                weights = self._normal.combine_weights(op, topk_weights, route)
-            return op.give(out), op.give(weights), event
+        with Step(self._core, self._normal, x) as step:
+            routed, sms = self._routed(handle), _sms_of(config)
+            inputs = {"y": x, "values": topk_weights, "handle": routed.array} | split_bias(bias)
+            context = step.begin(inputs, (previous_event,), async_finish)
+            arrays = step.made(
+                self._normal.combine(
+                    context, inputs, routed, exact=False, sums_ranks=True, num_sms=sms
+                )
+            )
+        give = step.framework.give
+        return give(arrays["out"]), give(arrays["out.values"]), step.event
 
-    def low_latency_dispatch(
-        self,
-        x: Any,
-        topk_idx: Any,
-        num_max_dispatch_tokens_per_rank: int,
-        num_experts: int,
-        cumulative_local_expert_recv_stats: Any = None,
-        dispatch_wait_recv_cost_stats: Any = None,
-        use_fp8: bool = True,
-        round_scale: bool = False,
-        use_ue8m0: bool = False,
-        async_finish: bool = False,
-        return_recv_hook: bool = False,
-    ) -> tuple[Any, Any, Any, EventOverlap, Hook | None]:
-        """The rows by local expert, their counts, a handle, an event and a hook."""
-        cast = {}
-        if use_fp8:
-            if use_ue8m0 and not round_scale:
-                raise ValueError("use_ue8m0 needs round_scale=True")
-            scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float32"
-            cast = {"quantize": "fp8", "scale_format": scale_format, "scale_order": "column"}
-        sizes = num_max_dispatch_tokens_per_rank, num_experts
-        counters = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        is_async = _is_async(async_finish, return_recv_hook)
-        with self._natives.operation((x, topk_idx, counters), None, is_async) as (op, event):
-            got, handle, hook = self._low_latency.dispatch(op, x, topk_idx, *sizes, *counters, cast)
-            later = hook if return_recv_hook else hook()
-            return _rows(op, got), op.give(got.counts), handle, event, later
-
-    def low_latency_combine(
-        self,
-        x: Any,
-        topk_idx: Any,
-        topk_weights: Any,
-        handle: Any,
-        use_logfmt: bool = False,
-        zero_copy: bool = False,
-        async_finish: bool = False,
-        return_recv_hook: bool = False,
-        out: Any = None,
-        combine_wait_recv_cost_stats: Any = None,
-    ) -> tuple[Any, EventOverlap, Hook | None]:
-        """The weighted sums, an event and a hook."""
-        if use_logfmt:
-            raise NotImplementedError("use_logfmt is not built: it is lossy, so leave it False")
-        handle = self._low_latency.check_handle(handle)
-        if zero_copy and handle.y is None:
-            raise Error("zero_copy needs the rows in get_next_low_latency_combine_buffer(handle)")
-        arrays = (
-            handle.y if zero_copy else x,
-            topk_idx,
-            topk_weights,
-            handle,
-            out,
-            combine_wait_recv_cost_stats,
-        )
-        is_async = _is_async(async_finish, return_recv_hook)
-        with self._natives.operation(arrays, None, is_async) as (op, event):
-            out, hook = self._low_latency.combine(op, *arrays)
-            return out, event, hook if return_recv_hook else hook()
-
-    def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
-        """Where the experts' outputs go for a combine with `zero_copy`."""
-        handle = self._low_latency.check_handle(handle)
-        if handle.y is None:
-            with self._natives.operation(handle[:1]) as (op, _):
-                handle.y = op.give(op.for_native((*handle[0].shape, handle[3]), "bfloat16"))
-        return handle.y
-
-    def clean_low_latency_buffer(
-        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
-    ) -> None:
-        """There is never anything to clean."""
-
-    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """To unmask a rank that is masked is collective."""
-        (self._low_latency.mask if mask else self._low_latency.unmask)(rank_to_mask)
-
-    def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
-        """Writes 1 for each masked rank. Waits for the GPU."""
-        masked = self._low_latency.masked_ranks()
-        with self._natives.operation((mask_status,)) as (op, _):
-            status = op.take("mask_status", mask_status, (self.group_size,), "int32")
-            status[...] = op.from_host([int(rank in masked) for rank in range(self.group_size)])
-
-    def low_latency_clean_mask_buffer(self) -> None:
-        """Collective."""
-        self._low_latency.unmask(None)
+    def _routed(self, handle: Any) -> Routed:
+        is_handle = isinstance(handle, tuple | list) and len(handle) > 1
+        return own_routed(handle[1] if is_handle else None, [self._normal], "dispatch")
 
 
-def _rows(op: Operation, got: Dispatched) -> Any:
-    return op.give(got.x) if got.scales is None else (op.give(got.x), op.give(got.scales))
+def _sms_of(config: Config | None) -> int | None:
+    if not isinstance(config, Config | None):
+        raise TypeError(f"config must be a deep_ep.Config, got {type(config).__name__}")
+    return as_integer("num_sms", Buffer.num_sms if config is None else config.num_sms)
 
 
-def _is_async(async_finish: bool, return_recv_hook: bool) -> bool:
-    if async_finish and return_recv_hook:
-        raise ValueError("async_finish and return_recv_hook must not both be set")
-    return async_finish
+def _choices(topk_idx: Any, topk_weights: Any, in_rank: Any, per_expert: Any) -> dict[str, Any]:
+    """The arrays that route a dispatch."""
+    if topk_idx is not None:
+        if per_expert is None:
+            raise TypeError("dispatch needs num_tokens_per_expert with topk_idx, got None")
+        weights = {} if topk_weights is None else {"topk_weights": topk_weights}
+        return {"topk_idx": topk_idx, **weights}
+    if topk_weights is not None:
+        raise ValueError("topk_weights must be None without topk_idx")
+    if in_rank is None:
+        raise TypeError("dispatch needs handle, topk_idx or is_token_in_rank, got none of them")
+    return {"is_token_in_rank": in_rank}

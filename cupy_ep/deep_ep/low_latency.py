@@ -1,207 +1,227 @@
-"""DeepEP's low-latency dispatch and combine: the batched layout and an exact reduction."""
+"""V1's low-latency calls: the batched layout and an exact reduction."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from .. import Buffer, Dispatched, Error, Pending, ops
-from .checks import at_least
-from .natives import Natives
-from .operations import Operation
-from .sizing import LOW_LATENCY_OPTIONS
+from ..compilers import untraced
+from ..errors import Error
+from ..plan.checks import as_integer, check_integer
+from ..plan.codes import MaskEdit, Phase
+from .arena import Arena, Context, Routed
+from .core import Core, Step, own_routed
+from .frameworks import framework_of, likely_framework
+from .plans import LOAD, WAITS, Request
+from .sizing import low_latency_bytes
+from .utils import EventOverlap
 
 Hook = Callable[[], None]
 
-
-class Handle(tuple[Any, ...]):
-    """(src_info, layout_range, max tokens, hidden, experts), and what the combine needs."""
-
-    lane: Lane
-    native: Any
-    choices: tuple[int, int]  # The shape of its topk_idx.
-    y: Any = None  # For zero_copy.
+_OUTPUTS = ("source", "source_runs")
 
 
-class Lane:
-    """A native buffer, which has one call in flight at a time."""
+class _Kept(NamedTuple):
+    """For as long as a handle's first array lives."""
 
-    def __init__(self, owner: LowLatency, buffer: Buffer) -> None:
-        self.owner, self.buffer = owner, buffer
-        self.in_flight: Receive | None = None
-
-    @ops.untraced
-    def clear(self) -> None:
-        """To receive early costs some overlap and changes no result."""
-        if self.in_flight is not None:
-            receive, self.in_flight = self.in_flight, None
-            receive.enqueue(self.buffer)
-
-    def hook_for(self, receive: Receive) -> Hook:
-        self.in_flight = receive
-        # Weakly, since a hook that a caller keeps must not pin its call's memory.
-        own = weakref.ref(receive)
-        return lambda: self.clear() if own() is self.in_flight else None
+    watch: Any
+    routed: Routed
+    rows_by_width: dict[int, Any]  # For zero_copy.
 
 
-@dataclass
-class Receive:
-    """The second half of a call."""
+@untraced
+class LowLatencyCalls:
+    """Two can be in flight, each in an arena of its own."""
 
-    op: Operation
-    pending: Pending[Any]
-    phase: str
-    waits: Any  # If not None, gets the cycles that were spent on each source.
-    kilohertz: int
-    finish: Hook | None
+    def __init__(self, core: Core, arenas: tuple[Arena, Arena]) -> None:
+        self._core, self._arenas = core, arenas
+        # By the id of a handle's first array, since callers take the tuple apart and rebuild it.
+        self._kept: dict[int, _Kept] = {}
+        if arenas[0].endpoint.geometry.masks:
+            arenas[0].endpoint.pair_with(arenas[1].endpoint)
 
-    def enqueue(self, buffer: Buffer) -> None:
-        with self.op.step():
-            if self.waits is not None:
-                buffer.statistics(clear=True, stream=self.op.stream)
-            self.pending.wait()
-            if self.waits is not None:
-                waited = getattr(buffer.statistics(stream=self.op.stream), f"{self.phase}_wait_ns")
-                self.waits += self.op.take("waits", waited, (None,)) * self.kilohertz // 1_000_000
-            if self.finish:
-                self.finish()
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
-
-class LowLatency:
-    def __init__(self, natives: Natives, masks: bool) -> None:
-        self._natives, self._masks = natives, masks
-        self._lanes: dict[tuple[int, ...], list[Lane]] = {}
-        self._named: set[int] = set()
-
-    def dispatch(
+    def low_latency_dispatch(
         self,
-        op: Operation,
         x: Any,
         topk_idx: Any,
-        max_tokens: int,
+        num_max_dispatch_tokens_per_rank: int,
         num_experts: int,
-        load: Any,
-        waits: Any,
-        cast: dict[str, Any],
-    ) -> tuple[Dispatched, Handle, Hook]:
-        rows, ids = op.rows("x", x, "bfloat16"), op.rows("topk_idx", topk_idx, "int32", "int64")
-        hidden, num_ranks = rows.shape[1], self._natives.group.size
-        lane = self._idle_lane((num_experts, ids.shape[1], hidden, max_tokens))
-        experts = len(lane.buffer.local_experts)
-        load = _counters(op, "cumulative_local_expert_recv_stats", load, experts, "int32")
-        waits = _counters(op, "dispatch_wait_recv_cost_stats", waits, num_ranks, "int64")
+        cumulative_local_expert_recv_stats: Any = None,
+        dispatch_wait_recv_cost_stats: Any = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Any = None,
+    ) -> tuple[Any, Any, tuple[Any, ...], EventOverlap, Hook | None]:
+        """The rows by local expert, their counts, a handle, an event and a hook."""
+        # Never by turns: ranks that replay and ranks that call eagerly must choose alike.
+        first, second = self._arenas
+        arena = second if first.in_flight and not second.in_flight else first
+        with Step(self._core, arena, x) as step:
+            if topk_idx is None:
+                raise TypeError("topk_idx must be a GPU array, got None")
+            limit = as_integer("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank)
+            experts = as_integer("num_experts", num_experts)
+            cast, order = _format(use_fp8, round_scale, use_ue8m0, use_nvfp4)
+            request = Request(
+                "batched", experts or 0, limit or 0, _OUTPUTS, cast=cast, scale_order=order
+            )
+            inputs = {
+                "x": x,
+                "topk_idx": topk_idx,
+                "global_scale": x_global_scale if use_nvfp4 else None,
+                LOAD: cumulative_local_expert_recv_stats,
+                WAITS[Phase.DISPATCH]: dispatch_wait_recv_cost_stats,
+            }
+            context = self._begin(step, inputs, async_finish, return_recv_hook)
+            arrays, routed = arena.dispatch(context, inputs, request, is_split=return_recv_hook)
+            step.made(arrays)
 
-        got = lane.buffer.empty_dispatched(layout="batched", allocator=op.for_native, **cast)
-        pending = lane.buffer.start_dispatch(x, topk_idx, out=got, **op.native, **cast)
-        tokens = op.empty(tuple(got.source.shape), "int32")
-        ranges = op.empty((experts, num_ranks), "int64")
+        give, rows, scales = step.framework.give, arrays["out.x"], arrays["out.scales"]
+        hidden = rows.shape[-1]
+        if use_nvfp4:
+            hidden, rows = 2 * hidden, step.framework.permuted(rows, (1, 2, 0))
+            scales = step.framework.permuted(scales, (3, 4, 1, 5, 2, 0))
+        tokens = give(arrays["out.source"])
+        watch = weakref.ref(tokens, partial(self._kept.pop, id(tokens)))
+        self._kept[id(tokens)] = _Kept(watch, routed, {})
+        return (
+            give(rows) if scales is None else (give(rows), give(scales)),
+            give(arrays["out.counts"]),
+            (tokens, give(arrays["out.source_runs"]), limit, hidden, experts),
+            step.event,
+            arena.hook() if return_recv_hook else None,
+        )
 
-        def finish() -> None:
-            op.xp.remainder(got.source, max_tokens, out=tokens)
-            _write_ranges(op, got.source, max_tokens, ranges)
-            if load is not None:
-                op.xp.add(load, got.counts, out=load)
-
-        handle = Handle((op.give(tokens), op.give(ranges), max_tokens, hidden, num_experts))
-        handle.lane, handle.native, handle.choices = lane, got.handle, tuple(ids.shape)
-        receive = Receive(op, pending, "dispatch", waits, self._natives.kilohertz, finish)
-        return got, handle, lane.hook_for(receive)
-
-    def combine(
+    def low_latency_combine(
         self,
-        op: Operation,
         x: Any,
         topk_idx: Any,
-        weights: Any,
-        handle: Handle,
-        out: Any,
-        waits: Any,
-    ) -> tuple[Any, Hook]:
-        lane, config = handle.lane, handle.lane.buffer.config
-        ids = op.take("topk_idx", topk_idx, handle.choices, "int32", "int64")
-        weights = op.take("topk_weights", weights, handle.choices, "float32")
-        waits = _counters(
-            op, "combine_wait_recv_cost_stats", waits, self._natives.group.size, "int64"
-        )
-        # A caller may drop choices between its dispatch and its combine.
-        weights = op.masked(weights, ids < 0, 0)
-        shape = handle.choices[0], config.hidden
-        sums = op.for_native(shape, config.dtype) if out is None else out
+        topk_weights: Any,
+        handle: Any,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Any = None,
+        combine_wait_recv_cost_stats: Any = None,
+        overlap: bool = False,
+        src_signals: Any = None,
+        src_signal_expect_value: int = 0,
+        *,
+        packed_recv_count: Any = None,
+        comp_signal: Any = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 0,
+    ) -> tuple[Any, EventOverlap, Hook | None]:
+        """The weighted sums, an event and a hook. All after `overlap` only serves that."""
+        kept = self._kept_for(handle)
+        arena = kept.routed.arena if kept else self._arenas[0]
+        with Step(self._core, arena, topk_weights if x is None else x) as step:
+            if use_logfmt:
+                raise NotImplementedError("use_logfmt is not built: it is lossy, so leave it False")
+            if overlap:
+                raise NotImplementedError(
+                    "overlap=True is not built: a combine cannot start while a GEMM still writes x"
+                )
+            routed = own_routed(kept and kept.routed, self._arenas, "low_latency_dispatch")
+            if zero_copy:
+                x = _zero_copy_rows(kept, handle)
+            inputs = {
+                "y": x,
+                "topk_idx": topk_idx,
+                "topk_weights": topk_weights,
+                "handle": routed.array,
+                "out": out,
+                WAITS[Phase.COMBINE]: combine_wait_recv_cost_stats,
+            }
+            context = self._begin(step, inputs, async_finish, return_recv_hook)
+            arrays = arena.combine(context, inputs, routed, exact=True, is_split=return_recv_hook)
+            step.made(arrays)
+        sums = step.framework.give(arrays["out"]) if out is None else out
+        return sums, step.event, arena.hook() if return_recv_hook else None
 
-        lane.clear()
-        pending = lane.buffer.start_combine(
-            x, handle.native, topk_weights=weights, out=sums, **op.native
-        )
-        hook = lane.hook_for(Receive(op, pending, "combine", waits, self._natives.kilohertz, None))
-        return op.give(sums) if out is None else out, hook
+    def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
+        """Where the experts' outputs go for a combine with `zero_copy`."""
+        kept = self._kept_for(handle)
+        routed = own_routed(kept and kept.routed, self._arenas, "low_latency_dispatch")
+        assert kept is not None
+        if (hidden := handle[3]) not in kept.rows_by_width:
+            framework = framework_of(handle[0], self._core.gpu)
+            rows = framework.empty((*routed.route.rows.shape, hidden), "bfloat16")
+            kept.rows_by_width[hidden] = framework.give(rows)
+        return kept.rows_by_width[hidden]
 
-    def check_handle(self, handle: Any) -> Handle:
-        if not isinstance(handle, Handle) or handle.lane.owner is not self:
-            raise ValueError(
-                "handle must come from this buffer's low_latency_dispatch, got another"
-            )
-        return handle
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """There is never anything to clean."""
 
-    def masked_ranks(self) -> set[int]:
-        self._require_masks()
-        # Masking these again changes nothing, and waits for the GPU.
-        for buffer in self._buffers():
-            buffer.mask(self._named)
-        if self._natives.group.rank in self._named:
-            return set(self._named)
-        return self._named.union(*(buffer.masked_ranks for buffer in self._buffers()))
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        rank = check_integer("rank_to_mask", rank_to_mask, 0, self._core.group.size - 1)
+        self._edit_masks(MaskEdit.MASK if mask else MaskEdit.UNMASK, rank)
 
-    def mask(self, rank: int) -> None:
-        self._require_masks()
-        if (rank := at_least("rank_to_mask", rank, 0)) >= (size := self._natives.group.size):
-            raise ValueError(f"rank_to_mask must be from 0 to {size - 1}, got {rank}")
-        self._named.add(rank)
-        for buffer in self._buffers():
-            buffer.mask(self._named)
+    def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
+        """Writes 1 for each masked rank, and 0 for the others."""
+        if mask_status is None:
+            raise TypeError("mask_status must be a GPU array, got None")
+        self._edit_masks(MaskEdit.QUERY, out=mask_status)
 
-    def unmask(self, rank: int | None) -> None:
-        """One rank, or all. Collective, unless that rank is not masked."""
-        masked, is_self = self.masked_ranks(), rank == self._natives.group.rank
-        if rank is not None and rank not in masked and not (is_self and masked - self._named):
-            return
-        self._named = set() if rank is None else self._named - {rank}
-        for buffer in self._buffers():
-            buffer.reset()
-            buffer.mask(self._named)
+    def low_latency_clean_mask_buffer(self) -> None:
+        """It waits for no rank, but all that are to go on together must call it."""
+        self._edit_masks(MaskEdit.CLEAN)
 
-    def _require_masks(self) -> None:
-        if not self._masks:
+    def _edit_masks(self, edit: int, rank: int = 0, out: Any = None) -> None:
+        gpu, (first, second) = self._core.gpu, self._arenas
+        self._core.require_open()
+        if not first.endpoint.geometry.masks:
             raise Error("masks need a buffer that was made with enable_shrink=True")
+        for arena in self._arenas if edit in (MaskEdit.UNMASK, MaskEdit.CLEAN) else ():
+            arena.receive()
+            if edit == MaskEdit.CLEAN:
+                arena.forget_errors()
+        framework = likely_framework(gpu) if out is None else framework_of(out, gpu)
+        first.edit_masks(Context(framework), second, edit, rank, out)
 
-    def _buffers(self) -> list[Buffer]:
-        return [lane.buffer for lanes in self._lanes.values() for lane in lanes]
+    def _begin(self, step: Step, inputs: Any, async_finish: bool, has_hook: bool) -> Context:
+        if async_finish and has_hook:
+            raise ValueError("async_finish and return_recv_hook must not both be set")
+        first, second = self._arenas
+        (second if step.arena is first else first).poll()
+        return step.begin(inputs, (), async_finish)
 
-    def _idle_lane(self, shape: tuple[int, ...]) -> Lane:
-        """Never by turns: ranks that replay and ranks that call eagerly must choose alike."""
-        if shape not in self._lanes:
-            # Both at once: later a rank may be masked, and miss a collective.
-            options = LOW_LATENCY_OPTIONS | {"on_timeout": "mask" if self._masks else "raise"}
-            buffers = [self._natives.new_buffer(*shape, forward=False, **options) for _ in range(2)]
-            self._lanes[shape] = [Lane(self, buffer) for buffer in buffers]
-            for buffer in buffers if self._named else ():
-                buffer.mask(self._named)
-        lane = min(self._lanes[shape], key=lambda lane: lane.in_flight is not None)
-        lane.clear()
-        return lane
-
-
-def _counters(op: Operation, name: str, array: Any, size: int, dtype: str) -> Any:
-    return None if array is None else op.take(name, array, (size,), dtype)
+    def _kept_for(self, handle: Any) -> _Kept | None:
+        is_handle = isinstance(handle, tuple | list) and len(handle) == 5
+        return self._kept.get(id(handle[0])) if is_handle else None
 
 
-def _write_ranges(op: Operation, source: Any, max_tokens: int, ranges: Any) -> None:
-    """Each expert's rows from each rank, as `first << 32 | count`."""
-    experts, rows = source.shape
-    # Sources rise within an expert. With -1 as the largest, and the experts apart, all rise.
-    apart = op.arange(experts * (rows + 1), rows + 1)[:, None]
-    rising = (source % (rows + 1) + apart).reshape(-1)
-    edges = op.xp.searchsorted(rising, apart + op.arange(rows + 1, max_tokens))
-    firsts = edges[:, :-1] - edges[:, :1]
-    op.xp.bitwise_or(firsts << 32, edges[:, 1:] - edges[:, :-1], out=ranges)
+def _format(
+    use_fp8: bool, round_scale: bool, use_ue8m0: bool, use_nvfp4: bool
+) -> tuple[str | None, str]:
+    """The cast, and the order of its scales."""
+    if use_nvfp4:
+        return "nvfp4", "tile"
+    if not use_fp8:
+        return None, "row"
+    if use_ue8m0 and not round_scale:
+        raise ValueError("use_ue8m0 needs round_scale=True")
+    return "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float32", "column"
+
+
+def _zero_copy_rows(kept: _Kept | None, handle: Any) -> Any:
+    if kept is None or handle[3] not in kept.rows_by_width:
+        raise Error("zero_copy needs the rows in get_next_low_latency_combine_buffer(handle)")
+    return kept.rows_by_width[handle[3]]

@@ -1,24 +1,45 @@
-"""DeepEP's tuning object and size hints. The bytes that a caller passes are reserved up front."""
+"""DeepEP's tuning object and size hints, and how the bytes that a caller gives become arenas."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-from .. import Config as NativeConfig
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-_HINTED_TOKENS = 1024
-_HINTED_TOP_K = 16
+from ..config import Config as NativeConfig
+from ..plan.checks import check_integer
+from ..plan.sizes import (
+    CACHE_LINE_BYTES,
+    MAX_EXPERTS,
+    MAX_HIDDEN,
+    MAX_TOKENS,
+    MAX_TOP_K,
+    ArenaLayout,
+    Geometry,
+    ceil_div,
+    default_buffer_bytes,
+    round_up,
+)
+
+MIB = 1 << 20
+# Kernels have room for so many choices, unless a call has more. So ranks need not agree on theirs.
+USUAL_TOP_K = 16
 # DeepEP's hints assume nodes of this size.
-_RANKS_PER_NODE = 8
-# For the metadata beside each row, and for the buffer in which weights are summed.
-_EXTRA_BYTES_A_TOKEN = 1024
-# A low-latency call fits its buffer whole, so that it holds no SM before its hook.
-LOW_LATENCY_OPTIONS: dict[str, Any] = {"reduction": "exact", "max_buffer_bytes": 1 << 62}
-_FEWEST_TOKENS, _MOST_TOKENS = 256, 4096
+RANKS_PER_NODE = 8
+
+# A slot's flags take 264 bytes, so this keeps them to a fifteenth of a link.
+_LINK_BYTES_A_SLOT, _FEWEST_SLOTS, _MOST_SLOTS = 4096, 32, 4096
+# The least mailbox holds two of the widest rows, or two slots of many rows where ranks cannot share
+# mailboxes. With many ranks it is smaller, since an arena that is never used has it too.
+_SHARED_MAILBOX_BYTES, _UNSHARED_MAILBOX_BYTES = 288 << 10, MIB
+_BYTES_OF_ALL_MAILBOXES, _LEAST_MAILBOX_BYTES = 8 * MIB, 128 << 10
+# More would make no normal call faster.
+_NORMAL_WINDOW = 256
 
 
 @dataclass
 class Config:
-    """Accepted wherever DeepEP takes one. Its numbers tune nothing here."""
+    """Only `num_sms` tunes anything here."""
 
     num_sms: int = 20
     num_max_nvl_chunked_send_tokens: int = 6
@@ -27,26 +48,129 @@ class Config:
     num_max_rdma_chunked_recv_tokens: int = 256
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        return _HINTED_TOKENS * _bytes_a_token(hidden_bytes, num_ranks)
+        """All that normal calls need, also across nodes."""
+        hidden = ceil_div(check_integer("hidden_bytes", hidden_bytes, 0, 4 * MAX_HIDDEN), 2)
+        normal = Plot.of(num_ranks, RANKS_PER_NODE, forwards=True)
+        spare = 2 * Plot.of(num_ranks, RANKS_PER_NODE).least_bytes
+        return normal.bytes_for_normal_calls(hidden, USUAL_TOP_K, _NORMAL_WINDOW) + spare
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Outboxes and relays take up to as much again."""
-        has_network = num_ranks > _RANKS_PER_NODE
-        return has_network * self.get_nvl_buffer_size_hint(hidden_bytes, num_ranks) * 5 // 4
+        return 0
 
 
-def _bytes_a_token(row_bytes: int, num_ranks: int) -> int:
-    return 2 * num_ranks * (row_bytes + _EXTRA_BYTES_A_TOKEN)
+@dataclass(frozen=True)
+class Plot:
+    """All that is known of an arena before its size.
+
+    Attributes:
+        config: That of its smallest shape.
+    """
+
+    config: NativeConfig
+    num_ranks: int
+
+    @classmethod
+    def of(
+        cls,
+        num_ranks: int,
+        ranks_per_node: int,
+        *,
+        forwards: bool = False,
+        masks: bool = False,
+        timeout: float = NativeConfig.timeout,
+    ) -> Plot:
+        config = NativeConfig(
+            *(check_integer("num_ranks", num_ranks, 1, None), 1, 8, MAX_TOKENS),
+            timeout=timeout,
+            ranks_per_node=ranks_per_node,
+            forward=forwards,
+            on_timeout="mask" if masks else "raise",
+        )
+        return cls(config, num_ranks)
+
+    def _geometry(self, layout: ArenaLayout) -> Geometry:
+        return Geometry.of(self.config, self.num_ranks, layout)
+
+    @property
+    def shares_mailboxes(self) -> bool:
+        return self._geometry(ArenaLayout(_FEWEST_SLOTS, 0)).is_p2p_only
+
+    @cached_property
+    def _least(self) -> Geometry:
+        share = round_up(_BYTES_OF_ALL_MAILBOXES // self.num_ranks, CACHE_LINE_BYTES)
+        wanted = _SHARED_MAILBOX_BYTES if self.shares_mailboxes else _UNSHARED_MAILBOX_BYTES
+        mailbox = max(min(wanted, share), _LEAST_MAILBOX_BYTES)
+        return self._geometry(ArenaLayout(_FEWEST_SLOTS, mailbox))
+
+    @property
+    def least_bytes(self) -> int:
+        return self._least.buffer_bytes
+
+    def layout(self, nbytes: int) -> ArenaLayout:
+        """The largest within so many bytes, or else the least."""
+        least = self._least
+        assert least.arena is not None
+        slots = min(nbytes // least.links // _LINK_BYTES_A_SLOT // 16 * 16, _MOST_SLOTS)
+        slots = max(slots, _FEWEST_SLOTS)
+        empty, one_line = (
+            self._geometry(ArenaLayout(slots, size)).buffer_bytes for size in (0, CACHE_LINE_BYTES)
+        )
+        mailbox = (nbytes - empty) // (one_line - empty) * CACHE_LINE_BYTES
+        return ArenaLayout(slots, mailbox) if mailbox > least.mailbox_bytes else least.arena
+
+    def bytes_for(
+        self, num_experts: int, top_k: int, hidden: int, tokens: int, *, exact: bool
+    ) -> int:
+        """With which a call of so many tokens a rank fits whole. Up to 4096 can."""
+        shape = replace(self._least, num_experts=num_experts, top_k=top_k, hidden=hidden)
+        shape, tokens = replace(shape, exact=exact), min(tokens, _MOST_SLOTS)
+
+        def fits(mebibytes: int) -> bool:
+            return shape.in_arena(self.layout(mebibytes * MIB)).window >= tokens
+
+        # More bytes can mean more flags, and so a little less for the mailboxes.
+        nbytes = bisect_left(range(1 << 24), True, key=fits) * MIB * 65 // 64
+        return round_up(max(nbytes, self.least_bytes), MIB)
+
+    def bytes_for_normal_calls(
+        self, hidden: int, top_k: int, tokens: int, *, exact: bool = False
+    ) -> int:
+        """They need not fit whole."""
+        needed = self.bytes_for(
+            MAX_EXPERTS, top_k, hidden, min(tokens, _NORMAL_WINDOW), exact=exact
+        )
+        return max(min(needed, default_buffer_bytes(self.num_ranks)), self.least_bytes)
 
 
-def tokens_for(num_nvl_bytes: int, row_bytes: int, num_ranks: int) -> int:
-    """The `max_tokens` with which a buffer for normal dispatches starts."""
-    tokens = num_nvl_bytes // _bytes_a_token(row_bytes, num_ranks)
-    return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
+def padded_top_k(columns: int, stated: int = 0) -> int:
+    """What a call's kernels are compiled for, if its buffer was made for `stated` choices."""
+    return next(most for most in (stated, USUAL_TOP_K, MAX_TOP_K) if most >= max(columns, 1))
 
 
 def low_latency_bytes(max_tokens: int, hidden: int, num_ranks: int, num_experts: int) -> int:
-    """For the two buffers that calls in flight can need."""
-    shape = num_experts, min(num_experts, _HINTED_TOP_K), hidden, max_tokens
-    config = NativeConfig(*shape, ranks_per_node=_RANKS_PER_NODE, **LOW_LATENCY_OPTIONS)
-    return 2 * config.buffer_bytes(num_ranks) + 2**20
+    """For the two arenas that calls in flight can need, with masks or without."""
+    experts = check_integer("num_experts", num_experts, num_ranks, MAX_EXPERTS)
+    shape = (
+        # On one node a slot has room for every choice, which `split_bytes` counts on.
+        max(experts, USUAL_TOP_K * num_ranks) if num_ranks <= RANKS_PER_NODE else experts,
+        USUAL_TOP_K,
+        check_integer("hidden", hidden, 1, MAX_HIDDEN),
+        check_integer("num_max_dispatch_tokens_per_rank", max_tokens, 1, MAX_TOKENS),
+    )
+    each = Plot.of(num_ranks, RANKS_PER_NODE, masks=True).bytes_for(*shape, exact=True)
+    return 2 * each + Plot.of(num_ranks, RANKS_PER_NODE, forwards=True).least_bytes
+
+
+def split_bytes(
+    normal: Plot, low_latency: Plot, nvl_bytes: int, rdma_bytes: int, low_latency_mode: bool
+) -> tuple[int, int]:
+    """V1's bytes: those of the normal arena, and those of each low-latency one."""
+    total = nvl_bytes + rdma_bytes
+    wanted = min(rdma_bytes, total - normal.least_bytes) // 2 if low_latency_mode else 0
+    ranks, usual = normal.num_ranks, default_buffer_bytes(normal.num_ranks)
+    if low_latency.shares_mailboxes and ranks <= RANKS_PER_NODE:
+        # Then a token's choices are spread over the links, and the hint is far more than is needed.
+        share = (ceil_div(USUAL_TOP_K, ranks) + 0.25) / USUAL_TOP_K
+        wanted = min(wanted, max(int(wanted * share), usual // 2))
+    each = max(wanted, low_latency.least_bytes)
+    return min(total - 2 * each, usual), each

@@ -6,13 +6,24 @@ from typing import NamedTuple
 from .formats import Payload
 from .kernels import Kernel
 from .nodes import Nodes
-from .sizes import CACHE_LINE_BYTES, ITEM_BYTES, VECTOR_BYTES, Geometry, Slot, ceil_div, round_up
+from .sizes import (
+    CACHE_LINE_BYTES,
+    ITEM_BYTES,
+    MAX_RANKS,
+    VECTOR_BYTES,
+    Geometry,
+    Slot,
+    ceil_div,
+    round_up,
+)
 from .steps import Step
 from .tuning import SumTuning, TeamWarps, Tuning
 
 JUNCTION = Kernel("junction", {"kThreads": 32})
 COPY_BYTES = Kernel("copy_bytes", {"kThreads": 1024})
 CLEAR_COUNTS = Kernel("clear_counts", {"kThreads": 256})
+GATHER_ITEMS = Kernel("gather_items", {"kThreads": 256})
+TAKE_WAITS = Kernel("take_waits", {"kThreads": MAX_RANKS})
 QUIET = Kernel("quiet", {"kThreads": 32}, links_nvshmem=True)
 
 _CELL_BYTES = 16
@@ -66,6 +77,7 @@ def tally_constants(nodes: Nodes, num_experts: int, top_k: int, most_tokens: int
         "kRanksPerNode": nodes.size,
         "kExperts": num_experts,
         "kTopK": top_k,
+        "kPadsChoices": False,
         "kTallyTokens": tokens,
         "kSharedBytes": round_up(4 * bins * (1 + tokens // 32), 16) + 2 * tokens * top_k,
     }
@@ -85,6 +97,10 @@ class Builds(NamedTuple):
 
     def numbering(self, name: str) -> Kernel:
         return _numbering(self, name)
+
+    def plain(self, name: str) -> Kernel:
+        """One with no teams and no shared memory, and a thread for each rank there can be."""
+        return _plain(self, name)
 
     def dispatch(self, step: Step, payload: Payload, in_place: InPlace) -> Kernel:
         teams = self._teams(step, self.tuning.dispatch_warps, self.geometry.forwards)
@@ -133,6 +149,10 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
         "kHidden": geometry.hidden,
         "kMaxTokens": geometry.max_tokens,
         "kWindow": geometry.window,
+        "kMostWindow": geometry.most_window,
+        "kCountedExperts": geometry.counted_experts,
+        "kPadsChoices": geometry.arena is not None,
+        "kWritesTotals": geometry.arena is not None,
         "kMasks": geometry.masks,
         "kHasRelays": geometry.forwards,
         "kMostClients": geometry.forwards * geometry.nodes.most_clients,
@@ -144,7 +164,7 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
         "kOutboxesOffset": geometry.buffer_offsets["outboxes"],
         "kBufferBytes": geometry.buffer_bytes,
         "kDenseTokens": geometry.dense_tokens,
-        "kHandleHeadBytes": geometry.handle_offsets["arrivals"],
+        "kHandleHeadBytes": geometry.handle_offsets(0)["experts"],
         "kReplyBytes": geometry.row_bytes,
         "kRepliesAreFp8": False,
         "kStageBytes": tuning.stage_bytes,
@@ -157,6 +177,12 @@ def _buffer_constants(builds: Builds) -> dict[str, int]:
 def _numbering(builds: Builds, name: str) -> Kernel:
     threads = 32 * builds.tuning.dispatch_warps.lone_senders
     return Kernel(name, _buffer_constants(builds) | {"kThreads": threads})
+
+
+@cache
+def _plain(builds: Builds, name: str) -> Kernel:
+    kernel = _exchange(builds, name, Teams(0, 0, 0, MAX_RANKS - 32), 0)
+    return Kernel(name, {**kernel.constants, "kSharedBytes": 0})
 
 
 def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: int) -> Kernel:

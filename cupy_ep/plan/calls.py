@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .checks import check_choice
+from .codes import Zeroing
 from .direct import DirectMemory
 from .exchange import Destination, Planner, Sums
 from .formats import RESULT_FIELDS, ArraySpec, Options, ResultFormat, Rows, result_arrays
@@ -47,9 +48,17 @@ def plan_dispatch(
         raise ValueError(f"out must have this call's format, {form}, got {out}")
     arrays = {} if only_counts else _result(operands, planner, form, is_given=out is not None)
     handle = operands.output("out.handle", planner.handle_spec(form.rows.capacity * bool(arrays)))
-    to = Destination(form, arrays, handle, zero_unused, direct)
+    to = Destination(form, arrays, handle, _zeroing(zero_unused), direct)
+    return dispatch_to(to, tokens, operands, planner, schedule)
+
+
+def dispatch_to(
+    to: Destination, tokens: Tokens, operands: Operands, planner: Planner, schedule: Schedule
+) -> Plan:
+    """Once the arguments are checked. If `to` has no arrays, `rest_of_dispatch` follows."""
+    geometry, given, form, only_counts = planner.geometry, operands.given, to.form, not to.arrays
     path = planner.path(
-        "dispatch", form.rows.layout, is_direct=bool(direct), is_split=schedule.is_split
+        "dispatch", form.rows.layout, is_direct=bool(to.direct), is_split=schedule.is_split
     )
     first, rest = planner.dispatch_steps(schedule, path, form.payload, tokens.rows, only_counts)
     sends = planner.dispatch(schedule, path, first, tokens, to, opens=True, closes=not rest)
@@ -69,7 +78,9 @@ def plan_dispatch(
             rest = [Step(relayed=rest[0].relayed)] * rest[0].relayed.runs + [
                 Step(received=ONLY_HEADERS)
             ]
-    receives = planner.dispatch(schedule, path, rest, tokens, to, opens=False, closes=bool(arrays))
+    receives = planner.dispatch(
+        schedule, path, rest, tokens, to, opens=False, closes=not only_counts
+    )
     return Plan(operands, sends, receives, path, form, tokens.rows)
 
 
@@ -83,7 +94,7 @@ def plan_sized_rest(
     global_scale: float | None,
 ) -> Plan:
     """The end of a dispatch with `sync=True`, once the host knows the result's size."""
-    operands, path = Operands(given), planner.path("dispatch", form.rows.layout)
+    operands = Operands(given)
     inputs: dict[str, Any] = {
         field: operands.input(name, any_offset=name == "global_scale")
         for name, field in KEPT_INPUTS.items()
@@ -93,12 +104,20 @@ def plan_sized_rest(
     )
     arrays = _result(operands, planner, form, is_given=False)
     handle = operands.output("out.handle", planner.handle_spec(form.rows.capacity))
-    steps = planner.dispatch_steps(schedule, path, form.payload, count, pauses=True)[1]
-    to = Destination(form, arrays, handle, zero_unused)
+    to = Destination(form, arrays, handle, _zeroing(zero_unused))
+    return rest_of_dispatch(to, tokens, operands, planner, schedule)
+
+
+def rest_of_dispatch(
+    to: Destination, tokens: Tokens, operands: Operands, planner: Planner, schedule: Schedule
+) -> Plan:
+    """The operand "kept.handle" is that of the launches which have counted the rows."""
+    path = planner.path("dispatch", to.form.rows.layout)
+    steps = planner.dispatch_steps(schedule, path, to.form.payload, tokens.rows, pauses=True)[1]
     phases = planner.dispatch(schedule, path, steps, tokens, to, opens=False, closes=True)
-    sent_bytes = planner.geometry.handle_offsets["spans"]
-    phases[0].insert(0, planner.copy(handle, operands.input("kept.handle"), sent_bytes))
-    return Plan(operands, [], phases, form=form)
+    sent_bytes = planner.handle_offsets["spans"]
+    phases[0].insert(0, planner.copy(to.handle, operands.input("kept.handle"), sent_bytes))
+    return Plan(operands, [], phases, form=to.form)
 
 
 def plan_combine(
@@ -131,11 +150,11 @@ def plan_combine(
         )
     if "topk_weights" in given and not weighted:
         raise ValueError("topk_weights must be None with weighted=False")
-    weights = operands.input("topk_weights", (count, geometry.top_k), ("float32",), any_offset=True)
+    choices = Tokens(count, 0, 0).with_choices(operands, geometry)
     tokens = ArraySpec((count, geometry.hidden), geometry.dtype)
     biases = [operands.input(name, tokens.shape, (tokens.dtype,)) for name in ("bias", "bias[1]")]
     out = operands.output("out", tokens)
-    handle = _handle(operands, planner, rows)
+    handle = checked_handle(operands, planner, rows)
     early: Address = 0
     # Until the wait, the caller may still write the biases and read its `out`.
     is_in_use = any(biases) or "out" in given
@@ -146,11 +165,13 @@ def plan_combine(
     if row_weights and path.exact:
         # The homes apply the weights, so those have to travel first.
         weights = operands.output("kept.weights", ArraySpec((count, geometry.top_k), "float32"))
+        choices = choices._replace(weights=weights)
         way = planner.path("combine_weights", rows.layout)
         (homeward,) = planner.combine_weights(
             schedule, way, rows, row_weights, count, weights, handle
         )
-    sums = Sums(count, out, biases, weights, weighted, early, False, bool(quantize), row_weights)
+    own = choices if choices.weights else None
+    sums = Sums(count, out, biases, own, weighted, early, False, bool(quantize), row_weights)
     if schedule.is_deferred and not path.fetched:
         kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
         copies, y = [planner.copy(kept, y, given["y"].nbytes)], kept
@@ -170,13 +191,13 @@ def plan_combine_weights(
     out = operands.output("out", ArraySpec((count, geometry.top_k), "float32"))
     path, handle = (
         planner.path("combine_weights", form.rows.layout),
-        _handle(operands, planner, form.rows),
+        checked_handle(operands, planner, form.rows),
     )
     phases = planner.combine_weights(schedule, path, form.rows, values, count, out, handle)
     return Plan(operands, phases[:1], phases[1:], path, tokens=count)
 
 
-def _handle(operands: Operands, planner: Planner, rows: Rows) -> Address:
+def checked_handle(operands: Operands, planner: Planner, rows: Rows) -> Address:
     operands.required("handle")
     spec = planner.handle_spec(rows.capacity)
     return operands.input("handle", spec.shape, (spec.dtype,))
@@ -194,7 +215,12 @@ def _check_tokens(
         raise ValueError("topk_idx and num_tokens must be None with handle, which has both")
     if tokens.rows != repeats[1]:
         raise ValueError(f"x must have the handle's {repeats[1]} rows, got {tokens.rows}")
-    return tokens.routed_as(planner.geometry, _handle(operands, planner, repeats[0].rows))
+    handle = checked_handle(operands, planner, repeats[0].rows)
+    return tokens.routed_as(handle, planner.handle_offsets, planner.geometry.top_k)
+
+
+def _zeroing(zero_unused: bool) -> int:
+    return Zeroing.UNUSED_ROWS if zero_unused else Zeroing.GAPS
 
 
 def _scaled(tokens: Tokens, operands: Operands, form: ResultFormat, number: float | None) -> Tokens:

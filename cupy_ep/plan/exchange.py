@@ -3,6 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from .direct import DirectMemory
 from .formats import RESULT_FIELDS, ArraySpec, Payload, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .paths import Path, choose_path
-from .sizes import DISPATCH_NUMBER_OFFSET, ORIGIN_OFFSET, ceil_div
+from .sizes import DISPATCH_NUMBER_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
 from .steps import EVERYTHING, FORMS, ONLY_HEADERS, Part, Schedule, Step, in_one_launch, in_rounds
 from .structs import START, Address
 from .tokens import Tokens
@@ -21,6 +22,17 @@ from .tokens import Tokens
 _LONGEST_TIMEOUT_NS = 1 << 60
 # The blocks that number a long dispatch's tokens.
 _MOST_RUNS = 128
+# See Totals in totals.cuh.
+TOTALS = ("load", "source_ends", "source_matrix", "expert_ends", "source_runs")
+
+
+class Labels(NamedTuple):
+    """How a result in an arena differs from a Dispatched: see result.cuh and totals.cuh."""
+
+    columns: int = 0
+    ids_are_wide: bool = False
+    alignment: int = 1
+    counted: Address = 0
 
 
 class Destination(NamedTuple):
@@ -29,10 +41,11 @@ class Destination(NamedTuple):
     form: ResultFormat
     arrays: Mapping[str, Address]
     handle: Address
-    zero_unused: bool
+    zeroing: int
     direct: DirectMemory | None = None
     agreed: tuple[int, ...] = ()  # More that must be the same on all ranks.
     layer_number: Address = 0  # Likewise, but an int32 on the GPU.
+    labels: Labels | None = None
 
 
 class Sums(NamedTuple):
@@ -41,12 +54,12 @@ class Sums(NamedTuple):
     rows: int
     out: Address
     biases: Sequence[Address]
-    weights: Address
+    choices: Tokens | None  # Its weights take the place of the dispatch's.
     weighted: bool
     early: Address  # Room for float32 sums that a start makes, and its wait finishes.
     biases_only_tokens: bool = False
     is_fp8: bool = False  # The replies, on the link.
-    row_weights: Address = 0  # In place of the dispatch's. If exact, `weights` has them too.
+    row_weights: Address = 0  # In place of the dispatch's. If exact, `choices` has them too.
 
 
 class Sms(NamedTuple):
@@ -67,6 +80,8 @@ class Planner:
     """Its methods return a launch for each step, as a phase that others can be put into.
 
     Attributes:
+        geometry: That of its calls. Its `max_tokens` may be below that of the kernels.
+        handle_offsets: Where each part of a handle starts.
         counterparts: The kernels of the calls that it has planned, both whole and in halves.
     """
 
@@ -74,7 +89,7 @@ class Planner:
         self, builds: Builds, rank: int, buffer: int, status: int, timeout: float, sms: Sms
     ) -> None:
         self.geometry, self.rank, self._builds, self._sms = builds.geometry, rank, builds, sms
-        self._endpoint = {
+        self.endpoint: dict[str, Any] = {
             "state": buffer,
             "status": status,
             "timeout_ns": round(min(timeout * 1e9, _LONGEST_TIMEOUT_NS)),
@@ -83,25 +98,46 @@ class Planner:
         }
         self.path = partial(choose_path, self.geometry)
         self.counterparts: set[Kernel] = set()
+        self._own_tokens = self.geometry.max_tokens
+
+    @property
+    def handle_offsets(self) -> dict[str, int]:
+        return self.geometry.handle_offsets(self._own_tokens)
 
     def handle_spec(self, capacity: int) -> ArraySpec:
         """A dispatch's scratch ends the handle, so that a call needs no memory but its result."""
-        geometry = self.geometry
-        runs = (geometry.max_tokens > self._builds.most_unnumbered) * self._runs(
-            geometry.max_tokens
-        )
-        return ArraySpec((geometry.handle_bytes(capacity) // 4 + runs * geometry.bins,), "int32")
+        tokens = self._own_tokens
+        runs = (tokens > self._builds.most_unnumbered) * self._runs(tokens)
+        # There a handle also serves calls with other windows, and on other SMs.
+        runs = min(tokens, _MOST_RUNS) if self.geometry.arena else runs
+        return ArraySpec((self._handle_bytes(capacity) // 4 + runs * self.geometry.bins,), "int32")
 
     def most_handle_bytes(self, capacity: int) -> int:
         """With its scratch, on any GPU."""
         runs = ceil_div(self.geometry.max_tokens, self._builds.most_unnumbered)
-        return self.geometry.handle_bytes(capacity) + 4 * min(runs, _MOST_RUNS) * self.geometry.bins
+        return self._handle_bytes(capacity) + 4 * min(runs, _MOST_RUNS) * self.geometry.bins
 
     def narrowed(self, sms: int) -> "Planner":
         """For calls on no more than so many SMs."""
         narrow, own = copy.copy(self), self._sms
         narrow._sms = own._replace(waiting=min(own.waiting, sms), in_rounds=min(own.in_rounds, sms))
         return narrow
+
+    def reshaped(self, shape: Geometry, max_tokens: int, own_tokens: int) -> "Planner":
+        """For calls of another `shape` in the same arena. Neither count is compiled in."""
+        other = copy.copy(self)
+        other._builds, other._own_tokens = self._builds._replace(geometry=shape), own_tokens
+        other.geometry = replace(shape, max_tokens=max_tokens)
+        other.path, other.counterparts = partial(choose_path, shape), set()
+        return other
+
+    def kernels_for_any_length(self, is_cut: bool) -> list[Kernel]:
+        """With which its calls so far could be made again, whole or else cut in two."""
+        numbering = map(self._builds.numbering, ("count_runs", "number_tokens"))
+        return [*numbering, *((COPY_BYTES, *self.counterparts) if is_cut else ())]
+
+    def plain_kernel(self, name: str) -> Kernel:
+        return self._builds.plain(name)
 
     def quiet(self) -> Phase:
         """Takes the place of a receive that will never run."""
@@ -133,12 +169,12 @@ class Planner:
         if tokens.rows <= self._builds.most_unnumbered:
             return []
         capacity = to.form.rows.capacity if to.arrays else 0
-        blocks, counts = self._runs(tokens.rows), to.handle + self.geometry.handle_bytes(capacity)
+        blocks, counts = self._runs(tokens.rows), to.handle + self._handle_bytes(capacity)
         routing, handle = tokens.routing, self._handle(to.handle, capacity)
         return [
             self._builds.numbering("count_runs").launch(blocks, ids=routing["ids"], counts=counts),
             self._builds.numbering("number_tokens").launch(
-                blocks, self=self._endpoint, routing=routing, counts=counts, handle=handle
+                blocks, self=self.endpoint, routing=routing, counts=counts, handle=handle
             ),
         ]
 
@@ -153,12 +189,12 @@ class Planner:
         opens: bool,
         closes: bool,
     ) -> list[Phase]:
-        geometry, form = self.geometry, to.form
+        geometry, form, labels = self.geometry, to.form, to.labels or Labels()
         direct = to.direct if path.name == "direct" else None
         ring = self._ring(schedule, path, form.payload.slot(geometry).nbytes)
         facts = geometry, ring, form.payload, path.exact, direct and direct.number, to.agreed
         params = {
-            "self": self._endpoint,
+            "self": self.endpoint,
             "signature": {
                 "dispatch": tokens.repeated + ORIGIN_OFFSET if tokens.repeated else to.layer_number,
                 "kind": _digest("dispatch", *facts, bool(tokens.repeated)),
@@ -171,6 +207,8 @@ class Planner:
                     "otherwise": tokens.global_scale,
                 },
                 "routing": tokens.routing,
+                "counts": {"data": tokens.counts, "are_wide": tokens.counts_are_wide},
+                "keep_repeats": tokens.keep_repeats,
                 "are_numbered": tokens.rows > self._builds.most_unnumbered,
             },
             "targets": {
@@ -181,10 +219,17 @@ class Planner:
             "out": {
                 **{field: to.arrays.get(field, 0) for field in RESULT_FIELDS},
                 "layout": _row_layout(form.rows, form.rows.capacity),
+                "columns": {"actual": labels.columns},
+                "ids_are_wide": labels.ids_are_wide,
+                "source_stride": 0 if to.labels else geometry.max_tokens,
                 "scale_column_stride": form.scale_column_stride,
+                "scales_are_tiled": form.scale_order == "tile",
             },
             "handle": self._handle(to.handle, form.rows.capacity if to.arrays else 0),
-            "zeroes_unused": to.zero_unused,
+            "totals": {name: to.arrays.get(name, 0) for name in TOTALS}
+            | {"alignment": labels.alignment},
+            "counted": labels.counted,
+            "zeroing": to.zeroing,
         }
         build = partial(self._builds.dispatch, payload=form.payload, in_place=_in_place(path, form))
         self.counterparts.update(map(build, FORMS))
@@ -217,12 +262,19 @@ class Planner:
         ring = self._ring(schedule, path, geometry.reply_bytes(sums.is_fp8))
         drops_weights = not sums.weighted and rows.layout != "rank"
         facts = "combine", ring, path.exact, direct and direct.number, drops_weights, sums.is_fp8
+        choices = sums.choices or Tokens(
+            sums.rows,
+            0,
+            0,
+            weights=handle + self.handle_offsets["weights"],
+            weight_columns=geometry.top_k,
+        )
         params = self._homeward(handle, rows.capacity, facts) | {
             "sums": {
                 "out": sums.out,
                 "bias": sums.biases[0],
                 "second_bias": sums.biases[1],
-                "weights": sums.weights or handle + geometry.handle_offsets["weights"],
+                "routing": choices.routing,
                 "rows": sums.rows,
                 "biases_only_tokens": sums.biases_only_tokens,
             }
@@ -274,6 +326,8 @@ class Planner:
         count: int,
         out: Address,
         handle: Address,
+        columns: int = 0,
+        sums_ranks: bool = False,
     ) -> list[Phase]:
         geometry, kernel = self.geometry, self._builds.combine_weights()
         launch = partial(
@@ -285,6 +339,8 @@ class Planner:
             by_rank=rows.layout == "rank",
             out=out,
             rows=count,
+            columns={"actual": columns},
+            sums_ranks=sums_ranks,
         )
         steps = self._homeward_steps(schedule, path)
         return [
@@ -311,13 +367,19 @@ class Planner:
 
     def _homeward(self, handle: Address, capacity: int, facts: tuple[Any, ...]) -> dict[str, Any]:
         return {
-            "self": self._endpoint,
+            "self": self.endpoint,
             "signature": {"dispatch": handle + DISPATCH_NUMBER_OFFSET, "kind": _digest(*facts)},
             "handle": self._handle(handle, capacity),
         }
 
     def _handle(self, address: Address, capacity: int) -> dict[str, Address]:
-        return {"data": address, "most_arrivals": self.geometry.arrivals_in_handle(capacity)}
+        return {part: address + offset for part, offset in self.handle_offsets.items()} | {
+            "most_tokens": self.geometry.max_tokens,
+            "most_arrivals": self.geometry.arrivals_in_handle(capacity),
+        }
+
+    def _handle_bytes(self, capacity: int) -> int:
+        return self.geometry.handle_bytes(capacity, self._own_tokens)
 
     def _ring(self, schedule: Schedule, path: Path, slot_bytes: int) -> int:
         """The slots that a long call uses: few enough to stay in the L2 cache."""
@@ -352,4 +414,14 @@ def _in_place(path: Path, form: ResultFormat) -> InPlace:
 
 def _row_layout(rows: Rows, capacity: int) -> dict[str, int]:
     kind = LayoutKind[f"{rows.layout.upper()}_LAYOUT"]
-    return {"kind": kind, "alignment": rows.alignment, "capacity": capacity}
+    batch_rows = rows.shape[-1] if rows.layout == "batched" else 0
+    # With these, a product and a shift divide every row number exactly.
+    shift = 31 + max(batch_rows - 1, 0).bit_length()
+    return {
+        "kind": kind,
+        "alignment": rows.alignment,
+        "capacity": capacity,
+        "batch_rows": batch_rows,
+        "batch_multiplier": batch_rows and ceil_div(1 << shift, batch_rows),
+        "batch_shift": shift,
+    }

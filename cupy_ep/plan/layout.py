@@ -58,6 +58,7 @@ def plan_layout(
     num_experts: Any,
     num_ranks: Any,
     ranks_per_node: Any,
+    counts_repeats: bool = False,
 ) -> Plan:
     operands = Operands(given)
     ids = operands.required("topk_idx")
@@ -69,6 +70,7 @@ def plan_layout(
         max(1, min(sms, rows // _FEWEST_TOKENS_A_BLOCK)),
         ids=Tokens(rows, 0, 0, data, ids.dtype == "int64").routing["ids"],
         counts=counts,
+        counts_repeats=counts_repeats,
         token_in_rank=operands.output("token_in_rank", ArraySpec((rows, shape.num_ranks), "bool")),
     )
     return Plan(operands, [[clear.launch(1, counts=counts, size=shape.num_counts), counting]])

@@ -13,6 +13,7 @@ from itertools import accumulate, chain
 from typing import NamedTuple
 
 from .checks import check_array
+from .codes import Zeroing
 from .exchange import Destination, Planner, Sums
 from .experts import EXPERT_ARRAYS, HALF_DTYPES, FeedForward
 from .formats import ArraySpec, Payload, ResultFormat, Rows
@@ -153,7 +154,7 @@ class _Piece:
     def dispatch(self, schedule: Schedule, planner: Planner, pauses: bool = False) -> list[Phase]:
         """If it `pauses`, its first phase waits for no peer."""
         layer, tokens, path = self._layer, self.tokens, planner.path("dispatch", "indexed")
-        to = Destination(self._form, self._at, self._at["handle"], zero_unused=False)
+        to = Destination(self._form, self._at, self._at["handle"], Zeroing.GAPS)
         to = to._replace(agreed=(layer.pieces, layer.piece_tokens), layer_number=layer.number)
         first, rest = planner.dispatch_steps(schedule, path, layer.payload, tokens.rows, pauses)
         phases = planner.dispatch(schedule, path, first + rest, tokens, to, opens=True, closes=True)
@@ -188,7 +189,7 @@ class _Piece:
 
     def combine(self, schedule: Schedule, planner: Planner) -> list[Phase]:
         bias = self._out if self._layer.shared else 0
-        sums = Sums(self.tokens.rows, self._out, (bias, 0), 0, True, 0, biases_only_tokens=True)
+        sums = Sums(self.tokens.rows, self._out, (bias, 0), None, True, 0, biases_only_tokens=True)
         sums = sums._replace(is_fp8=self._layer.has_fp8_replies)
         path, at = planner.path("combine", "indexed"), self._at
         return planner.combine(schedule, path, self._form.rows, at["y"], sums, at["handle"], None)

@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .builds import GATHER_ITEMS
 from .checks import check_array
 from .formats import ArraySpec
-from .kernels import Launch, Overlap, Phase
+from .kernels import Kernel, Launch, Overlap, Phase
 from .paths import Path
-from .sizes import ITEM_BYTES, VECTOR_BYTES
+from .sizes import ITEM_BYTES, VECTOR_BYTES, ceil_div
 from .structs import Address, Argument
+
+_MOST_GATHERING_BLOCKS = 1024
 
 
 class Description(NamedTuple):
@@ -40,6 +43,20 @@ class Description(NamedTuple):
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.item_bytes
 
+    def gathering(self, to: int, address: int) -> Launch:
+        """Makes a contiguous copy of the array at `address`, which has up to three axes."""
+        extents, strides = (1, 1, *self.shape)[-3:], (0, 0, *(self.strides or ()))[-3:]
+        items = math.prod(self.shape)
+        if self.strides is None:
+            extents, strides = (1, 1, items), (0, 0, self.item_bytes)
+        return GATHER_ITEMS.launch(
+            min(ceil_div(items + 1, GATHER_ITEMS.threads), _MOST_GATHERING_BLOCKS),
+            **{"to": to, "from": address},
+            extents=extents,
+            strides=strides,
+            item_bytes=self.item_bytes,
+        )
+
 
 class Operand(NamedTuple):
     """An array that a call reads or writes."""
@@ -63,6 +80,7 @@ class Plan(NamedTuple):
     form: Any = None  # The ResultFormat of a dispatch.
     tokens: int = 0  # The rows of its x.
     joint: int = 0  # So many of the first `receives` can only end beside the peers'.
+    spare_kernels: Sequence[Kernel] = ()  # Loaded with its own, for later calls of other lengths.
 
     @property
     def launches(self) -> list[Launch | Overlap]:
@@ -109,6 +127,14 @@ class Operands(dict[str, Operand]):
         if array := self.given.get(name):
             check_array(name, array._replace(shape=array.shape or (1,)), (1,), (dtype,))
         return self.input(name, any_offset=True)
+
+    def updated(self, name: str, spec: ArraySpec) -> Address:
+        """A caller's counters, which may lie at any offset. 0 if they were not given."""
+        if name not in self.given:
+            return 0
+        address = self.output(name, spec)
+        self[name] = self[name]._replace(alignment=self.given[name].item_bytes)
+        return address
 
     def output(self, name: str, spec: ArraySpec) -> Argument:
         """One that was not given is allocated for each call."""

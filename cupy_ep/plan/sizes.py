@@ -6,7 +6,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .checks import check_integer
 from .nodes import Nodes
@@ -40,14 +40,10 @@ CACHE_LINE_BYTES = 128
 FP8 = "float8_e4m3fn"
 TOKEN_DTYPES = ("bfloat16", "float16", "float32")
 ITEM_BYTES = {
-    "bool": 1,
-    "uint8": 1,
-    FP8: 1,
-    "bfloat16": 2,
-    "float16": 2,
-    "float32": 4,
-    "int32": 4,
-    "int64": 8,
+    **dict.fromkeys(("bool", "int8", "uint8", FP8), 1),
+    **dict.fromkeys(("bfloat16", "float16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64"), 8),
 }
 
 
@@ -100,6 +96,13 @@ def _offsets(parts: dict[str, int]) -> dict[str, int]:
     return offsets | {"end": end}
 
 
+class ArenaLayout(NamedTuple):
+    """An arena is a buffer whose calls bring their own shapes. So its parts lie where these say."""
+
+    most_window: int
+    mailbox_bytes: int
+
+
 @dataclass(frozen=True)
 class Geometry:
     """A config on a number of ranks."""
@@ -115,9 +118,10 @@ class Geometry:
     forwards: bool
     masks: bool
     window: int  # The slots of a link.
+    arena: ArenaLayout | None = None
 
     @classmethod
-    def of(cls, config: Config, num_ranks: int) -> Geometry:
+    def of(cls, config: Config, num_ranks: int, arena: ArenaLayout | None = None) -> Geometry:
         num_ranks = check_integer("num_ranks", num_ranks, 1, MAX_RANKS)
         if num_ranks > config.num_experts:
             raise ValueError(
@@ -133,7 +137,15 @@ class Geometry:
         whole = cls(
             num_ranks, *shape, config.dtype, exact, nodes, forwards, masks, config.max_tokens
         )
-        return _bounded(whole, config.max_buffer_bytes)
+        return whole.in_arena(arena) if arena else _bounded(whole, config.max_buffer_bytes)
+
+    def in_arena(self, arena: ArenaLayout) -> Geometry:
+        """With the largest window that fits its mailboxes, or else 0."""
+        windows, placed = _windows_below(arena.most_window + 1), replace(self, arena=arena)
+        fitting = bisect_right(
+            windows, arena.mailbox_bytes, key=lambda one: replace(placed, window=one).needed_bytes
+        )
+        return replace(placed, window=[0, *windows][fitting])
 
     def local_experts(self, rank: int) -> range:
         return experts_of(rank, self.num_ranks, self.num_experts)
@@ -207,33 +219,48 @@ class Geometry:
         return self.header_bytes + self.window // self.wave_tokens * wave_bytes
 
     @cached_property
+    def needed_bytes(self) -> int:
+        """Of a mailbox. See kSharesMailboxes in reply_rows.cuh, also for `links`."""
+        own_rows = min(self.top_k, self.most_local_experts)
+        rows = ceil_div(self.top_k, self.links) if self.is_p2p_only else own_rows
+        return self._bytes_with(max(self.largest_slot_bytes, self.exact * rows * self.row_bytes))
+
+    @cached_property
     def mailbox_bytes(self) -> int:
-        # See kSharesMailboxes in reply_rows.cuh, also for the next.
-        has_own_rows = self.exact and not self.is_p2p_only
-        rows = min(self.top_k, self.most_local_experts) if has_own_rows else 1
-        return self._bytes_with(max(self.largest_slot_bytes, rows * self.row_bytes))
+        return self.arena.mailbox_bytes if self.arena else self.needed_bytes
+
+    @cached_property
+    def most_window(self) -> int:
+        return self.arena.most_window if self.arena else self.window
+
+    @cached_property
+    def counted_experts(self) -> int:
+        """That the statistics have room for."""
+        return ceil_div(MAX_EXPERTS, self.num_ranks) if self.arena else self.most_local_experts
 
     @cached_property
     def links(self) -> int:
-        if self.exact and self.is_p2p_only:
+        if self.exact and self.is_p2p_only and not self.arena:
             return max(self.num_ranks, self.top_k)
         return self.num_ranks + (self.nodes.most_relay_links if self.forwards else 0)
 
     @cached_property
     def link_bytes(self) -> int:
-        half = self.window * CACHE_LINE_BYTES + self.mailbox_bytes
-        return round_up(136 + 8 * self.window, CACHE_LINE_BYTES) + 2 * half
+        half = self.most_window * CACHE_LINE_BYTES + self.mailbox_bytes
+        return round_up(136 + 8 * self.most_window, CACHE_LINE_BYTES) + 2 * half
 
     @cached_property
     def buffer_offsets(self) -> dict[str, int]:
         """Where each part of a buffer starts, and where all `end`."""
         rdma_peers = self.nodes.most_rdma_peers
         for_rows = self.nodes.most_clients if self.relays_sum else rdma_peers
-        for_weights = rdma_peers * self._bytes_with(4 * self.top_k)
+        if self.arena:
+            for_rows = max(for_rows, rdma_peers)
+        for_weights = 0 if self.arena else rdma_peers * self._bytes_with(4 * self.top_k)
         return _offsets(
             {
-                "state": 104 + round_up(28 * self.num_ranks, 8),
-                "statistics": 8 * (3 * self.num_ranks + self.most_local_experts),
+                "state": 120 + round_up(28 * self.num_ranks, 8),
+                "statistics": 8 * (3 * self.num_ranks + self.counted_experts),
                 "links": self.links * self.link_bytes,
                 "outboxes": max(for_rows * self.mailbox_bytes, for_weights),
             }
@@ -246,13 +273,12 @@ class Geometry:
     @cached_property
     def dense_tokens(self) -> int:
         """See handle.cuh for this and the rest."""
-        return min(self.window, _DENSE_TOKENS)
+        return min(self.most_window, _DENSE_TOKENS)
 
-    @cached_property
-    def handle_offsets(self) -> dict[str, int]:
-        """Where each part of a handle's data starts."""
-        choices = 4 * self.max_tokens * self.top_k
-        parts = {"counts": 24 + 8 * self.num_ranks + 4 * self.bins}
+    def handle_offsets(self, own_tokens: int) -> dict[str, int]:
+        """Where each part of a handle starts, if it has room for so many tokens of its rank."""
+        choices = 4 * own_tokens * self.top_k
+        parts = {"data": 24 + 8 * self.num_ranks + 4 * self.bins}
         parts |= dict.fromkeys(("experts", "weights", "positions", "ordinals"), choices)
         offsets = dict(zip((*parts, "spans"), accumulate(parts.values(), initial=0), strict=True))
         offsets["spans"] = round_up(offsets["spans"], 8)
@@ -262,17 +288,25 @@ class Geometry:
         """Of a result with so many rows."""
         return min(self.num_ranks * self.dense_tokens + capacity, self.most_arrivals)
 
-    def handle_bytes(self, capacity: int) -> int:
-        arrival_bytes = 8 + 8 * self.top_k
-        return self.handle_offsets["arrivals"] + self.arrivals_in_handle(capacity) * arrival_bytes
+    def handle_bytes(self, capacity: int, own_tokens: int) -> int:
+        arrivals = self.arrivals_in_handle(capacity) * (8 + 8 * self.top_k)
+        return self.handle_offsets(own_tokens)["arrivals"] + arrivals
+
+
+def default_buffer_bytes(num_ranks: int) -> int:
+    """The bound, if a caller names none."""
+    return min(max(_DEFAULT_BYTES_A_RANK * num_ranks, _LEAST_DEFAULT_BYTES), _MOST_DEFAULT_BYTES)
+
+
+def _windows_below(end: int) -> list[int]:
+    """Two waves, each of a size that many batches divide."""
+    return [*range(2, min(32, end), 2), *range(32, end, 16)]
 
 
 @lru_cache(maxsize=256)
 def _bounded(whole: Geometry, max_bytes: int | None) -> Geometry:
     """With the largest window that fits."""
-    # Two waves, each of a size that many batches divide.
-    sizes = [*range(2, 32, 2), *range(32, whole.max_tokens, 16)]
-    windows = [window for window in sizes if window < whole.max_tokens]
+    windows = _windows_below(whole.max_tokens)
 
     def bytes_of(window: int) -> int:
         return replace(whole, window=window).buffer_bytes
@@ -283,8 +317,7 @@ def _bounded(whole: Geometry, max_bytes: int | None) -> Geometry:
         return [0, *windows][bisect_right(windows, nbytes, key=bytes_of)]
 
     if max_bytes is None:
-        bound = _DEFAULT_BYTES_A_RANK * whole.num_ranks
-        bound = min(max(bound, _LEAST_DEFAULT_BYTES), _MOST_DEFAULT_BYTES)
+        bound = default_buffer_bytes(whole.num_ranks)
         window = max(largest_within(bound // 4), min(largest_within(bound), _DECODE_WINDOW))
         return replace(whole, window=max(window, min(_LEAST_DEFAULT_WINDOW, whole.max_tokens)))
     if not (window := largest_within(max_bytes)):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import CapacityError, ConfigMismatchError, Error, PeerTimeoutError, RoutingError
 from .codes import BadInput, Loss, Phase
-from .sizes import Geometry
+from .sizes import MAX_TOP_K, Geometry
 
 # The causes first, since they make other ranks lose peers in turn.
 _PROBLEMS = {
@@ -54,7 +54,11 @@ def lost_peer_error(status: Any, rank: int, geometry: Geometry, timeout: float) 
         )
     named = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers))}"
     problem = _PROBLEMS[reason].format(peers=named, call=call, timeout=timeout)
-    message = f"rank {rank}: {problem}; this buffer is of no use until all ranks reset() it"
+    remedy = "all ranks reset() it"
+    if geometry.arena:
+        problem += ", or else one has refused its arguments" * (reason == Loss.OTHER_CALL)
+        remedy = "all ranks clean their masks" if geometry.masks else "all ranks make a new one"
+    message = f"rank {rank}: {problem}; this buffer is of no use until {remedy}"
     return (
         ConfigMismatchError(message)
         if reason == Loss.OTHER_CALL
@@ -66,16 +70,20 @@ def take_input_error(status: Any, rank: int, geometry: Geometry) -> Error | None
     """Clears the record: the buffer stays usable."""
     bad_input, value, needed = status.bad_input, status.bad_value, status.rows_needed
     status.bad_input = status.rows_needed = 0
-    overflow = f"a dispatch dropped rows: it needed capacity={needed}"
+    limit = "num_worst_tokens" if geometry.arena else "capacity"
+    overflow = f"a dispatch dropped rows: it needed {limit}={needed}"
     if not bad_input:
         return CapacityError(f"rank {rank}: {overflow}") if needed else None
     if bad_input == BadInput.BAD_EXPERT:
-        problem = (
-            f"topk_idx must hold -1 or ids from 0 to {geometry.num_experts - 1}, got {value}, "
-            "which was skipped"
-        )
+        last = "num_experts - 1" if geometry.arena else geometry.num_experts - 1
+        problem = f"topk_idx must hold -1 or ids from 0 to {last}, got {value}, which was skipped"
     elif bad_input == BadInput.STALE_HANDLE:
-        problem = "handle must be from a dispatch since the last reset(), so a combine gave zeros"
+        event = "masks were last cleared" if geometry.arena else "last reset()"
+        problem = f"handle must be from a dispatch since the {event}, so a combine gave zeros"
+    elif bad_input == BadInput.TOO_FEW_COLUMNS:
+        problem = f"topk_idx must have room for the peers' choices, but one had {value} columns"
+    elif bad_input == BadInput.TOO_MANY_RANKS:
+        problem = f"is_token_in_rank must send a token to at most {MAX_TOP_K} ranks, got {value}"
     elif bad_input == BadInput.TOO_FEW_ROWS:
         problem = (
             f"a combine was made for fewer rows than the {value} tokens that its handle held "

@@ -1,5 +1,6 @@
 """The inputs of a dispatch."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .plans import Operands
@@ -20,25 +21,40 @@ class Tokens(NamedTuple):
     all_rows: int | None = None
     global_scale: float = 1.0
     global_scale_on_gpu: Address = 0  # Takes that one's place.
+    columns: int = 0  # Of the ids and of the weights, which in an arena may be fewer than top_k.
+    weight_columns: int = 0
+    counts: Address = 0  # See Tokens in send_tokens.cuh for these three.
+    counts_are_wide: bool = False
+    keep_repeats: bool = False
 
     @classmethod
     def checked(cls, operands: Operands, geometry: Geometry) -> "Tokens":
         """Of a call whose `x` and `scales` have the right format."""
-        given = operands.given
-        count = given["x"].shape[0]
+        count = operands.given["x"].shape[0]
         if count > geometry.max_tokens:
             raise ValueError(
                 f"x must have at most max_tokens={geometry.max_tokens} rows, got {count}"
             )
-        x, scales, choices = operands.input("x"), operands.input("scales"), (count, geometry.top_k)
-        ids = operands.input("topk_idx", choices, ("int32", "int64"), any_offset=True)
-        weights = operands.input("topk_weights", choices, ("float32",), any_offset=True)
-        wide = bool(ids) and given["topk_idx"].dtype == "int64"
-        return cls(count, x, scales, ids, wide, weights, operands.scalar("num_tokens", "int32"))
+        tokens = cls(count, operands.input("x"), operands.input("scales"))
+        tokens = tokens.with_choices(operands, geometry)
+        return tokens._replace(live_count=operands.scalar("num_tokens", "int32"))
+
+    def with_choices(self, operands: Operands, geometry: Geometry) -> "Tokens":
+        """With "topk_idx" and "topk_weights", whichever are given."""
+        given, shape = operands.given, (self.rows, None if geometry.arena else geometry.top_k)
+        ids = operands.input("topk_idx", shape, ("int32", "int64"), any_offset=True)
+        weights = operands.input("topk_weights", shape, ("float32",), any_offset=True)
+        return self._replace(
+            ids=ids,
+            ids_are_wide=bool(ids) and given["topk_idx"].dtype == "int64",
+            weights=weights,
+            columns=given["topk_idx"].shape[1] if ids else 0,
+            weight_columns=given["topk_weights"].shape[1] if weights else 0,
+        )
 
     @property
     def routing(self) -> dict[str, Any]:
-        """See Routing in numbering.cuh."""
+        """See Routing in choices.cuh."""
         ids = {
             "data": self.ids,
             "live_count": self.live_count,
@@ -46,8 +62,10 @@ class Tokens(NamedTuple):
             "first": self.first,
             "all_rows": self.rows if self.all_rows is None else self.all_rows,
             "are_wide": self.ids_are_wide,
+            "columns": {"actual": self.columns},
         }
-        return {"ids": ids, "weights": self.weights}
+        columns = {"actual": self.weight_columns}
+        return {"ids": ids, "weights": self.weights, "weight_columns": columns}
 
     def part(self, geometry: Geometry, first: int, most_rows: int) -> "Tokens":
         """Of unquantized tokens."""
@@ -61,12 +79,13 @@ class Tokens(NamedTuple):
             all_rows=self.rows,
         )
 
-    def routed_as(self, geometry: Geometry, handle: Address) -> "Tokens":
-        """With the ids, and by default the weights, which a handle has kept."""
-        at = geometry.handle_offsets
+    def routed_as(self, handle: Address, at: Mapping[str, int], top_k: int) -> "Tokens":
+        """With the ids, and by default the weights, which a handle has kept at those offsets."""
         return self._replace(
             ids=handle + at["experts"],
             weights=self.weights or handle + at["weights"],
             live_count=handle + NUM_TOKENS_OFFSET,
             repeated=handle,
+            columns=top_k,
+            weight_columns=self.weight_columns if self.weights else top_k,
         )

@@ -176,15 +176,6 @@ def _unless_contiguous(shape: tuple[int, ...], strides: Any, step: int) -> tuple
     return None
 
 
-def contiguous_copy(array: Description, address: int, device: int) -> Any:
-    """On CuPy's current stream. Byte by byte, so that neither dtype nor alignment matters."""
-    pointer = cupy.cuda.MemoryPointer(
-        cupy.cuda.UnownedMemory(address, array.nbytes, None, device), 0
-    )
-    strides = None if array.strides is None else (*array.strides, 1)
-    return cupy.ndarray((*array.shape, array.item_bytes), "uint8", pointer, strides).copy()
-
-
 def cupys_dtype(name: str) -> Any:
     return np.dtype("uint8" if name == FP8 else name)
 

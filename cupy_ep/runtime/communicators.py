@@ -7,6 +7,7 @@ import time
 from typing import Any, Protocol
 
 from ..errors import Error
+from .devices import gpu_in_use
 
 _SECONDS_FOR_GLOO = 0.5
 _MPI_WORLD_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -65,11 +66,13 @@ class _Torch:
 
     def __init__(self, distributed: Any, group: Any) -> None:
         self._distributed, self.wrapped = distributed, group
-        self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+        self.rank, self.size = group.rank(), group.size()
 
     @property
     def gpu_for_gathering(self) -> int | None:
         """Under NCCL, the local rank as far as it can be told without a gather."""
+        if gpu_in_use() is not None:
+            return None
         if any(name in self._distributed.get_backend(self.wrapped) for name in ("gloo", "mpi")):
             return None
         if (bound := getattr(self.wrapped, "bound_device_id", None)) is not None:
@@ -99,7 +102,8 @@ def as_communicator(comm: Any) -> Communicator:
     if hasattr(comm, "Get_rank"):
         return _Mpi(comm)
     distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and isinstance(comm, distributed.ProcessGroup):
+    # Also a group that was made apart from PyTorch's world, as vLLM's stateless ones are.
+    if distributed is not None and callable(getattr(comm, "rank", None)):
         return _Torch(distributed, comm)
     if all(hasattr(comm, name) for name in ("rank", "size", "all_gather")):
         return comm

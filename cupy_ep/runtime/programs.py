@@ -63,6 +63,8 @@ class Program:
         """Loading can wait for running kernels, so all is loaded before a call's first launch."""
         if not self._launchers:
             with RelaxedCapture():
+                for kernel in self.plan.spare_kernels:
+                    self._gpu.load(kernel)
                 self._launchers = [*map(self._launcher, self.plan.launches)]
 
     def _launcher(self, launch: Launch | Overlap) -> Launcher:

@@ -1,33 +1,9 @@
 // Prefix sums over tokens, for every expert and every rank at once.
 #pragma once
 
-#include "core/placement.cuh"
+#include "core/choices.cuh"
 #include "core/shared_memory.cuh"
 #include "core/team.cuh"
-
-// The top-k ids of a call.
-struct Ids {
-  const void* data;       // [rows, kTopK]
-  const int* live_count;  // Null if all rows hold a token.
-  int rows;
-  int first;     // These rows are a piece of a batch, from this row on.
-  int all_rows;  // Of that batch, which `live_count` is about.
-  int are_wide;  // int64, not int32.
-
-  __device__ int asked_count() const { return live_count ? *live_count : all_rows; }
-  __device__ int count() const {
-    return live_count ? clamp(*live_count, first, first + rows) - first : rows;
-  }
-  __device__ int row_bytes() const { return kTopK * (are_wide ? sizeof(i64) : sizeof(int)); }
-  __device__ Run all() const { return {0, count()}; }
-
-  __device__ i64 operator[](int entry) const {
-    // Without a branch, so that the loads of several entries are in flight together.
-    const int* words = static_cast<const int*>(data) + (entry << are_wide);
-    const int low = ptx::load_early(words), high = ptx::load_early(words + are_wide);
-    return i64(u64(are_wide ? high : low >> 31) << 32 | u32(low));
-  }
-};
 
 // A bin is an expert or a rank.
 constexpr int kBins = kExperts + kRanks;

@@ -1,5 +1,6 @@
 // A combine, or the part of one that its Step names.
 
+#include "protocol/epochs.cuh"
 #include "stages/relay_replies.cuh"
 #include "stages/sum_rows.cuh"
 
@@ -49,9 +50,11 @@ __device__ float* early_sum_of(const Params& p, int token) {
 template <class Team>
 __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch, int token) {
   const int k = lane_id();
-  const int named = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
-  const float weight =
-      k < kTopK && p.outputs.is_weighted ? p.sums.weights[token * kTopK + k] : 1.0f;
+  const int entry = token * kTopK + k;
+  const Routing& routing = p.sums.routing;
+  const int named = k < kTopK ? p.handle.experts[entry] : kNone;
+  const float weight = k < kTopK && p.outputs.is_weighted ? routing.weight(entry) : 1.0f;
+  const bool is_dropped = kPadsChoices && k < kTopK && routing.ids.data && routing.ids[entry] < 0;
   const int expert = in_range(named, kExperts) ? named : kNone;
   const int rank = expert == kNone ? kNone : rank_of(expert);
   // An expert that a token names twice has one row. That counts once, unless each mention has a
@@ -60,7 +63,7 @@ __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch,
   const int first_mention = first_lane(lanes_sharing(expert));
   const u32 rows_of_rank = lanes_where(first_mention == k) & lanes_sharing(rank);
   char* slot = batch.at(token, rank).slot;
-  if (!slot || (first_mention != k && counts_once)) return {};
+  if (!slot || is_dropped || (first_mention != k && counts_once)) return {};
   return {row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention)),
           weight};
 }
@@ -73,7 +76,7 @@ __device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, R
     if (link != idle || token >= tokens) return;
     const int index = p.handle.find(p.self.rank, token);
     if (index == kNone) return;
-    const Arrival& arrival = p.handle.arrivals()[index];
+    const Arrival& arrival = p.handle.arrivals[index];
     cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
   };
   const auto sum_replies = [&](const Homecoming<Team>& batch, const Job& job) {
@@ -130,6 +133,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     call.begin(team, warp, p.signature, [&] {
       if (team.has_last(warp)) shared.counts.load(p.self, p.handle, p.sums.rows);
     });
+    begin_epoch_if_new(call, team, warp);
   };
   const auto send = [&](auto& own) {
     Rows rows(own.rows, p.outputs, p.self.rank);

@@ -41,8 +41,8 @@ __device__ void offer(const Params& p, const Call& call, AnnouncerShared<Team, H
 // Lane k holds the token's choice number k.
 __device__ Reply reply_to(const Params& p, const ReceiverShared& shared, int token, bool is_sent) {
   const int entry = token * kTopK + lane_id();
-  const int expert = is_sent && lane_id() < kTopK ? p.handle->experts[entry] : kNone;
-  const u32 ordinal = is_sent && lane_id() < kTopK ? p.handle->ordinals[entry] : 0;
+  const int expert = is_sent && lane_id() < kTopK ? p.handle.experts[entry] : kNone;
+  const u32 ordinal = is_sent && lane_id() < kTopK ? p.handle.ordinals[entry] : 0;
   const int rank = in_range(expert, kExperts) ? rank_of(expert) : kNone;
   if (first_lane(lanes_sharing(rank)) != lane_id() || rank == kNone || !shared.y_of[rank])
     return {};

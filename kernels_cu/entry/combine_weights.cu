@@ -1,16 +1,19 @@
 // combine_weights: a reply is a number for each of a token's choices.
 
+#include "protocol/epochs.cuh"
 #include "stages/replies.cuh"
 
 struct Params {
   Endpoint self;
   Step step;
   Signature signature;
-  const float* values;  // [capacity, kTopK] in the rank layout, else [capacity].
+  const float* values;  // [capacity, columns] in the rank layout, else [capacity].
   int capacity;
   int by_rank;
-  float* out;  // [rows, kTopK]
+  float* out;  // [rows, columns]
   int rows;
+  Columns columns;
+  int sums_ranks;  // A choice gets the sum of all ranks' numbers, and not only its expert's rank's.
   Handle handle;
 };
 
@@ -40,23 +43,41 @@ struct SendNumbers : TermTable<Senders> {
       if (k >= kTopK) return;
       // In the rank layout a token's only row is its first term.
       const int row = terms[cell.note][p.by_rank ? 0 : k].row;
-      const i64 entry = p.by_rank ? i64(row) * kTopK + k : row;
-      reinterpret_cast<float*>(cell.slot)[k] = in_range(row, p.capacity) ? p.values[entry] : 0.0f;
+      const i64 entry = p.by_rank ? i64(row) * p.columns.count() + k : row;
+      const bool is_given = in_range(row, p.capacity) && p.columns.have(k);
+      reinterpret_cast<float*>(cell.slot)[k] = is_given ? p.values[entry] : 0.0f;
     });
   }
 };
+
+// The whole warp calls these two, and lane k gets the number for the token's choice number k.
+template <class Team>
+__device__ float number_of_expert(const Params& p, const Homecoming<Team>& batch, int token) {
+  const int expert = lane_id() < kTopK ? p.handle.experts[token * kTopK + lane_id()] : kNone;
+  // Weights that name one expert were summed, so they share a gradient: the first mention's.
+  const int first_mention = first_lane(lanes_sharing(expert));
+  const char* slot = in_range(expert, kExperts) ? batch.at(token, rank_of(expert)).slot : nullptr;
+  return slot ? reinterpret_cast<const float*>(slot)[first_mention] : 0.0f;
+}
+
+template <class Team>
+__device__ float sum_of_ranks(const Homecoming<Team>& batch, int token) {
+  float sum = 0.0f;
+  for (int rank = 0; rank < kRanks && lane_id() < kTopK; ++rank) {
+    if (const char* slot = batch.at(token, rank).slot)
+      sum += reinterpret_cast<const float*>(slot)[lane_id()];
+  }
+  return sum;
+}
 
 template <class Team>
 __device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
   const int k = lane_id();
   for (int token = batch.tokens.begin + Team::warp(); token < batch.tokens.end;
        token += Team::kWarps) {
-    const int expert = k < kTopK ? p.handle->experts[token * kTopK + k] : kNone;
-    // Weights that name one expert were summed, so they share a gradient: the first mention's.
-    const int first_mention = first_lane(lanes_sharing(expert));
-    const char* slot = in_range(expert, kExperts) ? batch.at(token, rank_of(expert)).slot : nullptr;
-    if (k < kTopK)
-      p.out[token * kTopK + k] = slot ? reinterpret_cast<const float*>(slot)[first_mention] : 0.0f;
+    const float number =
+        p.sums_ranks ? sum_of_ranks<Team>(batch, token) : number_of_expert<Team>(p, batch, token);
+    if (k < p.columns.count()) p.out[token * p.columns.count() + k] = number;
   }
 }
 
@@ -74,6 +95,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (LastWarp::has_warp(warp)) shared.counts.load(p.self, p.handle, p.rows);
     as_team<Senders>(warp, shared.send, p.step.sent, [&](auto&) { send.start(); });
   });
+  begin_epoch_if_new(call, Block{}, warp);
 
   as_team<Announcers>(warp, shared.announce, p.step.sent, [&](auto& own) {
     const auto headers = header_jobs<Announcers>(p.step, p.step.sent, kRanks);

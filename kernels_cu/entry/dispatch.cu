@@ -2,6 +2,7 @@
 
 #include "format/cast.cuh"
 #include "format/verbatim.cuh"
+#include "protocol/epochs.cuh"
 #include "stages/announce_tokens.cuh"
 #include "stages/receive_tokens.cuh"
 #include "stages/relay_tokens.cuh"
@@ -15,7 +16,9 @@ struct Params {
   Targets targets;
   Result out;
   Handle handle;
-  int zeroes_unused;
+  Totals totals;
+  Counted* counted;
+  int zeroing;
 };
 
 using Fp8 = Fp8Block<given::kPowerOfTwoScales>;
@@ -55,15 +58,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       if (sends) numbering.mark<AllButFirstWarp>(p.self);
     };
     call.begin(team, warp, p.signature, mark);
+    begin_epoch_if_new(call, team, warp);
   };
   const auto send = [&](auto& own) { Send(call, own, p.tokens, p.targets, numbering).run(begin); };
   const auto announce = [&](auto& own) {
     const auto headers = header_jobs<Announcers>(p.step, p.step.sent, HomeEnds{call}.size());
     begin(Announcers{}, [] {});
-    announce_tokens(call, headers, own, numbering, p.signature.dispatch);
+    announce_tokens(call, headers, own, numbering, p.tokens.counts, p.signature.dispatch);
   };
   const auto map = [&](auto& own) {
-    MapRows<Mappers>{call, own.sources, p.out, p.handle}.run(begin, p.zeroes_unused);
+    MapRows<Mappers>{call, own.sources, p.out, p.handle, p.totals, p.counted}.run(begin, p.zeroing);
   };
   const auto receive = [&](auto& own) {
     Receive(call, own, p.out, p.handle).run(begin, p.tokens.routing.ids.rows);

@@ -4,8 +4,9 @@
 
 struct Params {
   Ids ids;
-  int* counts;        // [kBins + kNodes]: experts, ranks, nodes. Zero beforehand.
-  u8* token_in_rank;  // [rows, kRanks]
+  int* counts;         // [kBins + kNodes]: experts, ranks, nodes. Zero beforehand.
+  u8* token_in_rank;   // [rows, kRanks]
+  int counts_repeats;  // An expert counts for each time that a token names it.
 };
 
 static_assert(kNodes <= kThreads);
@@ -20,6 +21,17 @@ __device__ int tokens_on_node(const Tally& tally, int node) {
     tokens += __popc(marks);
   }
   return tokens;
+}
+
+// Repeats are rare, so they go straight to the counts.
+__device__ void count_repeats(const Tally& tally, int tokens, int* counts) {
+  for (int entry = threadIdx.x; entry < tokens * kTopK; entry += kThreads) {
+    const int expert = tally.experts[entry];
+    bool is_repeat = false;
+    for (int earlier = entry - entry % kTopK; earlier < entry; ++earlier)
+      is_repeat |= tally.experts[earlier] == expert;
+    if (is_repeat && expert != kNone) atomicAdd(&counts[expert], 1);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
@@ -37,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       const u32 token = i / kRanks;
       in_rank[i] = tally.marks[token / 32][bin_of_rank(i % kRanks)] >> token % 32 & 1;
     }
+    if (p.counts_repeats) count_repeats(tally, window.size(), p.counts);
     if (node < kNodes) node_tokens += tokens_on_node(tally, node);
   };
   tally.sweep<Block>(p.ids, p.ids.all().part_of_block(), visit, [](int, i64) {});

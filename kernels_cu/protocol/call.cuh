@@ -57,6 +57,7 @@ struct Signature {
 struct CallShared {
   u64 number;
   u32 signature;
+  u32 epoch;
   char* buffer_of[kRanks];
   int is_lost[kRanks];  // As far as this block knows.
 
@@ -73,6 +74,7 @@ struct CallShared {
       losses[i] = state.lost[peer];
     }
     const u64 latest = state.call;
+    const u32 own_epoch = kMasks ? state.epoch : 0;
     const u32 value = signed_as.value();
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -84,6 +86,7 @@ struct CallShared {
     if (lane_id() != 0) return;
     number = latest + step.opens;
     signature = value;
+    if (kMasks) epoch = own_epoch;
   }
 };
 

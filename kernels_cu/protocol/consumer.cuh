@@ -50,11 +50,11 @@ struct Consumer {
   }
 
   // For a dispatch, whose headers start with their count of tokens.
-  __device__ void await_counts(bool keeps_time, int* tokens_from) const {
+  __device__ void await_counts(bool keeps_time, int* tokens_from, int most_tokens) const {
     await_headers(keeps_time, [&](int link, u64 word) {
       const int tokens = word & kManyTokens;
       const bool are_many = kMaxTokens >= kManyTokens && tokens == kManyTokens;
-      tokens_from[link] = clamp(are_many ? header_field(link, 0) : tokens, 0, kMaxTokens);
+      tokens_from[link] = clamp(are_many ? header_field(link, 0) : tokens, 0, most_tokens);
     });
   }
 

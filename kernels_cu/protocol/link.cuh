@@ -9,8 +9,9 @@
 
 constexpr int kMaxTokens = given::kMaxTokens;
 constexpr int kWindow = given::kWindow;  // The slots of a link. More tokens have to take turns.
-constexpr bool kMasks = given::kMasks;   // Whether ranks go on without one that is lost.
-constexpr int kLinks = given::kLinks;    // One for each rank, then those that a relay needs.
+constexpr int kMostWindow = given::kMostWindow;  // Of all shapes that share the buffer.
+constexpr bool kMasks = given::kMasks;           // Whether ranks go on without one that is lost.
+constexpr int kLinks = given::kLinks;  // One for each rank, then those that a relay needs.
 constexpr int kHeaderBytes = given::kHeaderBytes;  // At the start of a mailbox.
 constexpr i64 kMailboxBytes =
     given::kMailboxBytes;  // The header, and kWindow of the largest slots.
@@ -22,14 +23,14 @@ constexpr int kWavesInFlight = kWindow / kWaveTokens;
 struct Statistics {
   u64 wait_ns[2][kRanks];  // By phase and peer.
   u64 tokens_from[kRanks];
-  u64 tokens_for[kMostLocalExperts];
+  u64 tokens_for[given::kCountedExperts];
 };
 
 // The words that a link has twice: for P2P stores, and for NVSHMEM's signals.
 struct Notices {
   u64 header[2];  // A Call::header_word, once the mailbox's header is there.
   u64 held_up;    // The peer has been waiting for long, in the call before the one before this.
-  u64 abort;      // A Loss: the peer will send nothing more.
+  u64 abort;      // The peer's epoch, and a Loss if it will send nothing more in that.
 };
 
 // A cache line has one flag: stores to a line that many blocks poll take much longer.
@@ -46,8 +47,9 @@ struct Link {
   u32 tokens_packed[2];
   u32 rows_packed[2];
   u32 tokens_read[2];
-  u64 credits[kWindow];        // The token that the peer has last read from that slot of its end.
-  SlotFlag flags[2][kWindow];  // The token that a slot holds, or that has nothing for this rank.
+  u64 credits[kMostWindow];  // The token that the peer has last read from that slot of its end.
+  SlotFlag flags[2]
+                [kMostWindow];  // The token that a slot holds, or that has nothing for this rank.
 };
 
 constexpr i64 kStatisticsOffset = round_up(sizeof(State), kCacheLineBytes);

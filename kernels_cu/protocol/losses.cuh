@@ -27,6 +27,21 @@ __device__ inline u64 notice_from(const Call& call, int peer, u64 Notices::* wor
   return stored || on_same_node(call.self.rank, peer) ? stored : rdma::look_at(&(link->rdma.*word));
 }
 
+// An abort flag counts only in the epoch in which it was raised.
+constexpr int kLossBits = 3, kLossMask = (1 << kLossBits) - 1;
+
+__device__ inline u64 abort_word(const Call& call, int loss) {
+  return kMasks ? u64(call.shared.epoch) << kLossBits | loss : loss;
+}
+
+__device__ inline int loss_in(const Call& call, u64 word) {
+  return !kMasks ? word : word >> kLossBits == call.shared.epoch ? word & kLossMask : 0;
+}
+
+__device__ inline bool is_of_later_epoch(const Call& call, u64 word) {
+  return kMasks && word >> kLossBits > call.shared.epoch;
+}
+
 // Later calls neither wait for this peer nor write to it.
 __device__ inline void lose(const Call& call, int peer, int reason) {
   const bool is_news = atomicCAS(&call.state().lost[peer], 0, reason) == 0;
@@ -34,6 +49,7 @@ __device__ inline void lose(const Call& call, int peer, int reason) {
   __threadfence_system();
   atomicOr(reinterpret_cast<u32*>(&call.shared.is_lost[peer]), 1u);
   if (!is_news) return;
+  if (State* twin = kMasks ? call.state().twin : nullptr) atomicCAS(&twin->lost[peer], 0, reason);
   // The host may look at any time, and does so in the opposite order.
   call.status().lost_in_call[peer] = call.number;
   call.status().lost_in_phase[peer] = call.phase;
@@ -48,7 +64,7 @@ __device__ inline void lose(const Call& call, int peer, int reason) {
   const int as_peer_sees_it = reason == kTimedOut    ? kGaveUp
                               : reason == kOtherCall ? reason
                                                      : kCutOff;
-  notify(call, peer, &Notices::abort, as_peer_sees_it);
+  notify(call, peer, &Notices::abort, abort_word(call, as_peer_sees_it));
   // The ranks of this node exchange that peer's tokens with each other, so all lose it together.
   if (!kHasRelays || on_same_node(call.self.rank, peer)) return;
   const Run node = ranks_beside(call.self.rank);

@@ -5,7 +5,7 @@
 
 enum Phase { kDispatch = 0, kCombine = 1 };
 
-// Why a peer is lost. Only the host names one.
+// Why a peer is lost. Only a caller names one.
 enum Loss { kTimedOut = 1, kOtherCall = 2, kGaveUp = 3, kCutOff = 4, kNamed = 5 };
 
 enum BadInput {
@@ -13,7 +13,9 @@ enum BadInput {
   kBadTokenCount = 2,
   kStaleHandle = 3,
   kTooFewRows = 4,
-  kOtherStart = 5
+  kOtherStart = 5,
+  kTooFewColumns = 6,
+  kTooManyRanks = 7
 };
 
 // All that the rank has sent over the network.
@@ -41,6 +43,9 @@ struct State {
   u64 held_up_in;  // The latest call in which a wait took half the timeout.
   WorkCounters work[2];
   Traffic traffic;
+  State* twin;   // With masks: another buffer, which loses each peer that this one does; or null.
+  u32 epoch;     // How often this rank has cleared its masks by itself: see epochs.cuh.
+  int is_alone;  // It has masked itself.
   char* buffer_of[kRanks];  // Each peer's buffer as mapped here.
   u64 verdicts[kRanks];     // With masks: the stamp of a call, and whether the header came in it.
   u64 missed_in[kRanks];    // The latest dispatch in which the header came, but a token did not.

@@ -80,7 +80,9 @@ struct LongWait {
   }
 
   __device__ int loss_of(int rank) const {
-    return has_lost(call, rank) ? kCutOff : notice_from(call, rank, &Notices::abort);
+    if (has_lost(call, rank)) return kCutOff;
+    const u64 word = notice_from(call, rank, &Notices::abort);
+    return is_of_later_epoch(call, word) ? kCutOff : loss_in(call, word);
   }
 
   // In timeouts. A peer that is spending its own on a third rank must not be lost along with that
@@ -178,7 +180,8 @@ struct Wait {
     Awaited header = any_header(call, end);
     header.ignored = kManyTokens;
     const bool was_early = header.is(early.word) && !known_loss(call, end);
-    const int abort = was_early ? early.abort : notice_from(call, end.peer, &Notices::abort);
+    const int abort =
+        loss_in(call, was_early ? early.abort : notice_from(call, end.peer, &Notices::abort));
     const u64 seen = was_early ? early.word : watch(header);
     return kMasks || !seen || abort ? judge_header(call, end, seen, abort) : seen;
   }

@@ -8,27 +8,31 @@
 
 // The whole warp calls this.
 __device__ inline void write_header(Header& header, int rank, const Numbering& numbering,
-                                    int tokens) {
+                                    const GivenCounts& counts, int tokens) {
   const int slots = numbering.total(bin_of_rank(rank));
   for_each_lane<kMostLocalExperts>(kDirect ? 0 : experts_on(rank), [&](int expert) {
-    header.tokens_per_expert[expert] = numbering.total(first_expert_of(rank) + expert);
+    const int id = first_expert_of(rank) + expert;
+    header.tokens_per_expert[expert] =
+        kPadsChoices && counts.data ? counts[id] : numbering.total(id);
   });
   if (lane_id() != 0) return;
   header.num_tokens = tokens;
-  header.num_slots = slots;
+  const int columns = kPadsChoices && tokens > 0 ? numbering.routing.ids.columns.count() : 0;
+  header.num_slots = slots | columns << kSlotBits;
 }
 
 // `repeated` is the origin of the routing, if that comes from a handle.
 template <class Team>
 __device__ inline void announce_tokens(const Call& call, const Jobs<Team>& jobs,
                                        AnnouncerShared<Team, HomeEnds>& shared,
-                                       const Numbering& numbering, const u32* repeated) {
+                                       const Numbering& numbering, const GivenCounts& counts,
+                                       const u32* repeated) {
   const Producer<Team, TokenSlots, HomeEnds, false> producer{call, {call, numbering.num_tokens}};
   producer.announce(jobs, &WorkCounters::announcing, shared, [&](int link, char* mailbox) {
     const Run ranks = producer.ends.ranks_behind(link);
 #pragma unroll 1
     for (int rank = ranks.begin; rank < ranks.end; ++rank) {
-      write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank, numbering,
+      write_header(reinterpret_cast<Header*>(mailbox)[rank - ranks.begin], rank, numbering, counts,
                    producer.ends.tokens);
     }
 #pragma unroll 4

@@ -46,22 +46,23 @@ struct HandleData {
   Summary summary;
   int tokens_from[kRanks];  // Each source's tokens, for whichever rank.
   int first_arrival[kRanks];
-  // This rank's own tokens.
-  int totals[kBins];
-  int experts[kMaxTokens * kTopK];
-  float weights[kMaxTokens * kTopK];
-  int positions[kMaxTokens * kTopK];  // Among this rank's tokens for that expert.
-  int ordinals[kMaxTokens * kTopK];   // Among those for that expert's rank.
-  Span spans[kMaxTokens];
+  int totals[kBins];  // Of this rank's own tokens.
 };
 static_assert(sizeof(HandleData) == given::kHandleHeadBytes && sizeof(Arrival) == 8 + 8 * kTopK);
 
+// Its parts lie in one array, and are as long as the call's limits need.
 struct Handle {
   HandleData* data;
-  int most_arrivals;  // That follow the HandleData.
+  int* experts;  // These four have an entry for each choice of this rank's own tokens.
+  float* weights;
+  int* positions;  // Among this rank's tokens for that expert.
+  int* ordinals;   // Among those for that expert's rank.
+  Span* spans;     // [most_tokens]
+  Arrival* arrivals;
+  int most_tokens;  // Of any rank.
+  int most_arrivals;
 
   __device__ HandleData* operator->() const { return data; }
-  __device__ Arrival* arrivals() const { return reinterpret_cast<Arrival*>(data + 1); }
   __device__ static bool is_dense(int token) {
     return kMaxTokens <= kDenseTokens || token < kDenseTokens;
   }
@@ -70,13 +71,13 @@ struct Handle {
   // The index of that arrival, or kNone. One of a dense token may have a tag of 0.
   __device__ int find(int source, int token) const {
     if (is_dense(token)) return dense_index(source, token);
-    const Span span = data->spans[token];
+    const Span span = spans[token];
     const int first = clamp(span.first, 0, most_arrivals);
     const int end = first + clamp(span.count, 0, min(kRanks, most_arrivals - first));
     int found = kNone;
 #pragma unroll 8
     for (int index = first; index < end; ++index) {
-      if (arrivals()[index].source == source) found = index;
+      if (arrivals[index].source == source) found = index;
     }
     return found;
   }

@@ -57,7 +57,7 @@ struct Labels {
   // waited for the cell calls this.
   __device__ void note_dense(Cell& cell, int token, int source) const {
     cell.note = handle.dense_index(source, token);
-    if (!cell.slot) handle.arrivals()[cell.note].tag = 0;
+    if (!cell.slot) handle.arrivals[cell.note].tag = 0;
   }
 
   // For any other token a whole warp calls this, with a lane for each source.
@@ -71,7 +71,7 @@ struct Labels {
     int next = 0;
     if (lane_id() == 0) {
       next = kDenseArrivals + atomicAdd(&call.work().arrivals, u32(count));
-      handle->spans[token] = {next, count};
+      handle.spans[token] = {next, count};
     }
     next = from_lane(next, 0);
 #pragma unroll 1
@@ -110,7 +110,7 @@ struct Labels {
     const short tag = lanes_where(row >= 0) & same_token ? cell.tag : 0;
     if (!cell.slot || k >= kTopK || !in_range(cell.note, handle.most_arrivals)) return;
 
-    Arrival& arrival = handle.arrivals()[cell.note];
+    Arrival& arrival = handle.arrivals[cell.note];
     arrival.terms[k] = {row, weight};
     if (k == 0) {
       arrival.source = own.source;
@@ -121,14 +121,17 @@ struct Labels {
       if (row >= 0) out.source[row] = own.arrival();
       return;
     }
-    if (row >= 0) out.source[row] = own.source * kMaxTokens + token;
+    if (row >= 0) out.set_source(row, own.source * out.source_stride + token);
     if (!out.layout.is_by_rank()) {
-      if (row >= 0) out.topk_weights[row] = weight;
+      if (row >= 0) out.set_weight(row, weight);
     } else if (tag > 0) {
-      const i64 entry = i64(own.arrival()) * kTopK + k;
-      const bool is_local = own.expert_row() != kNone;
-      out.topk_idx[entry] = is_local ? own.local_expert() : kNone;
-      out.topk_weights[entry] = is_local ? weight : 0.0f;
+      const bool is_local = in_range(own.local_expert(), experts_on(call.self.rank));
+      if (out.columns.have(k)) {
+        const i64 entry = i64(own.arrival()) * out.columns.count() + k;
+        out.set_choice(entry, is_local ? own.local_expert() : kNone, is_local ? weight : 0.0f);
+      } else if (is_local && out.topk_idx) {
+        report_bad_input(call.self, kTooFewColumns, k + 1);
+      }
     }
   }
 

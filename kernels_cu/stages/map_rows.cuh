@@ -5,6 +5,10 @@
 #include "protocol/consumer.cuh"
 #include "protocol/ends.cuh"
 #include "stages/result.cuh"
+#include "stages/totals.cuh"
+
+// Which of the rows that hold no token are zeroed: the gaps are those that alignment leaves.
+enum Zeroing { kNoRows = 0, kGaps = 1, kUnusedRows = 2 };
 
 // What the mappers find out for the receivers. Lives in shared memory.
 struct Sources {
@@ -22,10 +26,12 @@ struct MapRows {
   Sources& sources;
   const Result& out;
   const Handle& handle;
+  const Totals& totals;
+  Counted* counted;  // May be null.
 
   // Given no tokens to receive, it only works out the rows needed. For `begin` see SendTokens.
   template <class Begin>
-  __device__ void run(Begin begin, bool zeroes_unused) const {
+  __device__ void run(Begin begin, int zeroing) const {
     Consumer<Team, TokenSlots, ExpertEnds, false> headers{
         call, {call, sources.tokens_from}, sources.has_come};
     const int local_experts = experts_on(call.self.rank);
@@ -33,7 +39,7 @@ struct MapRows {
     RowMap& map = sources.map;
     const int half = likely_half(call);
     begin(Team{}, [&] { headers.look_at_headers(half); });
-    headers.await_counts(true, sources.tokens_from);
+    headers.await_counts(true, sources.tokens_from, handle.most_tokens);
     CountsHandoff::give();
     map.build<Team>(warp, out.layout, local_experts, headers);
     MapHandoff::give();
@@ -43,6 +49,8 @@ struct MapRows {
     Team::sync();
     if (part.end == 0) {
       if (Team::thread() == 0) handle->summary.rows_needed = map.rows_needed(out.layout);
+      if (kWritesTotals && counted && Team::spare_warp() == 0)
+        report_counts(*counted, map, headers);
       return;
     }
     // Three warps, since one would be the last of a short call to end.
@@ -50,13 +58,15 @@ struct MapRows {
     if (spare == 0) record_sources();
     if (spare == min(1, last)) write_counts(out, map, local_experts);
     if (spare == min(2, last)) add_to_statistics(local_experts);
+    if constexpr (kWritesTotals) {
+      if (spare == min(3, last))
+        write_expert_totals(totals, map, out.layout.is_by_rank(), local_experts);
+      write_source_totals<Team>(totals, map, call.self.rank, local_experts);
+    }
     if (out.layout.is_indexed()) return;
     label_unused_rows<Team>(out, map);
-    if (zeroes_unused) {
-      zero_unused_rows<Team>(out, map);
-    } else {
-      zero_padding<Team>(out, map, local_experts);
-    }
+    if (zeroing == kUnusedRows) zero_unused_rows<Team>(out, map);
+    if (zeroing == kGaps) zero_padding<Team>(out, map, local_experts);
   }
 
  private:
@@ -79,8 +89,7 @@ struct MapRows {
       atomicAdd(&call.statistics().tokens_from[source], u64(map.arrivals_from(source)));
     });
     for_each_lane<kMostLocalExperts>(local_experts, [&](int expert) {
-      atomicAdd(&call.statistics().tokens_for[expert],
-                u64(map.end_of(expert) - map.begin_of(expert)));
+      atomicAdd(&call.statistics().tokens_for[expert], u64(map.tokens_of(expert)));
     });
   }
 };

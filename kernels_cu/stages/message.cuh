@@ -14,11 +14,17 @@ constexpr bool kScalesInSlot = given::kScalesInSlot;
 // A relay gets one for each rank of its node.
 struct Header {
   int num_tokens;  // All that the source has, for whichever rank.
-  int num_slots;   // Those for this rank.
+  int num_slots;   // Those for this rank. If choices are padded, their number is above it.
   int tokens_per_expert[kMostLocalExperts];
 };
 
 constexpr int kSlotsField = 1, kFirstCountField = 2;
+constexpr int kSlotBits = 24;
+
+__device__ inline u32 slots_in(u32 field) {
+  return kPadsChoices ? field % (1 << kSlotBits) : field;
+}
+__device__ inline int columns_in(u32 field) { return min(field >> kSlotBits, u32(kTopK)); }
 
 // In a direct dispatch every rank lays out every result. So there the counts go on past the
 // receiver's own experts, through all bins, and wrap around.
@@ -49,7 +55,7 @@ struct alignas(8) Choice {
     const u64 both = ptx::load_early(reinterpret_cast<const u64*>(&in_slot));
     return {u32(both), __uint_as_float(both >> 32)};
   }
-  // kNone if it takes another link, or repeats an earlier choice.
+  // kNone if it takes another link, or is a repeat that was merged into an earlier choice.
   __device__ int expert() const { return int(packed >> kPositionBits) - 1; }
   // Among the sender's tokens for that expert.
   __device__ int position() const { return packed & ((1 << kPositionBits) - 1); }

@@ -7,14 +7,6 @@
 
 #include "stages/handle.cuh"
 
-// A dispatch's tokens, less their rows.
-struct Routing {
-  Ids ids;
-  const float* weights;  // [rows, kTopK], or null for ones.
-
-  __device__ float weight(int entry) const { return weights ? weights[entry] : 1.0f; }
-};
-
 // One of a token's top-k choices, at its sender.
 struct Numbered {
   int expert = kNone;
@@ -31,15 +23,15 @@ struct Numbered {
   }
 
   __device__ static Numbered from(const Handle& handle, int entry) {
-    return {handle->experts[entry], handle->positions[entry], handle->ordinals[entry],
-            handle->weights[entry]};
+    return {handle.experts[entry], handle.positions[entry], handle.ordinals[entry],
+            handle.weights[entry]};
   }
 
   __device__ void record(const Handle& handle, int entry) const {
-    handle->experts[entry] = expert;
-    handle->positions[entry] = position;
-    handle->ordinals[entry] = ordinal;
-    handle->weights[entry] = weight;
+    handle.experts[entry] = expert;
+    handle.positions[entry] = position;
+    handle.ordinals[entry] = ordinal;
+    handle.weights[entry] = weight;
   }
 };
 
@@ -75,7 +67,8 @@ struct Numbering {
     tally.clear<Block>();
     if (LastWarp::has_warp(warp)) {
       LastWarp::prefetch(routing.ids.data, num_tokens * routing.ids.row_bytes());
-      LastWarp::prefetch(routing.weights, num_tokens * kTopK * sizeof(float));
+      LastWarp::prefetch(routing.weights,
+                         num_tokens * routing.weight_columns.count() * sizeof(float));
     }
     if (routing.ids.live_count) {
       ptx::await_previous_kernel();
@@ -95,7 +88,7 @@ struct Numbering {
   }
 
   __device__ int expert(int token, int k) const {
-    return is_in_handle ? handle->experts[token * kTopK + k] : tally.experts[token * kTopK + k];
+    return is_in_handle ? handle.experts[token * kTopK + k] : tally.experts[token * kTopK + k];
   }
 
   // 1 + the first of the token's choices that is among those experts, or 0.
@@ -108,7 +101,7 @@ struct Numbering {
       }
       return found;
     };
-    return is_in_handle ? among(handle->experts) : among(tally.experts);
+    return is_in_handle ? among(handle.experts) : among(tally.experts);
   }
 
   __device__ Numbered choice(int token, int k, float weight) const {

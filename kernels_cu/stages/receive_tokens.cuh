@@ -53,7 +53,8 @@ struct ReceiveTokens {
  private:
   // For a call in which no rank has more than so many tokens.
   __device__ Jobs<Team> jobs_for(int tokens) const {
-    const auto sharing = tokens <= kDenseTokens ? Sharing::kIfBlocksAreIdle : Sharing::kNever;
+    const auto sharing =
+        tokens <= smaller(kDenseTokens, kWindow) ? Sharing::kIfBlocksAreIdle : Sharing::kNever;
     return jobs_of_receivers<Team>(call_.step, {call_.step.received, tokens, Call::is_long(tokens),
                                                 Incoming::kMostTokens, kRanks, sharing});
   }

@@ -2,6 +2,7 @@
 // at a time.
 #pragma once
 
+#include "core/choices.cuh"
 #include "format/weighted_sum.cuh"
 #include "protocol/jobs.cuh"
 
@@ -12,7 +13,8 @@ struct Sums {
   char* out;  // [rows, kRowBytes], as are the biases, which may be null.
   const char* bias;
   const char* second_bias;
-  const float* weights;  // [rows, kTopK]; read only with a row for each expert.
+  // Read only with a row for each expert. If it has ids, a negative one drops its choice.
+  Routing routing;
   int rows;
   int biases_only_tokens;  // Rows past the dispatch's tokens are zeros.
 

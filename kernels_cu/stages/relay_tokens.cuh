@@ -33,7 +33,7 @@ struct RelayTokens {
 
   __device__ void run() {
     const int clients = clients_.ends.size();
-    clients_.await_counts(false, shared_.tokens_from);
+    clients_.await_counts(false, shared_.tokens_from, kMaxTokens);
     forward_headers();
     const int longest = largest_of(shared_.tokens_from, clients);
     const Work work{call_.step.relayed,    longest, Call::is_long(longest),

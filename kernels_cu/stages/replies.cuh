@@ -24,7 +24,7 @@ struct TokenCounts {
 #pragma unroll
     for (int i = 0; i * kLanes < kRanks; ++i) {
       const int rank = i * kLanes + lane_id();
-      const int count = is_stale ? 0 : clamp(counts[i], 0, kMaxTokens);
+      const int count = is_stale ? 0 : clamp(counts[i], 0, handle.most_tokens);
       if (rank < kRanks) of_rank[rank] = count;
       if (rank == self.rank) own = count;
       if (rank == self.rank && (is_stale || count > rows)) reject(self, is_stale, count);
@@ -37,7 +37,8 @@ struct TokenCounts {
   // The last warp calls this, before the previous kernel has ended.
   __device__ static void prefetch(const Handle& handle) {
     LastWarp::prefetch(handle.data, sizeof(Summary) + 2 * sizeof(of_rank));
-    LastWarp::prefetch(handle.arrivals(), kDenseArrivals * sizeof(Arrival));
+    LastWarp::prefetch(handle.arrivals,
+                       min(kDenseArrivals, handle.most_arrivals) * sizeof(Arrival));
   }
 
  private:
@@ -97,7 +98,7 @@ struct SendReplies {
         counts_(counts),
         handle_(handle),
         idle_link_(idle_link),
-        jobs_(jobs_for(min(expected_tokens, kMaxTokens))) {}
+        jobs_(jobs_for(min(expected_tokens, handle.most_tokens))) {}
 
   // While the Call begins, so that the counts and the first arrivals take one round trip in all.
   __device__ void start() const { recall(jobs_.first); }
@@ -149,8 +150,8 @@ struct SendReplies {
       // Arrivals lie roughly in the order of their tokens, so a later job will want these.
       constexpr int kAhead = 512;
       if (job.is_long && index + kAhead < handle_.most_arrivals)
-        ptx::prefetch(&handle_.arrivals()[index + kAhead]);
-      Arrival arrival = handle_.arrivals()[max(index, 0)];
+        ptx::prefetch(&handle_.arrivals[index + kAhead]);
+      Arrival arrival = handle_.arrivals[max(index, 0)];
       const short tag = index == kNone ? 0 : clamp(arrival.tag, 0, kTopK);
       const int own = batch.index_of(token, home);
 #pragma unroll

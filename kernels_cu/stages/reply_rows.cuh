@@ -8,19 +8,22 @@
 // In an exact reduction a reply is a row for each expert, and not a rank's sum.
 constexpr bool kRowForEachExpert = given::kRowForEachExpert;
 // Those rows are no more than kTopK for each token, from all ranks together. So where no rank can
-// write late or by a put, the row for choice k goes to the mailbox of link k, whoever sends it.
+// write late or by a put, the row for choice k goes to the mailbox of link `k % kLinks`, whoever
+// sends it.
 constexpr bool kSharesMailboxes = kRowForEachExpert && !kCountsWaves;
-constexpr int kMostReplyRows = kTopK < kMostLocalExperts ? kTopK : kMostLocalExperts;
-static_assert(!kSharesMailboxes || kLinks >= kTopK);
+constexpr int kMostReplyRows =
+    kSharesMailboxes ? ceil_div(kTopK, kLinks) : smaller(kTopK, kMostLocalExperts);
 
 // The caller gives a weight for each row of y, in place of the dispatch's for each choice.
 constexpr bool kHasRowWeights = given::kHasRowWeights;
 
-using ReplySlots = Slots<kReplyBytes, kRowForEachExpert && !kSharesMailboxes ? kMostReplyRows : 1>;
+using ReplySlots = Slots<kReplyBytes, kRowForEachExpert ? kMostReplyRows : 1>;
 
 // The row for choice k, which is row number `index` in the reply that `rank` has put in `slot`.
 __device__ inline char* row_for_choice(char* slot, int rank, int k, int index) {
-  return slot + (kSharesMailboxes ? (k - rank) * kLinkBytes : i64(index) * kReplyBytes);
+  if (!kSharesMailboxes) return slot + i64(index) * kReplyBytes;
+  index = kMostReplyRows == 1 ? 0 : u32(k) / kLinks;
+  return slot + (k - index * kLinks - rank) * kLinkBytes + index * kReplyBytes;
 }
 
 struct ExpertOutputs {

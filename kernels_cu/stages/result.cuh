@@ -15,33 +15,59 @@ struct Result {
   char* x;  // [capacity, kPayloadBytes]
   char* scales;
   int* counts;
-  int* offsets;  // Not in the rank layout.
+  int* offsets;  // This array and all that follow may be null.
   int* num_rows;
   int* source;
-  int* source_counts;   // May be null.
-  int* topk_idx;        // Only in the rank layout.
-  float* topk_weights;  // [capacity, kTopK] in the rank layout, else [capacity].
+  int* source_counts;
+  void* topk_idx;       // [capacity, columns], only in the rank layout.
+  float* topk_weights;  // The same there, and else [capacity].
   RowLayout layout;
+  Columns columns;
+  int ids_are_wide;         // int64, not int32.
+  int source_stride;        // A row's source is `rank * source_stride + token`.
   int scale_column_stride;  // 0 if the scales are row-major.
+  int scales_are_tiled;     // For NVFP4's GEMMs: see ScaleMatrix.
+
+  __device__ void set_source(int row, int value) const {
+    if (source) source[row] = value;
+  }
+  __device__ void set_weight(i64 entry, float weight) const {
+    if (topk_weights) topk_weights[entry] = weight;
+  }
+  __device__ void set_choice(i64 entry, int expert, float weight) const {
+    set_weight(entry, weight);
+    if (topk_idx && ids_are_wide) static_cast<i64*>(topk_idx)[entry] = expert;
+    if (topk_idx && !ids_are_wide) static_cast<int*>(topk_idx)[entry] = expert;
+  }
 };
 
-// The result's scales, in either order.
+// The result's scales: by row, by column, or in tiles of 128 rows and one word.
 struct ScaleMatrix {
   __device__ explicit ScaleMatrix(const Result& out)
-      : first_(reinterpret_cast<ScaleWord*>(out.scales)),
+      : out_(out),
         row_stride_(out.scale_column_stride ? 1 : kScaleWords),
         word_stride_(max(out.scale_column_stride, 1)),
         batch_gap_(out.scale_column_stride && out.layout.kind == kBatchedLayout
-                       ? i64(word_stride_) * kScaleWords - kBatchRows
+                       ? i64(word_stride_) * kScaleWords - out.layout.batch_rows
                        : 0) {}
 
   __device__ ScaleWord& at(u32 row, u32 word) const {
-    return first_[u64(word) * word_stride_ + u64(row) * row_stride_ +
-                  row / kBatchRows * batch_gap_];
+    ScaleWord* first = reinterpret_cast<ScaleWord*>(out_.scales);
+    const u32 batch = out_.layout.batch_of(row);
+    if (given::kIsNvfp4 && out_.scales_are_tiled) return first[tiled(batch, row, word)];
+    return first[u64(word) * word_stride_ + u64(row) * row_stride_ + batch * batch_gap_];
   }
 
  private:
-  ScaleWord* first_;
+  // Each expert has whole tiles. In a tile, the rows that are 32 apart lie side by side.
+  __device__ u64 tiled(u32 batch, u32 row, u32 word) const {
+    constexpr int kTileRows = 128;
+    const int batch_rows = out_.layout.batch_rows;
+    row += batch * (round_up(batch_rows, kTileRows) - batch_rows);
+    return (u64(row / kTileRows) * kScaleWords + word) * kTileRows + row % 32 * 4 + row / 32 % 4;
+  }
+
+  const Result& out_;
   u32 row_stride_;
   u32 word_stride_;
   u64 batch_gap_;  // In the batched layout each expert has a column-major matrix of its own.
@@ -109,13 +135,13 @@ __device__ inline void write_counts(const Result& out, const RowMap& map, int lo
     const int begin = by_rank ? map.begin_of(expert) : min(map.begin_of(expert), capacity);
     const int end = by_rank ? map.end_of(expert) : min(map.end_of(expert), capacity);
     out.counts[expert] = end - begin;
-    if (!by_rank) out.offsets[expert] = begin;
+    if (out.offsets) out.offsets[expert] = begin;
     rows += end - begin;
   }
   rows = __reduce_add_sync(kWholeWarp, rows);
   if (lane_id() != 0) return;
-  *out.num_rows = by_rank ? min(map.num_arrivals(), capacity) : rows;
-  if (!by_rank) out.offsets[local_experts] = min(map.end_row, capacity);
+  if (out.num_rows) *out.num_rows = by_rank ? min(map.num_arrivals(), capacity) : rows;
+  if (out.offsets) out.offsets[local_experts] = min(map.end_row, capacity);
 }
 
 // All blocks' teams label the rows that hold no token.
@@ -127,16 +153,15 @@ __device__ inline void label_unused_rows(const Result& out, const RowMap& map) {
   for (int row = first + Team::spare_thread(); row < out.layout.capacity;
        row += Team::grid_threads()) {
     if (!by_rank && map.holds_token(out.layout, row)) continue;
-    out.source[row] = kNone;
-    if (!by_rank) out.topk_weights[row] = 0;
+    out.set_source(row, kNone);
+    if (!by_rank) out.set_weight(row, 0);
   }
   if (!by_rank) return;
-  const i64 entries = i64(out.layout.capacity) * kTopK;
+  const i64 entries = i64(out.layout.capacity) * out.columns.count();
 #pragma unroll 1
-  for (i64 entry = i64(first) * kTopK + Team::spare_thread(); entry < entries;
+  for (i64 entry = i64(first) * out.columns.count() + Team::spare_thread(); entry < entries;
        entry += Team::grid_threads()) {
-    out.topk_idx[entry] = kNone;
-    out.topk_weights[entry] = 0;
+    out.set_choice(entry, kNone, 0);
   }
 }
 
@@ -181,11 +206,10 @@ __device__ inline void void_rows(const Result& out, const RowMap& map, int sourc
     for (int row = rows.begin + Team::warp(); row < min(rows.end, out.layout.capacity);
          row += Team::kWarps) {
       zero_row(out, row);
-      if (lane_id() >= (by_rank ? kTopK : 1)) continue;
-      const i64 entry = by_rank ? i64(row) * kTopK + lane_id() : row;
-      out.source[row] = kNone;
-      out.topk_weights[entry] = 0;
-      if (by_rank) out.topk_idx[entry] = kNone;
+      const int columns = by_rank ? out.columns.count() : 1;
+      if (lane_id() >= columns) continue;
+      out.set_source(row, kNone);
+      out.set_choice(i64(row) * columns + lane_id(), kNone, 0);
     }
   }
 }

@@ -8,19 +8,21 @@
 // nothing: each token lies in `x` once, as in the rank layout, and `source` says where.
 enum LayoutKind { kExpertLayout = 0, kBatchedLayout = 1, kRankLayout = 2, kIndexedLayout = 3 };
 
-constexpr int kBatchRows = kRanks * kMaxTokens;
-
 struct RowLayout {
   int kind;  // A LayoutKind.
   int alignment;
   int capacity;
+  int batch_rows;        // Of each expert, in the batched layout.
+  u32 batch_multiplier;  // These two divide by that, which takes long otherwise.
+  int batch_shift;
 
+  __device__ u32 batch_of(u32 row) const { return u64(row) * batch_multiplier >> batch_shift; }
   __device__ bool is_by_rank() const { return kind == kRankLayout; }
   __device__ bool is_indexed() const { return kind == kIndexedLayout; }
 
   // The rows from the start of an expert with so many tokens to the start of the next.
   __device__ int span_of(int tokens) const {
     if (alignment > 1) tokens = round_up(tokens, alignment);
-    return kind == kBatchedLayout ? kBatchRows : tokens;
+    return kind == kBatchedLayout ? batch_rows : tokens;
   }
 };

@@ -33,11 +33,12 @@ struct RowMap {
     const int before = source > 0 ? tokens_through[source - 1][expert] : 0;
     return {first_row[expert] + before, first_row[expert] + tokens_through[source][expert]};
   }
+  __device__ int tokens_of(int expert) const { return tokens_through[kRanks - 1][expert]; }
   __device__ int begin_of(int expert) const { return first_row[expert]; }
   __device__ int end_of(int expert) const { return rows_of(expert, kRanks - 1).end; }
 
   __device__ bool holds_token(const RowLayout& layout, int row) const {
-    if (layout.kind == kBatchedLayout) return row < end_of(u32(row) / kBatchRows);
+    if (layout.kind == kBatchedLayout) return row < end_of(layout.batch_of(row));
     return row < end_of(segment_of<kMostLocalExperts>(first_row, row));
   }
 
@@ -54,10 +55,7 @@ struct RowMap {
 
  private:
   // Counts come from a peer, so they are clamped.
-  template <class Consumer>
-  __device__ static int count_in(const Consumer& headers, int source, int field) {
-    return min(u32(headers.header_field(source, field)), u32(kMaxTokens));
-  }
+  __device__ static int clamped(u32 count) { return min(count, u32(kMaxTokens)); }
 
   template <class Consumer>
   __device__ void place_experts(const RowLayout& layout, int local_experts,
@@ -73,7 +71,8 @@ struct RowMap {
         int counts[kInFlight];
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i)
-          counts[i] = count_in(headers, min(first + i, kRanks - 1), kFirstCountField + expert);
+          counts[i] =
+              clamped(headers.header_field(min(first + i, kRanks - 1), kFirstCountField + expert));
 #pragma unroll
         for (int i = 0; i < kInFlight && first + i < kRanks; ++i) {
           tokens += expert < local_experts ? counts[i] : 0;
@@ -92,7 +91,8 @@ struct RowMap {
 #pragma unroll 1
     for (int base = 0; base < kRanks; base += kLanes) {
       const int source = base + lane_id();
-      const int first = arrivals.add(source < kRanks ? count_in(headers, source, kSlotsField) : 0);
+      const int field = source < kRanks ? headers.header_field(source, kSlotsField) : 0;
+      const int first = arrivals.add(clamped(slots_in(field)));
       if (source < kRanks) first_arrival[source] = first;
     }
     if (lane_id() == 0) first_arrival[kRanks] = arrivals.total;

@@ -15,7 +15,9 @@ struct Tokens {
   const char* scales;  // [rows, kScaleBytes], unless the codec makes them.
   GlobalScale global_scale;
   Routing routing;
-  int are_numbered;  // In the handle, by number_tokens.
+  GivenCounts counts;  // For the headers to say, in the rank layout.
+  int are_numbered;    // In the handle, by number_tokens.
+  int keep_repeats;    // In the rank layout, each mention of an expert arrives as it is.
 };
 
 template <class Team, class Codec>
@@ -177,8 +179,8 @@ struct SendTokens {
   }
 
   // An expert that is named twice gets the sum of the weights, at its first mention.
-  __device__ static Choice as_it_travels(const Numbered& choice) {
-    const u32 mentions = lanes_sharing(choice.expert);
+  __device__ Choice as_it_travels(const Numbered& choice) const {
+    const u32 mentions = lanes_sharing(tokens_.keep_repeats ? lane_id() : choice.expert);
     const bool is_first = first_lane(mentions) == lane_id();
     float weight = choice.weight;
 #pragma unroll 1

@@ -8,9 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cupy_ep as ep
-from cupy_ep.cli.bench.cases import CASES, Exchange, Layer, Layout
+from cupy_ep.cli.bench.cases import CASES, DeepEp, Exchange, Layer, Layout
+from cupy_ep.deep_ep.sizing import Plot
 from cupy_ep.plan import kernels
-from cupy_ep.plan.builds import COPY_BYTES, JUNCTION, QUIET, Builds, InPlace, Replies
+from cupy_ep.plan.builds import (
+    COPY_BYTES,
+    GATHER_ITEMS,
+    JUNCTION,
+    QUIET,
+    TAKE_WAITS,
+    Builds,
+    InPlace,
+    Replies,
+)
 from cupy_ep.plan.experts import cast_kernel
 from cupy_ep.plan.formats import ArraySpec, Payload
 from cupy_ep.plan.gemm import Gemm, Hardware, gemm_kernel
@@ -75,7 +85,30 @@ def layer_kernels(case, architecture):
     ]
 
 
+def arena_kernels(case, architecture):
+    """Those of DeepEP's low-latency calls, with masks and without."""
+    for masks in (False, True):
+        plot = Plot.of(case.ranks, case.ranks, masks=masks)
+        config = dataclasses.replace(
+            case.config,
+            top_k=16,
+            max_tokens=1 << 18,
+            reduction="exact",
+            on_timeout=plot.config.on_timeout,
+        )
+        geometry = Geometry.of(config, case.ranks, plot.layout(1 << 28))
+        builds = Builds(geometry, Tuning.for_architecture(architecture), False)
+        for step in FORMS:
+            yield builds.dispatch(
+                step, Payload.choose(geometry, None, None, "fp8", "float32"), InPlace()
+            )
+            yield builds.combine(step, Replies(False, True))
+    yield from (builds.plain("edit_masks"), builds.plain("choose_ranks"), TAKE_WAITS, GATHER_ITEMS)
+
+
 def kernels_of(case, architecture):
+    if isinstance(case, DeepEp):
+        return [*arena_kernels(case.exchange, architecture)]
     case = getattr(case, "layer", case)
     if isinstance(case, Layer):
         return layer_kernels(case, architecture)
@@ -103,7 +136,7 @@ def assert_shared_memory_fits(built, architecture):
 @pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
 def test_every_kernel_builds_without_a_warning(architecture):
     names = "decode-direct", "nodes-2x4-prefill-forward", "layout", "experts", "qwen-128"
-    names += "mirrored-mxfp8", "nodes-2x4-narrow"
+    names += "mirrored-mxfp8", "nodes-2x4-narrow", "deep-ep"
     cases = [CASES[name] for name in (*names, "router-deepseek-128", "router-qwen-4096")]
     built = build_all(cases, architecture)
     assert {kernel.name for kernel, _ in built} == set(kernels.kernel_files())

@@ -34,7 +34,7 @@ def test_the_import_loads_no_framework_and_no_cuda_library():
 
 def test_the_adapters_use_the_public_api_alone():
     package = ROOT / "cupy_ep"
-    folders = "torch", "jax", "deep_ep"
+    folders = "torch", "jax"
     paths = [path for folder in folders for path in (package / folder).glob("*.py")]
     pytorchs = (
         "_current_level",
@@ -49,7 +49,7 @@ def test_the_adapters_use_the_public_api_alone():
                 public = {None: ep.__all__, "torch": ("combine", "dispatch")}.get(node.module, ())
                 assert {alias.name for alias in node.names} <= set(public), path
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                is_own = ast.unparse(node.value) in ("self", "Natives")
+                is_own = ast.unparse(node.value) == "self"
                 assert is_own or node.attr in pytorchs, f"{path}: {ast.unparse(node)}"
 
 

@@ -72,10 +72,12 @@ def test_a_bound_is_kept_or_the_smallest_is_named(geometry, bound):
 
 def test_a_handle_does_not_grow_with_ranks_times_tokens():
     config = Config(256, 8, 7168, 4096, ranks_per_node=8)
-    few, many = (Geometry.of(config, ranks).handle_bytes(4096 * 8) for ranks in (8, 256))
+    few, many = (
+        Geometry.of(config, ranks).handle_bytes(4096 * 8, config.max_tokens) for ranks in (8, 256)
+    )
     assert many < 2 * few
     longer = Geometry.of(dataclasses.replace(config, max_tokens=8192), 256)
-    assert longer.handle_bytes(4096 * 8) - many < 256 * 4096
+    assert longer.handle_bytes(4096 * 8, config.max_tokens) - many < 256 * 4096
 
 
 def test_a_buffer_hardly_grows_with_the_experts():

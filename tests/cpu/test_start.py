@@ -191,9 +191,10 @@ def start_under_nccl(link):
     sys.modules["torch.distributed"] = SimpleNamespace(
         all_gather_object=all_gather_object,
         get_backend=lambda group: "nccl",
-        get_rank=lambda group=None: link.rank,
-        get_world_size=lambda group: link.size,
-        group=SimpleNamespace(WORLD=None),
+        get_rank=lambda: link.rank,
+        group=SimpleNamespace(
+            WORLD=SimpleNamespace(rank=lambda: link.rank, size=lambda: link.size)
+        ),
         is_available=lambda: True,
         is_initialized=lambda: True,
     )
@@ -209,12 +210,10 @@ def test_under_nccl_even_the_first_gather_is_on_the_local_ranks_gpu():
 
 
 def end_right_after_a_gather():
-    distributed = SimpleNamespace(
-        get_rank=lambda group: 0,
-        get_world_size=lambda group: 1,
-        all_gather_object=lambda *arguments, group: None,
+    distributed = SimpleNamespace(all_gather_object=lambda *arguments, group: None)
+    communicators._Torch(distributed, SimpleNamespace(rank=lambda: 0, size=lambda: 1)).all_gather(
+        b""
     )
-    communicators._Torch(distributed, None).all_gather(b"")
     worker = threading.Timer(0.1, os.write, (1, b"done"))
     worker.daemon = True
     worker.start()

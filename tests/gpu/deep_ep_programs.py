@@ -389,3 +389,92 @@ def cupy_arrays_give_cupy_arrays():
     assert all(isinstance(array, cupy.ndarray) for array in (got, counts, handle[0], out))
     same(torch.from_dlpack(out), batch.scaled_sums())
     # Most programs never destroy their buffer.
+
+
+def a_dispatch_runs_beside_work_that_follows_its_event():
+    buffer, batch = normal_buffer(), Batch(21, [20, 3, 7, 33])
+    normal_round_trip(buffer, batch, async_finish=True)
+    arguments = {"topk_idx": batch.ids, **layout_of(buffer, batch.ids), "async_finish": True}
+    occupy_torch(torch, 1)
+    dist.barrier()
+    previous, computed = buffer.capture(), torch.cuda.Event()
+    occupy_torch(torch, 3000)
+    computed.record()
+    x, *_, event = buffer.dispatch(batch.x, previous_event=previous, **arguments)
+    buffer.get_comm_stream().synchronize()
+    assert not computed.query()
+    event.current_stream_wait()
+    same(x, batch.all_x[batch.arrives])
+    buffer.destroy()
+
+
+def rows_of_any_dtype():
+    buffer, batch = normal_buffer(), Batch(22, [20, 3, 7, 33])
+    handle, _ = normal_round_trip(buffer, batch)
+    for dtype in (torch.float8_e5m2, torch.float8_e8m0fnu, torch.int8, torch.int32):
+        x, *_ = buffer.dispatch(batch.x.view(dtype), handle=handle)
+        assert x.dtype == dtype
+        same(x.view(torch.bfloat16), batch.all_x[batch.arrives])
+    buffer.destroy()
+
+
+def a_group_apart_from_the_world():
+    """As vLLM makes its stateless ones."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.PrefixStore("apart", dist.distributed_c10d._get_default_store())
+    group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, size))
+    buffer = deep_ep.Buffer(group, 1 << 26)
+    normal_round_trip(buffer, Batch(23, [20, 3, 7, 33]))
+    buffer.destroy()
+
+
+def low_latency_round_trip(buffer, batch):
+    x, _, handle, *_ = buffer.low_latency_dispatch(batch.x, batch.ids, MOST, EXPERTS, use_fp8=False)
+    return buffer.low_latency_combine(scale_rows(batch, x), batch.ids, batch.weights, handle)[0]
+
+
+def survivors_of_a_process_that_ends():
+    """As vLLM recovers. No rank uses the process group after it."""
+    batch = Batch(24, [32, 1, 7, 20])
+    buffer = low_latency_buffer(enable_shrink=True, timeout=3)
+    # Each rank compiles alone, so that the timeout is only about the rank that ends.
+    buffer.low_latency_update_mask_buffer(batch.rank, True)
+    low_latency_round_trip(buffer, batch)
+    buffer.low_latency_clean_mask_buffer()
+    status = torch.empty(batch.size, dtype=torch.int32, device="cuda")
+    buffer.low_latency_query_mask_buffer(status)
+    occupy_torch(torch, 1)
+    torch.cuda.synchronize()
+    dist.barrier()
+    for _ in range(2 * (batch.rank != 2)):
+        out, busy = low_latency_round_trip(buffer, batch), torch.cuda.Event()
+        occupy_torch(torch, 500)
+        busy.record()
+        buffer.low_latency_query_mask_buffer(status)
+        assert not busy.query(), "the query has waited for the GPU"
+        assert status.tolist() == [0, 0, 1, 0]
+        same(out, batch.scaled_sums(without=2))
+        buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+        buffer.low_latency_clean_mask_buffer()
+        buffer.low_latency_update_mask_buffer(2, True)
+
+
+def both_interfaces_across_nodes():
+    batch = Batch(25, [32, 1, 7, 20])
+    buffer = low_latency_buffer(enable_shrink=True, ranks_per_node=2)
+    same(low_latency_round_trip(buffer, batch), batch.scaled_sums())
+    buffer.low_latency_clean_mask_buffer()
+    same(low_latency_round_trip(buffer, batch), batch.scaled_sums())
+    buffer.destroy()
+
+    batch = Batch(26, [700, 1, 0, 300])
+    buffer = deep_ep.ElasticBuffer(dist.group.WORLD, None, 0, 1024, HIDDEN, TOP_K, ranks_per_node=2)
+    x, _, weights, handle, _ = buffer.dispatch(
+        batch.x, batch.ids, batch.weights, num_experts=EXPERTS, do_expand=True
+    )
+    out, weights, _ = buffer.combine(x, handle, weights)
+    same(out, batch.x * (batch.ids >= 0).sum(1, keepdim=True))
+    same(weights, batch.weights * (batch.ids >= 0))
+    buffer.destroy()

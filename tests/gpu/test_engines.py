@@ -25,11 +25,12 @@ def rank_program(engine, rank, store):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_dispatchers_give_the_dense_sums(engine, tmp_path):
+def test_dispatchers_give_the_dense_sums(engine, tmp_path, monkeypatch):
     if not wheels.find_wheel(engine):
         pytest.skip(f"needs {engine}-*.whl in the folder ${wheels.FOLDER_VARIABLE}")
     if engine == "vllm" and not find_spec("triton"):
         pytest.skip("needs Triton")
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(cupys_kernels := tmp_path / "cupy"))
     log, store = tmp_path / "log", f"file://{tmp_path}/store"
     try:
         codes = run_side_by_side([rank_program(engine, rank, store) for rank in range(RANKS)], log)
@@ -38,3 +39,4 @@ def test_dispatchers_give_the_dense_sums(engine, tmp_path):
     assert codes == [0] * RANKS
     assert output.count("deep_ep.Buffer is from cupy_ep.") == RANKS
     assert output.count(": 0 failures") == RANKS
+    assert not any(cupys_kernels.glob("*.cubin"))

@@ -20,6 +20,7 @@ from . import (
     cluster,
     compilers,
     crossings,
+    deep_ep,
     exchange,
     experts,
     host,
@@ -34,6 +35,7 @@ from .cases import (
     SWEEP,
     Compiled,
     Crossings,
+    DeepEp,
     Exchange,
     Host,
     Layer,
@@ -53,6 +55,7 @@ _MODULES: dict[type, Any] = {
     Host: host,
     Compiled: compilers,
     Processes: processes,
+    DeepEp: deep_ep,
 }
 
 

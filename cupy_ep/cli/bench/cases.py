@@ -106,6 +106,13 @@ class Processes:
 
 
 @dataclass(frozen=True)
+class DeepEp:
+    """The shape of `exchange` through DeepEP's interfaces, with a process for each rank."""
+
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
 class Compiled:
     """A step through so many of `layer`, under the frameworks' compilers."""
 
@@ -122,7 +129,9 @@ class Skewed:
     extra: int = 8
 
 
-Case = Exchange | Mirrored | Layer | Skewed | Layout | Crossings | Host | Processes | Compiled
+Case = (
+    Exchange | Mirrored | Layer | Skewed | Layout | Crossings | Host | Processes | DeepEp | Compiled
+)
 
 _DECODE = Exchange()
 _PREFILL = Exchange(4096, 4096, "concurrent", "given", "rank")
@@ -203,6 +212,8 @@ CASES: dict[str, Case] = {
     "compilers": Compiled(_QWEN),
     "processes": Processes(replace(_DECODE, layout="expert")),
     "processes-1": Processes(replace(_DECODE, layout="expert", tokens=1)),
+    "deep-ep": DeepEp(replace(_DECODE, ranks=4, experts=128)),
+    "deep-ep-alone": DeepEp(replace(_DECODE, ranks=1, experts=32)),
     "nodes-8x1": Crossings(replace(_DECODE, ranks_per_node=1)),
     "nodes-4x2": Crossings(replace(_DECODE, ranks_per_node=2)),
     "nodes-4x2-forward": Crossings(replace(_DECODE, ranks_per_node=2, forward=True)),

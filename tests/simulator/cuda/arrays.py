@@ -49,7 +49,7 @@ class ndarray(NDArrayOperatorsMixin):
     def __getattr__(self, name):
         if name in ("shape", "dtype", "itemsize", "strides", "nbytes", "size", "ndim", "flags"):
             return getattr(self.host, name)
-        if name in ("view", "reshape", "swapaxes"):
+        if name in ("view", "reshape", "swapaxes", "transpose"):
             return lambda *args: self._view(getattr(self.host, name)(*args))
         if name in ("astype", "copy", "sum", "all", "any"):
             return lambda *args, **options: compute(

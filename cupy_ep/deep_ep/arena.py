@@ -1,0 +1,249 @@
+"""A buffer whose calls bring their own shapes, and the calls that V1 and V2 share."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..calls import executor
+from ..calls.call import Call
+from ..calls.turns import WHOLE
+from ..compilers import untraced
+from ..errors import Error
+from ..group import Group
+from ..pending import Pending
+from ..plan import status
+from ..plan.codes import BadInput
+from ..plan.plans import Operation
+from ..plan.sizes import MAX_EXPERTS, experts_of, round_up
+from ..plan.steps import SPLIT_CALL, WHOLE_CALL
+from ..runtime.libraries import cupy
+from ..runtime.streams import RelaxedCapture, new_event
+from ..runtime.submission import Submission
+from ..runtime.waiting import poll_until, wait_for_stream
+from .frameworks import Framework
+from .plans import COMBINE, DISPATCH, MASK_EDIT, REFUSAL, Counted, Request, Route, Size
+from .sizing import Plot
+
+Arrays = dict[str, Any]  # By their names in an Operation.
+
+
+class Routed(NamedTuple):
+    """What a DeepEP handle keeps of its dispatch."""
+
+    arena: Arena
+    route: Route
+    array: Any
+
+    @property
+    def topk_idx(self) -> Any:
+        """A view of the ids that the kernels have kept: int32, and -1 for any out of range."""
+        route, arena = self.route, self.arena.endpoint.geometry
+        first = replace(arena, num_experts=route.num_experts).handle_offsets(0)["experts"] // 4
+        ids = self.array[first : first + route.tokens * route.top_k]
+        return ids.reshape(route.tokens, route.top_k)[:, : route.columns]
+
+
+class Context(NamedTuple):
+    """Where a call runs.
+
+    Attributes:
+        stream: None for the framework's current one.
+        held: Lives until the GPU is done with the call.
+    """
+
+    framework: Framework
+    stream: Any = None
+    held: Any = None
+
+
+class Arena:
+    """It has one call in flight at a time.
+
+    Attributes:
+        in_flight: The receive of a call whose hook has not run, or None.
+    """
+
+    def __init__(self, group: Group, plot: Plot, nbytes: int) -> None:
+        """Collective."""
+        self.endpoint = group._connect(plot.config, arena=plot.layout(nbytes))
+        runtime, gpu = cupy.cuda.runtime, self.endpoint.gpu
+        self._kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrClockRate, gpu.index)
+        self.in_flight: _Receive | None = None
+        self._may_overflow: Any = None  # The event after such a dispatch.
+
+    def poll(self) -> None:
+        """Raises what has made an earlier result wrong. An id out of range has not."""
+        endpoint = self.endpoint
+        if self._may_overflow is not None:
+            with RelaxedCapture():
+                poll_until(lambda: self._may_overflow.done)
+            self._may_overflow = None
+        record = endpoint.status
+        if record.any_lost:
+            endpoint.require_peers()
+        if record.rows_needed or record.bad_input > BadInput.BAD_EXPERT:
+            raise status.take_input_error(record, endpoint.rank, endpoint.geometry) or Error()
+
+    def dispatch(
+        self,
+        context: Context,
+        inputs: Arrays,
+        request: Request,
+        repeats: Routed | None = None,
+        *,
+        is_split: bool = False,
+    ) -> tuple[Arrays, Routed]:
+        if repeats is not None:
+            inputs["handle"] = repeats.array
+        schedule = SPLIT_CALL if is_split else WHOLE_CALL
+        facts = request, repeats and repeats.route, schedule, self._kilohertz
+        call = self._exchange(context, DISPATCH, inputs, facts, inputs["x"], is_split)
+        return self._routed(call)
+
+    def dispatch_sized(
+        self, context: Context, inputs: Arrays, request: Request
+    ) -> tuple[Arrays, Routed, Counted]:
+        """The host waits for the counts, and the result has just the rows that it needs."""
+        endpoint, allocator = self.endpoint, context.framework.allocator
+        with Submission(endpoint.gpu, "deep_ep", context.stream, inputs["x"]) as work:
+            if work.capture:
+                raise Error(
+                    "a dispatch that waits for its counts cannot be part of a capture: pass "
+                    "num_worst_tokens, or in V2 do_cpu_sync=False"
+                )
+            endpoint.enter(work)
+            facts = endpoint.planner, request, None, WHOLE_CALL, self._kilohertz
+            arrays, counts = [*map(inputs.get, DISPATCH.arrays)], (*facts, self._counted.ptr)
+            call = _SizedDispatch(work, DISPATCH, arrays, counts, allocator, endpoint, context.held)
+            call.facts, call.address = facts, self._counted.ptr
+            executor.run(work, call)
+        return *self._routed(call.rest), call.counted
+
+    def combine(
+        self,
+        context: Context,
+        inputs: Arrays,
+        routed: Routed,
+        *,
+        exact: bool,
+        sums_ranks: bool = False,
+        num_sms: int | None = None,
+        is_split: bool = False,
+    ) -> Arrays:
+        inputs["handle"], schedule = routed.array, SPLIT_CALL if is_split else WHOLE_CALL
+        facts = routed.route, exact, sums_ranks, num_sms, schedule, self._kilohertz
+        call = self._exchange(context, COMBINE, inputs, facts, inputs["y"], is_split)
+        return dict(zip(COMBINE.arrays, call.arrays, strict=True))
+
+    def expect_overflow(self, stream: Any) -> None:
+        """The next call waits for the latest, to tell whether that had room for its rows."""
+        if not (stream.ptr and stream.is_capturing()):
+            self._may_overflow = new_event(stream)
+
+    def refuse(self, context: Context) -> None:
+        """Takes the place of a call that this rank cannot make, so that no peer waits for it."""
+        stream = context.stream or context.framework.current_stream()
+        if not (stream.ptr and stream.is_capturing()):
+            with contextlib.suppress(Error):  # Then the peers know already, or are gone.
+                self._exchange(context._replace(stream=stream), REFUSAL, {}, (), None, False)
+
+    def edit_masks(self, context: Context, twin: Arena, edit: int, rank: int, out: Any) -> None:
+        endpoint = self.endpoint
+        with Submission(endpoint.gpu, "deep_ep", context.framework.current_stream(), out) as work:
+            endpoint.claim(work)
+            facts = endpoint.planner, twin.endpoint.planner, edit, rank
+            executor.run(work, Call(work, MASK_EDIT, [out], facts, None, endpoint))
+
+    def forget_errors(self) -> None:
+        """Before a new epoch."""
+        status.forget_losses(self.endpoint.status)
+        self.endpoint.turn.started = None
+
+    def hook(self) -> Callable[[], None]:
+        """For the call in flight."""
+        # Weakly, since a hook that a caller keeps must not pin its call's memory.
+        own = weakref.ref(self.in_flight)
+        return lambda: self.receive() if own() is self.in_flight else None
+
+    @untraced
+    def receive(self) -> None:
+        """Ends the call in flight, if any. To do so before its hook only costs some overlap."""
+        if (receive := self.in_flight) is None:
+            return
+        self.in_flight, framework = None, receive.framework
+        if framework.current_stream().ptr == receive.stream.ptr:
+            receive.pending.wait()
+        else:
+            with framework.on(receive.stream):
+                receive.pending.wait()
+
+    def _exchange(
+        self,
+        context: Context,
+        operation: Operation,
+        inputs: Arrays,
+        facts: tuple[Any, ...],
+        first: Any,
+        is_split: bool,
+    ) -> Call:
+        if self.in_flight is not None:
+            self.receive()
+        (framework, stream, held), endpoint = context, self.endpoint
+        with Submission(endpoint.gpu, "deep_ep", stream, first) as work:
+            endpoint.enter(work)
+            arrays, facts = [*map(inputs.get, operation.arrays)], (endpoint.planner, *facts)
+            call = Call(work, operation, arrays, facts, framework.allocator, endpoint, held)
+            if is_split:
+                pending: Pending[Any] = Pending(work, call, first)
+                self.in_flight = _Receive(pending, framework, framework.current_stream())
+            else:
+                executor.run(work, call)
+        return call
+
+    def _routed(self, call: Call) -> tuple[Arrays, Routed]:
+        arrays = dict(zip(DISPATCH.arrays, call.arrays, strict=True))
+        return arrays, Routed(self, call.program.plan.form, arrays["out.handle"])
+
+    @cached_property
+    def _counted(self) -> Any:
+        return cupy.cuda.alloc_pinned_memory(4 * (2 + MAX_EXPERTS))
+
+
+class _Receive:
+    def __init__(self, pending: Pending[Any], framework: Framework, stream: Any) -> None:
+        self.pending, self.framework, self.stream = pending, framework, stream
+
+
+class _SizedDispatch(Call):
+    """Its own launches send the first tokens and count the rows."""
+
+    facts: tuple[Any, ...]
+    address: int  # Of the counts, on the host.
+
+    def sequel(self, work: Submission) -> Call:
+        # The peers have had this rank's rows, so a call that fails here must not be made again.
+        self.endpoint.turn.started = WHOLE
+        wait_for_stream(work.stream)
+        self.endpoint.require_peers()
+        route: Route = self.program.plan.form
+        geometry, rows = self.endpoint.geometry, route.rows
+        experts = len(experts_of(self.endpoint.rank, geometry.num_ranks, route.num_experts))
+        arrivals, columns, *counts = (ctypes.c_int32 * (2 + experts)).from_address(self.address)
+        self.counted = Counted(arrivals, columns, counts)
+        expanded = sum(round_up(count, rows.alignment) for count in counts)
+        size = Size(arrivals if rows.layout == "rank" else expanded, columns)
+
+        own = dict(zip(DISPATCH.arrays, self.arrays, strict=True))
+        own["kept.handle"] = own.pop("out.handle")
+        arrays, facts = [*map(own.get, DISPATCH.arrays)], (*self.facts, 0, size)
+        self.rest = Call(
+            work, DISPATCH, arrays, facts, self._allocator, self.endpoint, self._also_held
+        )
+        self.rest.prepare(work)
+        return self.rest
