@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import shlex
+import sys
 
 import pytest
 
@@ -12,6 +13,8 @@ from cupy_ep.cli import main
 from cupy_ep.cli.bench.cases import CASES
 from tests.manual import PAGES, ROOT, snippet, snippets
 
+from .test_package import python
+
 # Each is run here, in tests/gpu/test_manual.py or in tests/frameworks. The simulator's sample
 # report is compared in tests/simulator/test_planted_faults.py.
 TESTED = {
@@ -19,7 +22,7 @@ TESTED = {
     "api.md": ["text", "text"],
     "balance.md": ["python"],
     "compilers.md": ["python"],
-    "deepep.md": ["diff"],
+    "deepep.md": ["sh", "diff"],
     "faults.md": ["python"],
     "frameworks.md": ["python"],
     "nodes.md": ["sh", "sh"],
@@ -56,6 +59,12 @@ def test_the_changed_import_gives_deepeps_names():
     names = {}
     exec(snippet("deepep.md", "diff").partition("+ ")[2], names)
     assert {"Buffer", "Config", "EventHandle", "EventOverlap"} <= set(dir(names["deep_ep"]))
+
+
+def test_the_command_that_stands_in_for_deepep():
+    _, name, _, *arguments = shlex.split(snippet("deepep.md", "sh"))
+    result = python("-m", "cupy_ep", name, sys.executable, *arguments)
+    assert result.stdout == f"{ep.deep_ep.Buffer}\n"
 
 
 def test_the_plan_command(capsys):
