@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import filterfalse, starmap
 from operator import attrgetter
 from typing import Any
@@ -24,6 +25,18 @@ from ..runtime.timeline import Allocations
 Allocator = Callable[[tuple[int, ...], str], Any]
 
 _address_of = attrgetter("data.ptr")
+
+
+@dataclass(frozen=True)
+class OwnAllocator:
+    """One of cupy_ep's, whose arrays need no check. They are of the framework of the call's first
+    array, and of its current stream."""
+
+    make: Allocator
+    address_of: Callable[[Any], int]
+
+    def __call__(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return self.make(shape, dtype)
 
 
 def check_allocator(allocator: Any) -> None:
@@ -97,6 +110,9 @@ class Call:
             with work.as_cupys():
                 made = self._new_owners = [*starmap(result_type(), program.cupys_storages)]
             keys = tuple(map(_address_of, made))
+        elif type(own := self._allocator) is OwnAllocator:
+            made = self._new_owners = [*starmap(own.make, program.storages)]
+            keys = tuple(map(own.address_of, made))
         else:
             made = [*starmap(self._allocator, program.storages)]
             keys, self._new_owners = work.read(program.new_names, made)

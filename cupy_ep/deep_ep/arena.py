@@ -7,7 +7,7 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ..calls import executor
@@ -168,10 +168,8 @@ class Arena:
     def hook(self) -> Callable[[], None]:
         """For the call in flight."""
         # Weakly, since a hook that a caller keeps must not pin its call's memory.
-        own = weakref.ref(self.in_flight)
-        return lambda: self.receive() if own() is self.in_flight else None
+        return partial(self._run_hook, weakref.ref(self.in_flight))
 
-    @untraced
     def receive(self) -> None:
         """Ends the call in flight, if any. To do so before its hook only costs some overlap."""
         if (receive := self.in_flight) is None:
@@ -182,6 +180,11 @@ class Arena:
         else:
             with framework.on(receive.stream):
                 receive.pending.wait()
+
+    @untraced
+    def _run_hook(self, own: Callable[[], Any]) -> None:
+        if own() is self.in_flight:
+            self.receive()
 
     def _exchange(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from ..calls.call import Allocator
+from ..calls.call import Allocator, OwnAllocator
 from ..plan.formats import ArraySpec
 from ..runtime.arrays import is_tensor, new_array
 from ..runtime.devices import Gpu, current_gpu
@@ -80,7 +80,10 @@ class _Torch(Framework):
         super().__init__(gpu)
         self._torch = torch = sys.modules["torch"]
         empty, dtypes, device = torch.empty, vars(torch), torch.device("cuda", gpu.index)
-        self.allocator = lambda shape, dtype: empty(shape, dtype=dtypes[dtype], device=device)
+        self.allocator = OwnAllocator(
+            lambda shape, dtype: empty(shape, dtype=dtypes[dtype], device=device),
+            torch.Tensor.data_ptr,
+        )
 
     def current_stream(self) -> Any:
         return stream_at(self._gpu.streams.torchs_pointer() or 0, self._gpu.index)

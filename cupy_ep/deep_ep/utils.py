@@ -29,7 +29,6 @@ class EventHandle:
         self._framework.current_stream().wait_event(self.event)
 
 
-@untraced
 class EventOverlap:
     """A call's end, if it was asynchronous. As a context manager it waits on exit."""
 
@@ -40,6 +39,7 @@ class EventOverlap:
         self.event = event
         self.extra_tensors = extra_tensors
 
+    @untraced
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:
             raise Error(

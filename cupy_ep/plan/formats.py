@@ -47,7 +47,10 @@ class ArraySpec(NamedTuple):
 
     def within(self, storage: Any) -> Any:
         """This array, as a view of any framework's `storage`."""
-        return storage[..., : self.shape[-2]].swapaxes(-1, -2) if self.column_stride else storage
+        if not self.column_stride:
+            return storage
+        rows = self.shape[-2]
+        return (storage if rows == self.column_stride else storage[..., :rows]).swapaxes(-1, -2)
 
 
 class Payload(NamedTuple):

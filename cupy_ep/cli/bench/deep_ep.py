@@ -27,6 +27,7 @@ _PAIRS_A_ROUND, _HOST_ROUNDS = 50, 20
 class Comparison(NamedTuple):
     step: str
     host_us: float
+    native_host_us: float
     time_us: float
     native_us: float
 
@@ -36,7 +37,7 @@ class Comparison(NamedTuple):
             "Median microseconds of the slowest rank, for a dispatch and a combine: the host's in\n"
             "eager calls, on PyTorch's tensors if that is installed, and the GPU's in a graph."
         )
-        return legend, ("host", "GPU", "native GPU")
+        return legend, ("host", "native", "GPU", "native")
 
     def cells(self) -> list[str]:
         return [f"{number:.1f}" for number in self[1:]]
@@ -74,7 +75,7 @@ def _time_rank(group: Group, case: Exchange) -> list[Comparison]:
         cupy.cuda.Device().synchronize()
         with cupy.cuda.Stream(non_blocking=True):
             times = _gpu_microseconds(step, ours, native, inputs)
-        figures.append(Comparison(step, _host_microseconds(ours, inputs), *times))
+        figures.append(Comparison(step, *_host_microseconds(ours, native, inputs), *times))
     return figures
 
 
@@ -151,15 +152,15 @@ def _gpu_microseconds(step: str, ours: _Pair, native: _Pair, inputs: _Inputs) ->
     return [microseconds / _PAIRS_A_GRAPH for microseconds in times]
 
 
-def _host_microseconds(pair: _Pair, inputs: _Inputs) -> float:
+def _host_microseconds(ours: _Pair, native: _Pair, inputs: _Inputs) -> list[float]:
     if find_spec("torch"):
         torch = import_module("torch")
         inputs = _Inputs(*(torch.from_dlpack(array).clone() for array in inputs))
     rounds = []
-    for _ in range(_HOST_ROUNDS):
+    for pair in (ours, native) * _HOST_ROUNDS:
         cupy.cuda.Device().synchronize()
         start = time.perf_counter()
         for _ in range(_PAIRS_A_ROUND):
             pair(inputs)
         rounds.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(rounds) / _PAIRS_A_ROUND
+    return [1e6 * statistics.median(rounds[turn::2]) / _PAIRS_A_ROUND for turn in (0, 1)]
