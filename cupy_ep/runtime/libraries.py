@@ -28,6 +28,7 @@ class _Library:
 
 
 cupy: Any = _Library("cupy")
+core: Any = _Library("cuda.core")
 driver: Any = _Library("cuda.bindings.driver")
 nvrtc: Any = _Library("cuda.bindings.nvrtc")
 nvjitlink: Any = _Library("cuda.bindings.nvjitlink")

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from ..errors import Error
-from .libraries import nvjitlink, nvshmem_host, nvshmem_version, pathfinder
+from .libraries import core, nvjitlink, nvshmem_host, nvshmem_version, pathfinder
 
 _REMEDY = "several nodes need it, so install cupy_ep with the [cu13] or [cu12] extra"
 
@@ -73,22 +73,15 @@ def target_for(architecture: int) -> int:
 
 
 def link(name: str, cubins: Sequence[bytes], architecture: int) -> bytes:
-    handle = nvjitlink.create(1, [f"-arch=sm_{architecture}"])
+    parts = (
+        *map(core.ObjectCode.from_cubin, cubins),
+        core.ObjectCode.from_library(str(device_library())),
+    )
     try:
-        for cubin in cubins:
-            nvjitlink.add_data(handle, nvjitlink.InputType.CUBIN, cubin, len(cubin), name)
-        nvjitlink.add_file(handle, nvjitlink.InputType.LIBRARY, str(device_library()))
-        nvjitlink.complete(handle)
-        linked = bytearray(nvjitlink.get_linked_cubin_size(handle))
-        nvjitlink.get_linked_cubin(handle, linked)
-        return bytes(linked)
+        linker = core.Linker(*parts, options=core.LinkerOptions(arch=f"sm_{architecture}"))
+        return bytes(linker.link("cubin").code)
     except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(handle))
-        nvjitlink.get_error_log(handle, log)
-        report = log.rstrip(b"\0").decode(errors="replace")
         raise Error(
-            f"cannot link {name} with NVSHMEM {loaded_version()} for sm_{architecture} ({error}):\n"
-            + (report or f"{device_library()} may have no code for this GPU")
+            f"cannot link {name} with NVSHMEM {loaded_version()} for sm_{architecture}, for which "
+            f"{device_library()} may have no code: {error}"
         ) from error
-    finally:
-        nvjitlink.destroy(handle)
