@@ -4,7 +4,7 @@ The names below are the public API. So are `cupy_ep.torch`, `cupy_ep.jax` and
 `cupy_ep.transformers`, which have to be imported by name. Every other module and name may change.
 """
 
-from . import experts, ops, plots, reference
+from . import deep_ep, experts, ops, plots, reference
 from .buffer import Buffer
 from .checkpoint import Checkpoint
 from .cluster import LocalCluster
@@ -23,9 +23,6 @@ from .results import Dispatched, DispatchLayout, Handle, Statistics
 from .router import Router
 from .runtime import environment as _environment
 from .runtime.dlpack import Fp8Array
-
-# isort: split
-from . import deep_ep  # Last, since it is built on the names above.
 
 _environment.give_cupy_a_cache()
 

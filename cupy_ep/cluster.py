@@ -15,11 +15,11 @@ from .calls.result import empty_result
 from .calls.siblings import Siblings
 from .calls.together import CallsTogether
 from .compilers import untraced
-from .config import Config, check_config, no_room_for_direct, out_of_memory
+from .config import Config, check_config, geometry_of, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError
 from .plan.checks import check_choice
 from .plan.formats import Options
-from .plan.sizes import Geometry, ceil_div
+from .plan.sizes import ceil_div
 from .plan.steps import WHOLE_CALL, Schedule
 from .results import Dispatched, Handle
 from .runtime.devices import current_gpu
@@ -57,7 +57,7 @@ class LocalCluster:
         try:
             memory = [cupy.empty(nbytes, "uint8") for _ in range(num_ranks)]
         except MemoryError:
-            raise out_of_memory(Geometry.of(config, num_ranks), num_ranks) from None
+            raise out_of_memory(geometry_of(config, num_ranks), num_ranks) from None
 
         addresses = [buffer.data.ptr for buffer in memory]
         sharers = num_ranks if schedule == "concurrent" else 1

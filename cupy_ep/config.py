@@ -8,6 +8,7 @@ from typing import Any
 from .errors import Error
 from .plan import sizes
 from .plan.checks import check_choice, check_integer, dtype_name
+from .plan.nodes import Nodes
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,26 @@ class Config:
     def buffer_bytes(self, num_ranks: int) -> int:
         """The GPU memory that each rank's buffer takes; on one node, unless `ranks_per_node` is
         set. Needs no GPU."""
-        return sizes.Geometry.of(self, num_ranks).buffer_bytes
+        return geometry_of(self, num_ranks).buffer_bytes
+
+
+def geometry_of(
+    config: Config, num_ranks: int, arena: sizes.ArenaLayout | None = None
+) -> sizes.Geometry:
+    num_ranks = check_integer("num_ranks", num_ranks, 1, sizes.MAX_RANKS)
+    if num_ranks > config.num_experts:
+        raise ValueError(
+            f"num_ranks must be at most num_experts ({config.num_experts}), got {num_ranks}"
+        )
+    nodes = Nodes(num_ranks, min(config.ranks_per_node or num_ranks, num_ranks))
+    masks = config.on_timeout == "mask"
+    by_default = config.max_tokens > sizes.FORWARD_ABOVE_TOKENS and not masks
+    is_wanted = by_default if config.forward is None else config.forward
+    forwards = is_wanted and nodes.has_network and nodes.size > 1
+    shape = config.num_experts, config.top_k, config.hidden, config.max_tokens, config.dtype
+    exact = config.reduction == "exact"
+    whole = sizes.Geometry(num_ranks, *shape, exact, nodes, forwards, masks, config.max_tokens)
+    return whole.in_arena(arena) if arena else sizes.bounded(whole, config.max_buffer_bytes)
 
 
 def check_config(config: Any) -> None:

@@ -18,12 +18,12 @@ from .calls import health
 from .calls.endpoint import Endpoint, cancelling
 from .calls.turns import WHOLE
 from .compilers import untraced
-from .config import Config, check_config, no_room_for_direct, out_of_memory
+from .config import Config, check_config, geometry_of, no_room_for_direct, out_of_memory
 from .errors import ConfigMismatchError, Error
 from .plan.builds import QUIET
 from .plan.checks import check_integer
 from .plan.nodes import Nodes, first_unmapped_pair, largest_node_size
-from .plan.sizes import ArenaLayout, Geometry
+from .plan.sizes import ArenaLayout
 from .runtime import bootstrap, captures, deadlines
 from .runtime.collectives import Collectives
 from .runtime.communicators import Communicator, as_communicator, launchers_local_rank, local_rank
@@ -225,7 +225,7 @@ class Group:
             self._require_same("configs", fields | {"the reserve's room": reserve and reserve.room})
 
         config = _with_nodes(config, heap.mapped)
-        geometry = Geometry.of(config, self.size, arena)
+        geometry = geometry_of(config, self.size, arena)
         nbytes, nodes = geometry.buffer_bytes, geometry.nodes
         make = partial(
             Endpoint,

@@ -7,7 +7,7 @@ import numpy as np
 
 from cupy_ep import Experts, reference
 from cupy_ep.cli.models import MODELS
-from cupy_ep.plan.sizes import Geometry
+from cupy_ep.config import geometry_of
 
 LAYOUTS = ("expert", "batched", "rank")
 
@@ -83,9 +83,9 @@ def expert_outputs(rng, config, got):
 
 def with_window(config, num_ranks, window):
     """The config with the `max_buffer_bytes` that gives its links so many slots."""
-    geometry = dataclasses.replace(Geometry.of(config, num_ranks), window=window)
+    geometry = dataclasses.replace(geometry_of(config, num_ranks), window=window)
     config = dataclasses.replace(config, max_buffer_bytes=geometry.buffer_bytes)
-    assert Geometry.of(config, num_ranks).window == window
+    assert geometry_of(config, num_ranks).window == window
     return config
 
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from ..compilers import named
-from ..config import Config
+from ..config import Config, geometry_of
 from ..errors import Error
 from ..plan import exchange, status
 from ..plan.builds import Builds
 from ..plan.codes import Loss
-from ..plan.sizes import ArenaLayout, Geometry
+from ..plan.sizes import ArenaLayout
 from ..plan.state import host_structs, initial_state, restarted_state
 from ..plan.traffic import Traffic
 from ..plan.tuning import Tuning, sm_budget
@@ -58,7 +58,7 @@ class Endpoint:
         self.config = config
         self.gpu = gpu
         self.rank = rank
-        self.geometry = Geometry.of(config, len(buffers), arena)
+        self.geometry = geometry_of(config, len(buffers), arena)
         self.identity = next(_identities)
         # Compilers cache their code by it, so it tells all that decides the results' shapes.
         shapes = hashlib.sha256(repr((self.geometry, rank)).encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import reference
 from ..buffer import Buffer
-from ..config import Config
+from ..config import Config, geometry_of
 from ..errors import Error
 from ..graph import capture
 from ..group import Group
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--layer needs --model")
     config = layer.config
     num_ranks = options.ranks or min(num_ranks, config.num_experts)
-    geometry = Geometry.of(config, num_ranks)
+    geometry = geometry_of(config, num_ranks)
     print(
         f"{layer.name}: {config.num_experts} experts on {num_ranks} rank(s), "
         f"top-{config.top_k}, hidden {config.hidden}, {TOKENS} tokens a rank"

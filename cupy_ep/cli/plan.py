@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..config import Config
+from ..config import Config, geometry_of
 from ..plan.checks import check_integer
 from ..plan.formats import CASTS, Payload
-from ..plan.sizes import MAX_RANKS, MAX_TOKENS, Geometry
+from ..plan.sizes import MAX_RANKS, MAX_TOKENS
 from ..plan.traffic import Flows, Forecast
 from .models import MODELS, Model
 
@@ -131,7 +131,7 @@ def _draw_routing(config: Config, num_ranks: int) -> list[Any]:
 
 
 def _calculate(config: Config, ids: list[Any], options: argparse.Namespace) -> dict[str, Any]:
-    geometry = Geometry.of(config, len(ids))
+    geometry = geometry_of(config, len(ids))
     quantize = options.dispatch if options.dispatch in CASTS else None
     payload = Payload.choose(geometry, None, None, quantize, "float32")
     forecast = Forecast(geometry, payload, ids, options.combine == "fp8")

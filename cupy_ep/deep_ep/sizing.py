@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..config import Config as NativeConfig
+from ..config import geometry_of
 from ..plan.checks import check_integer
 from ..plan.sizes import (
     CACHE_LINE_BYTES,
@@ -89,7 +90,7 @@ class Plot:
         return cls(config, num_ranks)
 
     def _geometry(self, layout: ArenaLayout) -> Geometry:
-        return Geometry.of(self.config, self.num_ranks, layout)
+        return geometry_of(self.config, self.num_ranks, layout)
 
     @property
     def shares_mailboxes(self) -> bool:

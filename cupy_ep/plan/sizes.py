@@ -6,13 +6,9 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from .checks import check_integer
 from .nodes import Nodes
-
-if TYPE_CHECKING:
-    from ..config import Config
 
 MAX_RANKS = 256
 MAX_EXPERTS = 4096
@@ -119,25 +115,6 @@ class Geometry:
     masks: bool
     window: int  # The slots of a link.
     arena: ArenaLayout | None = None
-
-    @classmethod
-    def of(cls, config: Config, num_ranks: int, arena: ArenaLayout | None = None) -> Geometry:
-        num_ranks = check_integer("num_ranks", num_ranks, 1, MAX_RANKS)
-        if num_ranks > config.num_experts:
-            raise ValueError(
-                f"num_ranks must be at most num_experts ({config.num_experts}), got {num_ranks}"
-            )
-        nodes = Nodes(num_ranks, min(config.ranks_per_node or num_ranks, num_ranks))
-        masks = config.on_timeout == "mask"
-        by_default = config.max_tokens > FORWARD_ABOVE_TOKENS and not masks
-        is_wanted = by_default if config.forward is None else config.forward
-        forwards = is_wanted and nodes.has_network and nodes.size > 1
-        shape = config.num_experts, config.top_k, config.hidden, config.max_tokens
-        exact = config.reduction == "exact"
-        whole = cls(
-            num_ranks, *shape, config.dtype, exact, nodes, forwards, masks, config.max_tokens
-        )
-        return whole.in_arena(arena) if arena else _bounded(whole, config.max_buffer_bytes)
 
     def in_arena(self, arena: ArenaLayout) -> Geometry:
         """With the largest window that fits its mailboxes, or else 0."""
@@ -304,7 +281,7 @@ def _windows_below(end: int) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def _bounded(whole: Geometry, max_bytes: int | None) -> Geometry:
+def bounded(whole: Geometry, max_bytes: int | None) -> Geometry:
     """With the largest window that fits."""
     windows = _windows_below(whole.max_tokens)
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..compilers import untraced
-from ..config import Config
+from ..config import Config, geometry_of
 from ..plan.checks import check_choice
 from ..plan.formats import CASTS, Rows
-from ..plan.sizes import Geometry, experts_of
+from ..plan.sizes import experts_of
 from ..results import Dispatched, DispatchLayout
 from . import formats
 from .formats import Array
@@ -73,7 +73,7 @@ def dispatch(
     num_tokens: Sequence[int] | None = None,
 ) -> list[Dispatched]:
     """Ids out of range are skipped and rows past `capacity` dropped, without an error."""
-    geometry = Geometry.of(config, len(x))
+    geometry = geometry_of(config, len(x))
     check_choice("quantize", quantize, (None, *CASTS))
     payload, all_scales = np.concatenate(x), None if scales is None else np.concatenate(scales)
     if quantize == "fp8":
@@ -187,7 +187,7 @@ def combine(
         terms = [
             _partial_sums(config, h, out, sent) for h, out in zip(handle, outputs, strict=True)
         ]
-        if (geometry := Geometry.of(config, len(y))).relays_sum:
+        if (geometry := geometry_of(config, len(y))).relays_sum:
             terms = [
                 term
                 for node in geometry.nodes.spans

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import cupy_ep as ep
+from cupy_ep.config import geometry_of
 from cupy_ep.plan.formats import ArraySpec, Payload, Rows
 from cupy_ep.plan.layout import LayoutShape
-from cupy_ep.plan.sizes import Geometry
 
 CONFIG = ep.Config(8, 2, 256, 128)
-GEOMETRY = Geometry.of(CONFIG, 2)
+GEOMETRY = geometry_of(CONFIG, 2)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_bad_config_names_its_field(changes, error, message):
 def test_masking_never_forwards():
     with pytest.raises(ValueError, match="forward must not be True with on_timeout='mask'"):
         ep.Config(8, 2, 8, 4096, forward=True, on_timeout="mask")
-    assert not Geometry.of(
+    assert not geometry_of(
         ep.Config(8, 2, 8, 4096, ranks_per_node=2, on_timeout="mask"), 4
     ).forwards
 

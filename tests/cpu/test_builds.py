@@ -9,6 +9,7 @@ import pytest
 
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, DeepEp, Exchange, Layer, Layout
+from cupy_ep.config import geometry_of
 from cupy_ep.deep_ep.sizing import Plot
 from cupy_ep.plan import kernels
 from cupy_ep.plan.builds import (
@@ -29,7 +30,7 @@ from cupy_ep.plan.plans import Description
 from cupy_ep.plan.replicas import ASSIGN_SLOTS
 from cupy_ep.plan.router import Rule, plan_route
 from cupy_ep.plan.rows import row_kernel
-from cupy_ep.plan.sizes import FP8, Geometry
+from cupy_ep.plan.sizes import FP8
 from cupy_ep.plan.steps import FORMS
 from cupy_ep.plan.tuning import Tuning
 from cupy_ep.runtime import compiler, linker
@@ -43,7 +44,7 @@ SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 def exchange_kernels(case, architecture, nvshmem=False):
     """Its dispatch and its combine, whole and in halves."""
-    geometry = Geometry.of(case.config, case.ranks)
+    geometry = geometry_of(case.config, case.ranks)
     builds = Builds(geometry, Tuning.for_architecture(architecture), nvshmem)
     given = ArraySpec((1, case.hidden), FP8), ArraySpec((1, geometry.scales_per_row), "float32")
     arrays = given if case.payload == "given" else (None, None)
@@ -96,7 +97,7 @@ def arena_kernels(case, architecture):
             reduction="exact",
             on_timeout=plot.config.on_timeout,
         )
-        geometry = Geometry.of(config, case.ranks, plot.layout(1 << 28))
+        geometry = geometry_of(config, case.ranks, plot.layout(1 << 28))
         builds = Builds(geometry, Tuning.for_architecture(architecture), False)
         for step in FORMS:
             yield builds.dispatch(

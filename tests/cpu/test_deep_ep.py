@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cupy_ep import deep_ep
+from cupy_ep.config import geometry_of
 from cupy_ep.deep_ep.sizing import MIB, RANKS_PER_NODE, USUAL_TOP_K, Plot, split_bytes
-from cupy_ep.plan.sizes import Geometry
 
 from .test_package import python
 
@@ -52,7 +52,7 @@ def arenas(num_ranks, nvl_bytes, rdma_bytes, masks=False):
     )
     sizes = split_bytes(*plots, nvl_bytes, rdma_bytes, rdma_bytes > 0)
     return [
-        Geometry.of(plot.config, num_ranks, plot.layout(nbytes))
+        geometry_of(plot.config, num_ranks, plot.layout(nbytes))
         for plot, nbytes in zip(plots, sizes, strict=True)
     ]
 

@@ -8,9 +8,9 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.cli import main
 from cupy_ep.cli.bench.cases import CASES
+from cupy_ep.config import geometry_of
 from cupy_ep.group import _with_nodes
 from cupy_ep.plan.formats import Payload
-from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.traffic import Forecast
 
 
@@ -32,7 +32,7 @@ def test_a_node_that_is_too_large_is_refused():
 
 @pytest.mark.parametrize("max_tokens, forwards", [(256, False), (257, True)])
 def test_large_buffers_forward_by_default(max_tokens, forwards):
-    assert Geometry.of(ep.Config(8, 2, 8, max_tokens, ranks_per_node=2), 4).forwards == forwards
+    assert geometry_of(ep.Config(8, 2, 8, max_tokens, ranks_per_node=2), 4).forwards == forwards
 
 
 def plan(tmp_path, *arguments):
@@ -44,7 +44,7 @@ def test_plan_predicts_the_benchmarks_case(tmp_path, capsys):
     figures = plan(tmp_path, "--nodes", "2", "--gpus", "4")["forwarded"]
     assert capsys.readouterr().out.startswith("A calculation, not a measurement")
     case = CASES["nodes-2x4-forward"].exchange
-    geometry = Geometry.of(case.config, 8)
+    geometry = geometry_of(case.config, 8)
     payload = Payload.choose(geometry, None, None, "fp8", "float32")
     forecast = Forecast(geometry, payload, [*map(case.routing, range(8))])
     assert figures["buffer_bytes"] == case.config.buffer_bytes(8)

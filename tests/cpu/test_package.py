@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,33 @@ def test_the_import_loads_no_framework_and_no_cuda_library():
     loaded = {name.partition(".")[0] for name in python("-c", program).stdout.split()}
     assert "cupy_ep" in loaded
     assert not {"torch", "jax", "cupy", "cuda", "nvshmem", "mpi4py", "numba", "matplotlib"} & loaded
+
+
+def imports_of(path):
+    """The package's modules that one imports at its top, `if TYPE_CHECKING` included."""
+    tree = ast.parse(path.read_text())
+    guarded = [node for one in tree.body if isinstance(one, ast.If) for node in one.body]
+    for node in (*tree.body, *guarded):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                candidates = [
+                    (one.with_suffix(".py"), one / "__init__.py")
+                    for one in (base / alias.name, base)
+                ]
+                yield next(file for files in candidates for file in files if file.is_file())
+
+
+def test_imports_run_one_way():
+    package = ROOT / "cupy_ep"
+    imports = {path: {*imports_of(path)} - {path} for path in package.rglob("*.py")}
+    TopologicalSorter(imports).prepare()
+    for folder, below in {
+        "plan": ["errors.py"],
+        "runtime": ["errors.py", "compilers.py", "plan"],
+    }.items():
+        used = {one for path in (package / folder).glob("*.py") for one in imports[path]}
+        assert {one.relative_to(package).parts[0] for one in used} == {folder, *below}
 
 
 def test_the_adapters_use_the_public_api_alone():

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cupy_ep import Config
+from cupy_ep.config import geometry_of
 from cupy_ep.plan.formats import Payload, Rows
-from cupy_ep.plan.sizes import Geometry
 from cupy_ep.plan.state import host_structs
 from cupy_ep.plan.tuning import SPARE_SMS, sm_budget
 
@@ -28,7 +28,7 @@ def geometries(draw):
         ranks_per_node=draw(st.none() | st.integers(1, num_ranks)),
         forward=draw(st.booleans()),
     )
-    return Geometry.of(config, num_ranks)
+    return geometry_of(config, num_ranks)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,10 @@ def test_a_bound_is_kept_or_the_smallest_is_named(geometry, bound):
 def test_a_handle_does_not_grow_with_ranks_times_tokens():
     config = Config(256, 8, 7168, 4096, ranks_per_node=8)
     few, many = (
-        Geometry.of(config, ranks).handle_bytes(4096 * 8, config.max_tokens) for ranks in (8, 256)
+        geometry_of(config, ranks).handle_bytes(4096 * 8, config.max_tokens) for ranks in (8, 256)
     )
     assert many < 2 * few
-    longer = Geometry.of(dataclasses.replace(config, max_tokens=8192), 256)
+    longer = geometry_of(dataclasses.replace(config, max_tokens=8192), 256)
     assert longer.handle_bytes(4096 * 8, config.max_tokens) - many < 256 * 4096
 
 
@@ -105,7 +105,7 @@ def test_every_message_fits_its_mailbox(geometry, quantize):
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 8), st.randoms())
 def test_the_default_capacity_holds_any_routing(max_tokens, top_k, alignment, random):
-    geometry = Geometry.of(Config(8, top_k, 8, max_tokens), 2)
+    geometry = geometry_of(Config(8, top_k, 8, max_tokens), 2)
     counts = [0] * 4
     for _ in range(geometry.most_arrivals):
         for expert in random.sample(range(4), top_k):

@@ -9,11 +9,12 @@ import ctypes
 import numpy as np
 
 from cupy_ep import reference
+from cupy_ep.config import geometry_of
 from cupy_ep.plan import calls, exchange, status
 from cupy_ep.plan.builds import Builds
 from cupy_ep.plan.direct import DirectLayout, DirectMemory, address_table
 from cupy_ep.plan.formats import Options, result_arrays
-from cupy_ep.plan.sizes import CACHE_LINE_BYTES, Geometry, round_up
+from cupy_ep.plan.sizes import CACHE_LINE_BYTES, round_up
 from cupy_ep.plan.state import host_structs, initial_state, restarted_state
 from cupy_ep.plan.steps import WHOLE_CALL
 from cupy_ep.plan.tuning import SumTuning, TeamWarps, Tuning
@@ -48,7 +49,7 @@ class Cluster:
         self, config, num_ranks, *, sms=3, tuning=TMA, edits=(), first_call=0, nvshmem=True
     ):
         self.config = config
-        self.geometry = geometry = Geometry.of(config, num_ranks)
+        self.geometry = geometry = geometry_of(config, num_ranks)
         self.ranks = range(num_ranks)
         self.machine = Machine(num_ranks, geometry.buffer_bytes, edits)
         self.checks = []

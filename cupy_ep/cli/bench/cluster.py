@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import reference
 from ...buffer import Buffer
+from ...config import geometry_of
 from ...graph import capture
 from ...group import Group
 from ...plan.sizes import Geometry, ceil_div
@@ -52,7 +53,7 @@ def measure(group: Group, case: Exchange, ranks_per_node: int | None) -> list[Tr
     experts = ceil_div(case.experts, group.size) * group.size
     case = replace(case, ranks=group.size, experts=experts, ranks_per_node=ranks_per_node)
     with Buffer(group, case.config) as buffer:
-        geometry = Geometry.of(buffer.config, group.size)
+        geometry = geometry_of(buffer.config, group.size)
         ids = _routing(case, geometry, group.rank)
         times = _check_and_time(group, buffer, case, ids)
     own = [times, *_count_rows(case, geometry, group.rank, ids)]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ...buffer import Buffer
 from ...calls.endpoint import Endpoint
+from ...config import geometry_of
 from ...graph import Graph, capture
-from ...plan.sizes import Geometry
 from ...runtime.devices import current_gpu
 from ...runtime.libraries import cupy
 from ..timing import median_microseconds
@@ -51,7 +51,7 @@ class _MirrorImages(Exchange):
 
 def _mirrored_buffer(case: Exchange) -> Buffer:
     """Each peer's buffer lies so that its end of the link to rank 0 is rank 0's own end."""
-    geometry = Geometry.of(case.config, case.ranks)
+    geometry = geometry_of(case.config, case.ranks)
     memory = cupy.empty(geometry.buffer_bytes, "uint8")
     peers = [memory.data.ptr + peer * geometry.link_bytes for peer in range(case.ranks)]
     current_gpu().synchronize("the benchmark")

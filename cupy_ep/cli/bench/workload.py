@@ -10,7 +10,7 @@ import numpy as np
 from ... import reference
 from ...buffer import Buffer
 from ...cluster import LocalCluster
-from ...plan.sizes import Geometry
+from ...config import geometry_of
 from ...results import Dispatched
 from ...runtime.dlpack import Fp8Array
 from ...runtime.libraries import cupy
@@ -28,7 +28,7 @@ class Workload:
     """A case's inputs on the GPU, and where the reference puts each row."""
 
     def __init__(self, case: Exchange) -> None:
-        self.case, self.geometry = case, Geometry.of(case.config, case.ranks)
+        self.case, self.geometry = case, geometry_of(case.config, case.ranks)
         ranks = range(case.ranks)
         ids = [case.routing(rank) for rank in ranks]
         weights = [

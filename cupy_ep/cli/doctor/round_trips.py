@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from ...buffer import Buffer
-from ...config import Config
+from ...config import Config, geometry_of
 from ...graph import capture
 from ...group import Group
-from ...plan.sizes import Geometry
 from ...runtime.libraries import cupy
 
 _TOP_K = _LOCAL_EXPERTS = 8
@@ -36,7 +35,7 @@ def check_all(group: Group, ranks_per_node: int | None) -> bool:
 
 def _check(group: Group, config: Config) -> bool:
     with Buffer(group, config) as buffer:
-        geometry = Geometry.of(buffer.config, group.size)
+        geometry = geometry_of(buffer.config, group.size)
         if config.forward and not geometry.forwards:
             return True  # The same as flat.
         is_right = _round_trips(buffer, np.random.default_rng(group.rank))
