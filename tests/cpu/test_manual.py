@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import sys
+from functools import reduce
 
 import pytest
 
@@ -53,6 +54,45 @@ def test_the_api_page_has_each_calls_parameters():
             assert (ours.name, ours.kind) == (theirs.name, theirs.kind)
             # None stands for "as in handle or out", and otherwise for the default on the page.
             assert theirs.default in (ours.default, None)
+
+
+# What the names in the manual's signatures stand for.
+OWNERS = vars(ep) | {
+    **{name: getattr(ep, name.title()) for name in ("buffer", "config", "group", "placement")},
+    "moe": ep.MoE,
+}
+
+
+def written_signatures():
+    """Those that begin a line or a table's row, as the callable and its parameters."""
+    text = "\n".join(PAGES[page].read_text() for page in ("api.md", "layer.md", "balance.md"))
+    for name, parameters in re.findall(r"^(?:\| )?`([\w.]+)\(([^`\"]*?(?:\".*?\")?)\)", text, re.M):
+        first, *rest = name.split(".")
+        owner = OWNERS.get(first) or getattr(ep.Checkpoint, first, None)
+        if name == "config":
+            owner = ep.Checkpoint.config
+        if owner is not None:
+            target = ep.MoE.__call__ if name == "moe" else reduce(getattr, rest, owner)
+            yield pytest.param(target, parameters.split(", "), id=name)
+
+
+@pytest.mark.parametrize(("target", "written"), [*written_signatures()])
+def test_a_written_signature_is_the_real_one(target, written):
+    parameters = inspect.signature(target).parameters
+    real = [name for name in parameters if name != "self"]
+    defaults = dict(one.lstrip("*").partition("=")[::2] for one in written if one.strip("*."))
+    # With an ellipsis, a table on the page has the others.
+    assert [*defaults] == [name for name in real if name in defaults or "..." not in written]
+    for name, text in defaults.items():
+        default = eval(text.replace(" GiB", " << 30")) if text else inspect.Parameter.empty
+        assert parameters[name].default == default, name
+
+
+@pytest.mark.parametrize("name", [name for name in ep.__all__ if name[0].isupper()])
+def test_every_public_class_and_its_methods_are_in_the_manual(name):
+    words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES.values())))
+    members = {member for member in vars(getattr(ep, name)) if not member.startswith("_")}
+    assert {name, *members} <= words
 
 
 def test_the_changed_import_gives_deepeps_names():
