@@ -56,11 +56,6 @@ __device__ inline void await_barrier() {
   asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
 }
 
-// The compiler works the values out here, and does not put that off until their first use.
-__device__ inline void evaluate_now(int& a, int& b, int& c, int& d) {
-  asm volatile("" : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
-}
-
 // From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.
 // Until this returns, it must not write to global memory, and what it reads there is only a guess.
 __device__ inline void await_previous_kernel() {

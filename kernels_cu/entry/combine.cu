@@ -120,10 +120,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   const int warp = Block::warp();
-  if (LastWarp::has_warp(warp)) {
-    Call::prefetch(p.self);
-    TokenCounts::prefetch(p.handle);
-  }
+  if (LastWarp::has_warp(warp)) Call::prefetch(p.self);
   Call call{p.self, p.step, shared.call, kCombine};
   // What a team does before this is hidden behind the previous kernel.
   const auto begin = [&](auto team, auto start_loads) {

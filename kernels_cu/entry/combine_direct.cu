@@ -90,10 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine_direct(const __grid_constant__ Params p) {
   Shared& shared = shared_memory<Shared>();
   const int warp = Block::warp();
-  if (LastWarp::has_warp(warp)) {
-    Call::prefetch(p.self);
-    LastWarp::prefetch(p.handle.data, sizeof(Summary) + 2 * sizeof(TokenCounts::of_rank));
-  }
+  if (LastWarp::has_warp(warp)) Call::prefetch(p.self);
   ptx::await_previous_kernel();
   if (p.step.only_sends()) ptx::admit_next_kernel();
 

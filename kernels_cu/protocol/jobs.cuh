@@ -60,7 +60,6 @@ struct Jobs {
 
     first = job_at(blockIdx.x, false);
     if (dealing == Dealing::kInOrder) first.tokens.end = first.tokens.begin;
-    ptx::evaluate_now(first.tokens.begin, first.tokens.end, first.share.begin, first.share.end);
   }
 
   // Whether these jobs will do for so many tokens, if those are not what was expected.

@@ -34,13 +34,6 @@ struct TokenCounts {
     if (lane_id() == 0) longest = most;
   }
 
-  // The last warp calls this, before the previous kernel has ended.
-  __device__ static void prefetch(const Handle& handle) {
-    LastWarp::prefetch(handle.data, sizeof(Summary) + 2 * sizeof(of_rank));
-    LastWarp::prefetch(handle.arrivals,
-                       min(kDenseArrivals, handle.most_arrivals) * sizeof(Arrival));
-  }
-
  private:
   __device__ __noinline__ static void reject(const Endpoint& self, bool is_stale, int count) {
     if (blockIdx.x == 0) report_bad_input(self, is_stale ? kStaleHandle : kTooFewRows, count);

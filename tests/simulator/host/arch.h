@@ -28,7 +28,6 @@ inline void await_barrier() {
   sim::meet_at_barrier(kBarrier, kCount);
 }
 
-inline void evaluate_now(int&, int&, int&, int&) {}
 
 // A rank's kernels run strictly one after another.
 inline void await_previous_kernel() {}
