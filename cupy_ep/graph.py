@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,12 @@ class Graph:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._graph: Any = None
+
+    def __del__(self) -> None:
+        # The garbage collector may come in the midst of a strict capture, which CUDA would then end.
+        if self._graph is not None and not sys.is_finalizing():
+            with streams.RelaxedCapture():
+                self._graph = None
 
     def launch(self, stream: Any = None) -> None:
         """Replays on `stream`, or on CuPy's current one. It is ordered like a call."""

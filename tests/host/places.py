@@ -75,6 +75,7 @@ class Recording:
         self._context = getattr(self, f"_as_{capturer}")(torch)
 
     def __enter__(self):
+        gc.collect()  # Collecting another library's graph or program would end a strict capture.
         self._context.__enter__()
         return self
 

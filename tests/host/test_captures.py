@@ -95,6 +95,20 @@ def test_releasing_a_dropped_graphs_arrays_does_not_end_the_next_capture(alone, 
 
 
 @every_capturer
+def test_a_graph_may_be_dropped_during_a_capture(alone, torch, capturer):
+    x, ids = to_gpu(tokens(1)), first_expert()
+    with ep.capture() as graph:
+        echo(alone, x, ids)
+    graph.launch()
+    alone.check()
+    with Recording(capturer, torch) as replay:
+        del graph
+        out = echo(alone, x, ids)
+    replay()
+    compare.same_bits(settled(out), tokens(1))
+
+
+@every_capturer
 def test_releasing_a_finished_calls_arrays_does_not_end_another_threads_capture(
     alone, torch, capturer
 ):

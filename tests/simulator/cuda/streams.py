@@ -222,6 +222,11 @@ class Graph:
         self._lifetime = vars(capture).pop("lifetime", None)
         self._last = []
 
+    def __del__(self):
+        if tasks.gpus:
+            with contextlib.suppress(CudaError):
+                require_safe("destroying a graph")
+
     def launch(self, stream=None):
         queue = (stream or current_stream()).queue
         if queue.capture:
