@@ -31,7 +31,7 @@ class Graph:
         self._graph: Any = None
 
     def __del__(self) -> None:
-        # The garbage collector may come in the midst of a strict capture, which CUDA would then end.
+        # The garbage collector may come in the midst of a strict capture, and so end it.
         if self._graph is not None and not sys.is_finalizing():
             with streams.RelaxedCapture():
                 self._graph = None

@@ -26,8 +26,10 @@ from ..runtime.libraries import cupy
 from ..runtime.streams import RelaxedCapture, new_event
 from ..runtime.submission import Submission
 from ..runtime.waiting import poll_until, wait_for_stream
+from .dispatch_plans import DISPATCH
 from .frameworks import Framework
-from .plans import COMBINE, DISPATCH, MASK_EDIT, REFUSAL, Counted, Request, Route, Size
+from .plans import COMBINE, MASK_EDIT, REFUSAL
+from .routes import Counted, Request, Route, Size
 from .sizing import Plot
 
 Arrays = dict[str, Any]  # By their names in an Operation.
@@ -46,7 +48,7 @@ class Routed(NamedTuple):
         route, arena = self.route, self.arena.endpoint.geometry
         first = replace(arena, num_experts=route.num_experts).handle_offsets(0)["experts"] // 4
         ids = self.array[first : first + route.tokens * route.top_k]
-        return ids.reshape(route.tokens, route.top_k)[:, : route.columns]
+        return ids.reshape(route.tokens, route.top_k)[:, : route.own_columns]
 
 
 class Context(NamedTuple):
@@ -164,6 +166,8 @@ class Arena:
         """Before a new epoch."""
         status.forget_losses(self.endpoint.status)
         self.endpoint.turn.started = None
+        if self.endpoint.status.bad_input == BadInput.STALE_HANDLE:
+            self.endpoint.status.bad_input = 0
 
     def hook(self) -> Callable[[], None]:
         """For the call in flight."""

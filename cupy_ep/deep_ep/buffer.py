@@ -15,7 +15,7 @@ from .arena import Arena, Routed
 from .core import Core, Step, first_of, own_routed, split_bias, split_rows
 from .frameworks import likely_framework
 from .low_latency import LowLatencyCalls
-from .plans import Request
+from .routes import Request
 from .sizing import Config, Plot, split_bytes
 from .utils import EventHandle, EventOverlap
 
@@ -59,8 +59,12 @@ class Buffer(LowLatencyCalls):
         self.rank, self.group_size = core.group.rank, core.group.size
 
         ranks = self.group_size, ranks_per_node or core.group.ranks_per_node
-        normal = Plot.of(*ranks, forwards=True, timeout=timeout)
-        low_latency = Plot.of(*ranks, masks=bool(enable_shrink), timeout=timeout)
+        normal = Plot.of(
+            *ranks, forwards=True, is_spare=not num_nvl_bytes and low_latency_mode, timeout=timeout
+        )
+        low_latency = Plot.of(
+            *ranks, masks=bool(enable_shrink), is_spare=not low_latency_mode, timeout=timeout
+        )
         given = self.num_nvl_bytes, self.num_rdma_bytes
         for_normal, each = map(
             core.fewest, split_bytes(normal, low_latency, *given, low_latency_mode)
@@ -124,18 +128,14 @@ class Buffer(LowLatencyCalls):
         gpu, nodes = self._core.gpu, self._normal.endpoint.geometry.nodes
         with Step(self._core, self._normal, topk_idx) as step:
             context = step.begin({"topk_idx": topk_idx}, (previous_event,), async_finish)
-            facts = (
-                gpu.sms,
-                as_integer("num_experts", num_experts),
-                nodes.num_ranks,
-                nodes.size,
-                True,
-            )
+            step.is_awaited = False
+            shape = as_integer("num_experts", num_experts), nodes.num_ranks, nodes.size
+            facts = gpu.sms, *shape, True
             with Submission(gpu, "deep_ep", context.stream, topk_idx) as work:
                 arrays, allocator = [topk_idx, None, None], step.framework.allocator
                 call = Call(work, LAYOUT, arrays, facts, allocator, also_held=context.held)
                 _, counts, in_rank = executor.run(work, call)
-            step.made({"out.counts": counts, "out.in_rank": in_rank})
+            step.made({"topk_idx": topk_idx, "out.counts": counts, "out.in_rank": in_rank})
         per_expert, per_rank, per_node = split_counts(counts, num_experts, nodes.num_ranks).values()
         give = step.framework.give
         per_node = give(per_node) if nodes.has_network else None
@@ -161,7 +161,10 @@ class Buffer(LowLatencyCalls):
         """The rows, their local ids and weights, each local expert's count, and a handle."""
         arena = self._normal
         with Step(self._core, arena, first_of(x)) as step:
-            inputs, request = split_rows(x), Request("rank", None, MAX_TOKENS, (), _sms_of(config))
+            inputs = split_rows(x)
+            request = Request(
+                "rank", self.group_size, MAX_TOKENS, (), _sms_of(config), keeps_repeats=True
+            )
             if handle is not None:
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("topk_idx and topk_weights must be None with handle")
@@ -174,7 +177,9 @@ class Buffer(LowLatencyCalls):
                 return step.rows(inputs, arrays), None, None, None, None, step.event
 
             choices = _choices(topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
-            inputs |= choices | {"num_tokens_per_expert": num_tokens_per_expert}
+            inputs |= choices
+            if num_tokens_per_expert is not None:
+                request = request._replace(num_experts=len(num_tokens_per_expert))
             alignment = check_integer("expert_alignment", expert_alignment, 1, None)
             worst = check_integer("num_worst_tokens", num_worst_tokens, 0, None)
             outputs = *_HANDLE_OUTPUTS, *(name for name in choices if name.startswith("topk"))
@@ -182,8 +187,7 @@ class Buffer(LowLatencyCalls):
             context = step.begin(inputs, (previous_event,), async_finish)
             if worst:
                 arrays, routed = arena.dispatch(context, inputs, request._replace(capacity=worst))
-                if worst < self.group_size * routed.route.tokens:
-                    arena.expect_overflow(step.framework.current_stream())
+                arena.expect_overflow(context.stream or step.framework.current_stream())
             else:
                 arrays, routed, counted = arena.dispatch_sized(context, inputs, request)
                 if num_tokens_per_expert is not None:
@@ -228,9 +232,7 @@ class Buffer(LowLatencyCalls):
 
 
 def _sms_of(config: Config | None) -> int | None:
-    if not isinstance(config, Config | None):
-        raise TypeError(f"config must be a deep_ep.Config, got {type(config).__name__}")
-    return as_integer("num_sms", Buffer.num_sms if config is None else config.num_sms)
+    return as_integer("num_sms", getattr(config, "num_sms", 0) or Buffer.num_sms)
 
 
 def _choices(topk_idx: Any, topk_weights: Any, in_rank: Any, per_expert: Any) -> dict[str, Any]:
@@ -244,4 +246,4 @@ def _choices(topk_idx: Any, topk_weights: Any, in_rank: Any, per_expert: Any) ->
         raise ValueError("topk_weights must be None without topk_idx")
     if in_rank is None:
         raise TypeError("dispatch needs handle, topk_idx or is_token_in_rank, got none of them")
-    return {"is_token_in_rank": in_rank}
+    return {"is_token_in_rank": in_rank, "num_tokens_per_expert": per_expert}

@@ -51,10 +51,12 @@ class Step:
 
     Attributes:
         event: The call's end, once the block has ended.
+        is_awaited: Whether peers wait for the call.
     """
 
-    _outer: contextlib.ExitStack | None = None
-    _results: Sequence[Any] = ()
+    is_awaited = True
+    _outer: contextlib.ExitStack | None = None  # While the comm stream is the current one.
+    _arrays: Arrays | None = None
 
     def __init__(self, core: Core, arena: Arena, like: Any) -> None:
         """The results are of the framework of `like`."""
@@ -83,28 +85,39 @@ class Step:
 
     def made(self, arrays: Arrays) -> Arrays:
         """Notes a call's arrays, which the caller goes on to use on its own stream."""
-        if self._outer is not None:
-            self._results = [array for name, array in arrays.items() if name.startswith("out")]
+        self._arrays = arrays
         return arrays
 
     def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
         try:
-            if exception_type is not None and issubclass(exception_type, Exception):
+            if exception_type and issubclass(exception_type, Exception) and self.is_awaited:
                 self.arena.refuse(self.context)
         finally:
-            if self._outer is not None:
-                self.event.event = EventHandle.after(self._core.comm_stream, self.framework)
-                self._outer.close()
-                self.framework.lend(self._results, self.framework.current_stream())
+            if self.context.stream is not None:
+                self._end_on_comm_stream(self._arrays or {})
+
+    def _end_on_comm_stream(self, arrays: Arrays) -> None:
+        self.event.event = EventHandle.after(self._core.comm_stream, self.framework)
+        if self._outer is None:
+            self.event.event.held = arrays
+            return
+        self._outer.close()
+        results = [array for name, array in arrays.items() if name.startswith("out")]
+        self.framework.lend(results, self.framework.current_stream())
 
     def _order(self, inputs: Arrays, events: list[Any], is_async: bool) -> None:
         framework, comm_stream = self.framework, self._core.comm_stream
         current = framework.current_stream()
-        if is_async and not (events and events[0] and framework.records_streams):
+        runs_ahead = bool(events and events[0]) and framework.records_streams
+        if is_async and not runs_ahead:
             events.append(new_event(current))
         for event in filter(None, events):
             (comm_stream if is_async else current).wait_event(event)
         if not is_async:
+            return
+        # PyTorch reuses no recorded tensor until a capture ends, so there the event holds them.
+        if not runs_ahead and current.ptr and current.is_capturing():
+            self.context = Context(framework, comm_stream)
             return
         given = [array for array in inputs.values() if array is not None]
         self.context = Context(framework, comm_stream, framework.lend(given, comm_stream))

@@ -6,13 +6,14 @@ from typing import Any
 
 from ..compilers import untraced
 from ..plan.checks import as_integer, check_integer
-from ..plan.sizes import MAX_HIDDEN, MAX_TOKENS, MAX_TOP_K, ceil_div, round_up
+from ..plan.sizes import MAX_HIDDEN, MAX_TOKENS, MAX_TOP_K, ceil_div, padded_top_k, round_up
 from ..runtime.communicators import as_communicator
 from .arena import Arena, Arrays, Routed
 from .core import Core, Step, first_of, own_routed, split_bias, split_rows
+from .dispatch_plans import LOAD
 from .frameworks import Framework
-from .plans import LOAD, Counted, Request, worst_case_rows
-from .sizing import MIB, RANKS_PER_NODE, Plot, padded_top_k
+from .routes import Counted, Request, worst_case_rows
+from .sizing import MIB, RANKS_PER_NODE, Plot
 from .utils import EventHandle, EventOverlap
 
 # What a call that is to run beside the caller's GEMMs takes by default.

@@ -13,8 +13,9 @@ from ..plan.checks import as_integer, check_integer
 from ..plan.codes import MaskEdit, Phase
 from .arena import Arena, Context, Routed
 from .core import Core, Step, own_routed
+from .dispatch_plans import LOAD
 from .frameworks import framework_of, likely_framework
-from .plans import LOAD, WAITS, Request
+from .routes import WAITS, Request
 from .sizing import low_latency_bytes
 from .utils import EventOverlap
 

@@ -14,7 +14,7 @@ from ..plan.sizes import (
     MAX_EXPERTS,
     MAX_HIDDEN,
     MAX_TOKENS,
-    MAX_TOP_K,
+    USUAL_TOP_K,
     ArenaLayout,
     Geometry,
     ceil_div,
@@ -23,15 +23,13 @@ from ..plan.sizes import (
 )
 
 MIB = 1 << 20
-# Kernels have room for so many choices, unless a call has more. So ranks need not agree on theirs.
-USUAL_TOP_K = 16
 # DeepEP's hints assume nodes of this size.
 RANKS_PER_NODE = 8
 
 # A slot's flags take 264 bytes, so this keeps them to a fifteenth of a link.
 _LINK_BYTES_A_SLOT, _FEWEST_SLOTS, _MOST_SLOTS = 4096, 32, 4096
-# The least mailbox holds two of the widest rows, or two slots of many rows where ranks cannot share
-# mailboxes. With many ranks it is smaller, since an arena that is never used has it too.
+# The least mailbox holds two slots of the widest rows, or of many rows where ranks cannot share
+# mailboxes. A spare arena's is smaller on many ranks, since most often that is never used.
 _SHARED_MAILBOX_BYTES, _UNSHARED_MAILBOX_BYTES = 288 << 10, MIB
 _BYTES_OF_ALL_MAILBOXES, _LEAST_MAILBOX_BYTES = 8 * MIB, 128 << 10
 # More would make no normal call faster.
@@ -52,7 +50,7 @@ class Config:
         """All that normal calls need, also across nodes."""
         hidden = ceil_div(check_integer("hidden_bytes", hidden_bytes, 0, 4 * MAX_HIDDEN), 2)
         normal = Plot.of(num_ranks, RANKS_PER_NODE, forwards=True)
-        spare = 2 * Plot.of(num_ranks, RANKS_PER_NODE).least_bytes
+        spare = 2 * Plot.of(num_ranks, RANKS_PER_NODE, is_spare=True).least_bytes
         return normal.bytes_for_normal_calls(hidden, USUAL_TOP_K, _NORMAL_WINDOW) + spare
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
@@ -65,10 +63,12 @@ class Plot:
 
     Attributes:
         config: That of its smallest shape.
+        is_spare: Whether its buffer was made for other calls.
     """
 
     config: NativeConfig
     num_ranks: int
+    is_spare: bool
 
     @classmethod
     def of(
@@ -78,6 +78,7 @@ class Plot:
         *,
         forwards: bool = False,
         masks: bool = False,
+        is_spare: bool = False,
         timeout: float = NativeConfig.timeout,
     ) -> Plot:
         config = NativeConfig(
@@ -87,7 +88,7 @@ class Plot:
             forward=forwards,
             on_timeout="mask" if masks else "raise",
         )
-        return cls(config, num_ranks)
+        return cls(config, num_ranks, is_spare)
 
     def _geometry(self, layout: ArenaLayout) -> Geometry:
         return geometry_of(self.config, self.num_ranks, layout)
@@ -98,10 +99,13 @@ class Plot:
 
     @cached_property
     def _least(self) -> Geometry:
-        share = round_up(_BYTES_OF_ALL_MAILBOXES // self.num_ranks, CACHE_LINE_BYTES)
-        wanted = _SHARED_MAILBOX_BYTES if self.shares_mailboxes else _UNSHARED_MAILBOX_BYTES
-        mailbox = max(min(wanted, share), _LEAST_MAILBOX_BYTES)
-        return self._geometry(ArenaLayout(_FEWEST_SLOTS, mailbox))
+        mailbox = _UNSHARED_MAILBOX_BYTES
+        if self.shares_mailboxes:
+            mailbox = _SHARED_MAILBOX_BYTES * ceil_div(USUAL_TOP_K // 2, self.num_ranks)
+        if self.is_spare:
+            share = round_up(_BYTES_OF_ALL_MAILBOXES // self.num_ranks, CACHE_LINE_BYTES)
+            mailbox = max(min(mailbox, share), _LEAST_MAILBOX_BYTES)
+        return self._geometry(ArenaLayout(_slots_for(2 * mailbox), mailbox))
 
     @property
     def least_bytes(self) -> int:
@@ -111,8 +115,7 @@ class Plot:
         """The largest within so many bytes, or else the least."""
         least = self._least
         assert least.arena is not None
-        slots = min(nbytes // least.links // _LINK_BYTES_A_SLOT // 16 * 16, _MOST_SLOTS)
-        slots = max(slots, _FEWEST_SLOTS)
+        slots = _slots_for(nbytes // least.links)
         empty, one_line = (
             self._geometry(ArenaLayout(slots, size)).buffer_bytes for size in (0, CACHE_LINE_BYTES)
         )
@@ -143,9 +146,8 @@ class Plot:
         return max(min(needed, default_buffer_bytes(self.num_ranks)), self.least_bytes)
 
 
-def padded_top_k(columns: int, stated: int = 0) -> int:
-    """What a call's kernels are compiled for, if its buffer was made for `stated` choices."""
-    return next(most for most in (stated, USUAL_TOP_K, MAX_TOP_K) if most >= max(columns, 1))
+def _slots_for(link_bytes: int) -> int:
+    return min(max(link_bytes // _LINK_BYTES_A_SLOT // 16 * 16, _FEWEST_SLOTS), _MOST_SLOTS)
 
 
 def low_latency_bytes(max_tokens: int, hidden: int, num_ranks: int, num_experts: int) -> int:
@@ -159,7 +161,8 @@ def low_latency_bytes(max_tokens: int, hidden: int, num_ranks: int, num_experts:
         check_integer("num_max_dispatch_tokens_per_rank", max_tokens, 1, MAX_TOKENS),
     )
     each = Plot.of(num_ranks, RANKS_PER_NODE, masks=True).bytes_for(*shape, exact=True)
-    return 2 * each + Plot.of(num_ranks, RANKS_PER_NODE, forwards=True).least_bytes
+    each = max(each, Plot.of(num_ranks, RANKS_PER_NODE).least_bytes)
+    return 2 * each + Plot.of(num_ranks, RANKS_PER_NODE, forwards=True, is_spare=True).least_bytes
 
 
 def split_bytes(

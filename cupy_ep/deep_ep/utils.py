@@ -15,6 +15,8 @@ from .frameworks import Framework, likely_framework
 class EventHandle:
     """Marks the work that the current stream has so far."""
 
+    held: Any = None  # What that work uses, if nothing else keeps it.
+
     def __init__(self) -> None:
         self._framework = likely_framework()
         self.event = new_event(self._framework.current_stream())

@@ -182,7 +182,7 @@ def _numbering(builds: Builds, name: str) -> Kernel:
 @cache
 def _plain(builds: Builds, name: str) -> Kernel:
     kernel = _exchange(builds, name, Teams(0, 0, 0, MAX_RANKS - 32), 0)
-    return Kernel(name, {**kernel.constants, "kSharedBytes": 0})
+    return Kernel(name, {**kernel.constants, "kSharedBytes": 0}, kernel.links_nvshmem)
 
 
 def _exchange(builds: Builds, name: str, teams: Teams, more_bytes: int, **own: int) -> Kernel:

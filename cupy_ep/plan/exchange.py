@@ -261,7 +261,8 @@ class Planner:
         geometry, direct = self.geometry, direct if path.name == "direct" else None
         ring = self._ring(schedule, path, geometry.reply_bytes(sums.is_fp8))
         drops_weights = not sums.weighted and rows.layout != "rank"
-        facts = "combine", ring, path.exact, direct and direct.number, drops_weights, sums.is_fp8
+        replies_as = geometry.hidden, geometry.dtype, path.exact, drops_weights, sums.is_fp8
+        facts = "combine", ring, direct and direct.number, *replies_as
         choices = sums.choices or Tokens(
             sums.rows,
             0,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from .builds import CLEAR_COUNTS, tally_constants
 from .checks import Shaped, check_array, check_integer
 from .formats import ArraySpec
-from .kernels import Kernel
+from .kernels import Kernel, Phase
 from .nodes import Nodes
 from .plans import Description, Operands, Operation, Plan
-from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div
+from .sizes import MAX_EXPERTS, MAX_RANKS, MAX_TOP_K, ceil_div, padded_top_k
 from .tokens import Tokens
 
 _MAX_ROWS = 1 << 25  # So that every id's index fits in 31 bits.
@@ -24,10 +24,16 @@ class LayoutShape(NamedTuple):
     num_experts: int
     top_k: int
     ranks_per_node: int
+    as_deep_ep: bool = False  # Choices are padded, and an expert counts for each mention.
 
     @classmethod
     def of(
-        cls, ids: Shaped, num_experts: Any, num_ranks: Any, ranks_per_node: Any
+        cls,
+        ids: Shaped,
+        num_experts: Any,
+        num_ranks: Any,
+        ranks_per_node: Any,
+        as_deep_ep: bool = False,
     ) -> "LayoutShape":
         num_experts = check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
         num_ranks = check_integer("num_ranks", num_ranks, 1, min(MAX_RANKS, num_experts))
@@ -35,8 +41,11 @@ class LayoutShape(NamedTuple):
         ranks_per_node = check_integer("ranks_per_node", ranks_per_node, 1, MAX_RANKS)
         check_array("topk_idx", ids, (None, None), ("int32", "int64"))
         check_integer("topk_idx's rows", ids.shape[0], 0, _MAX_ROWS)
-        top_k = check_integer("topk_idx's columns", ids.shape[1], 1, MAX_TOP_K)
-        return cls(num_ranks, num_experts, top_k, ranks_per_node)
+        top_k = check_integer(
+            "topk_idx's columns", ids.shape[1], min(ids.shape[0], 1) if as_deep_ep else 1, MAX_TOP_K
+        )
+        top_k = padded_top_k(top_k) if as_deep_ep else top_k
+        return cls(num_ranks, num_experts, top_k, ranks_per_node, as_deep_ep)
 
     @property
     def num_counts(self) -> int:
@@ -48,7 +57,8 @@ class LayoutShape(NamedTuple):
 def layout_kernels(shape: LayoutShape) -> tuple[Kernel, Kernel]:
     nodes = Nodes(shape.num_ranks, shape.ranks_per_node)
     tally = tally_constants(nodes, shape.num_experts, shape.top_k, 2 * _FEWEST_TOKENS_A_BLOCK)
-    count = Kernel("layout_count", tally | {"kThreads": _THREADS})
+    modes = dict.fromkeys(("kPadsChoices", "kCountsRepeats"), shape.as_deep_ep)
+    count = Kernel("layout_count", tally | {"kThreads": _THREADS} | modes)
     return CLEAR_COUNTS, count
 
 
@@ -58,22 +68,28 @@ def plan_layout(
     num_experts: Any,
     num_ranks: Any,
     ranks_per_node: Any,
-    counts_repeats: bool = False,
+    as_deep_ep: bool = False,
 ) -> Plan:
     operands = Operands(given)
     ids = operands.required("topk_idx")
-    shape, rows = LayoutShape.of(ids, num_experts, num_ranks, ranks_per_node), ids.shape[0]
-    data = operands.input("topk_idx", any_offset=True)
-    counts = operands.output("counts", ArraySpec((shape.num_counts,), "int32"))
+    shape = LayoutShape.of(ids, num_experts, num_ranks, ranks_per_node, as_deep_ep)
+    return Plan(operands, [layout_launches(operands, shape, sms)])
+
+
+def layout_launches(operands: Operands, shape: LayoutShape, sms: int, prefix: str = "") -> Phase:
+    """From "topk_idx" to "counts" and "token_in_rank", whose names have the `prefix`."""
+    ids = operands.given["topk_idx"]
+    (rows, columns), data = ids.shape, operands.input("topk_idx", any_offset=True)
+    counts = operands.output(f"{prefix}counts", ArraySpec((shape.num_counts,), "int32"))
+    in_rank = operands.output(f"{prefix}token_in_rank", ArraySpec((rows, shape.num_ranks), "bool"))
     clear, count = layout_kernels(shape)
     counting = count.launch(
         max(1, min(sms, rows // _FEWEST_TOKENS_A_BLOCK)),
-        ids=Tokens(rows, 0, 0, data, ids.dtype == "int64").routing["ids"],
+        ids=Tokens(rows, 0, 0, data, ids.dtype == "int64", columns=columns).routing["ids"],
         counts=counts,
-        counts_repeats=counts_repeats,
-        token_in_rank=operands.output("token_in_rank", ArraySpec((rows, shape.num_ranks), "bool")),
+        token_in_rank=in_rank,
     )
-    return Plan(operands, [[clear.launch(1, counts=counts, size=shape.num_counts), counting]])
+    return [clear.launch(1, counts=counts, size=shape.num_counts), counting]
 
 
 def split_counts(counts: Any, num_experts: int, num_ranks: int) -> dict[str, Any]:

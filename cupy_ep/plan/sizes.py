@@ -13,6 +13,8 @@ from .nodes import Nodes
 MAX_RANKS = 256
 MAX_EXPERTS = 4096
 MAX_TOP_K = 32  # A warp holds a token's choices, one to a lane.
+# An arena's kernels have room for so many, unless a call has more. So its ranks need not agree.
+USUAL_TOP_K = 16
 MAX_HIDDEN = 32768
 MAX_TOKENS = 1 << 18  # A flag holds a token's number in 18 bits.
 
@@ -49,6 +51,11 @@ def ceil_div(value: int, step: int) -> int:
 
 def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
+
+
+def padded_top_k(columns: int, stated: int = 0) -> int:
+    """What a call's kernels are compiled for in an arena, if that was made for `stated` choices."""
+    return next(most for most in (stated, USUAL_TOP_K, MAX_TOP_K) if most >= max(columns, 1))
 
 
 def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
@@ -224,7 +231,7 @@ class Geometry:
     @cached_property
     def link_bytes(self) -> int:
         half = self.most_window * CACHE_LINE_BYTES + self.mailbox_bytes
-        return round_up(136 + 8 * self.most_window, CACHE_LINE_BYTES) + 2 * half
+        return round_up(152 + 8 * self.most_window, CACHE_LINE_BYTES) + 2 * half
 
     @cached_property
     def buffer_offsets(self) -> dict[str, int]:

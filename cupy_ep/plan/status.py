@@ -82,6 +82,8 @@ def take_input_error(status: Any, rank: int, geometry: Geometry) -> Error | None
         problem = f"handle must be from a dispatch since the {event}, so a combine gave zeros"
     elif bad_input == BadInput.TOO_FEW_COLUMNS:
         problem = f"topk_idx must have room for the peers' choices, but one had {value} columns"
+    elif bad_input == BadInput.EXPERT_NOT_SENT:
+        problem = f"a combine's topk_idx must name only experts that its dispatch did, got {value}"
     elif bad_input == BadInput.TOO_MANY_RANKS:
         problem = f"is_token_in_rank must send a token to at most {MAX_TOP_K} ranks, got {value}"
     elif bad_input == BadInput.TOO_FEW_ROWS:

@@ -46,6 +46,20 @@ __device__ float* early_sum_of(const Params& p, int token) {
   return p.early_sums + i64(token) * (kRowBytes / kElementBytes);
 }
 
+// A caller may drop or reorder a token's choices after its dispatch. The whole warp calls this, and
+// lane k holds what was sent as choice k, and the row that came for it.
+__device__ const char* row_for_given_id(const Params& p, int entry, int sent, const char* row) {
+  const i64 given = lane_id() < kTopK ? p.sums.routing.ids[entry] : kNone;
+  const int wanted = u64(given) < kExperts ? given : kNone;
+  if (!lanes_where(wanted != sent)) return row;
+  int mention = kNone;
+#pragma unroll 1
+  for (int k = 0; k < kTopK; ++k) mention = from_lane(sent, k) == wanted ? k : mention;
+  if (wanted != kNone && mention == kNone) report_bad_input(p.self, kExpertNotSent, wanted);
+  row = from_lane(row, max(mention, 0));
+  return wanted == kNone || mention == kNone ? nullptr : row;
+}
+
 // With a row for each expert. Lane k holds the token's choice number k.
 template <class Team>
 __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch, int token) {
@@ -54,7 +68,6 @@ __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch,
   const Routing& routing = p.sums.routing;
   const int named = k < kTopK ? p.handle.experts[entry] : kNone;
   const float weight = k < kTopK && p.outputs.is_weighted ? routing.weight(entry) : 1.0f;
-  const bool is_dropped = kPadsChoices && k < kTopK && routing.ids.data && routing.ids[entry] < 0;
   const int expert = in_range(named, kExperts) ? named : kNone;
   const int rank = expert == kNone ? kNone : rank_of(expert);
   // An expert that a token names twice has one row. That counts once, unless each mention has a
@@ -63,9 +76,11 @@ __device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch,
   const int first_mention = first_lane(lanes_sharing(expert));
   const u32 rows_of_rank = lanes_where(first_mention == k) & lanes_sharing(rank);
   char* slot = batch.at(token, rank).slot;
-  if (!slot || is_dropped || (first_mention != k && counts_once)) return {};
-  return {row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention)),
-          weight};
+  const char* row = nullptr;
+  if (slot && (first_mention == k || !counts_once))
+    row = row_for_choice(slot, rank, first_mention, count_below(rows_of_rank, first_mention));
+  if (kPadsChoices && routing.ids.data) row = row_for_given_id(p, entry, expert, row);
+  return {row, weight};
 }
 
 template <class Team>

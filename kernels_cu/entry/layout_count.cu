@@ -4,9 +4,8 @@
 
 struct Params {
   Ids ids;
-  int* counts;         // [kBins + kNodes]: experts, ranks, nodes. Zero beforehand.
-  u8* token_in_rank;   // [rows, kRanks]
-  int counts_repeats;  // An expert counts for each time that a token names it.
+  int* counts;        // [kBins + kNodes]: experts, ranks, nodes. Zero beforehand.
+  u8* token_in_rank;  // [rows, kRanks]
 };
 
 static_assert(kNodes <= kThreads);
@@ -23,14 +22,15 @@ __device__ int tokens_on_node(const Tally& tally, int node) {
   return tokens;
 }
 
-// Repeats are rare, so they go straight to the counts.
+// For an expert to count each time that a token names it. Repeats are rare, so they go straight to
+// the counts.
 __device__ void count_repeats(const Tally& tally, int tokens, int* counts) {
   for (int entry = threadIdx.x; entry < tokens * kTopK; entry += kThreads) {
     const int expert = tally.experts[entry];
     bool is_repeat = false;
-    for (int earlier = entry - entry % kTopK; earlier < entry; ++earlier)
+    for (int earlier = entry - entry % kTopK; earlier < entry && expert != kNone; ++earlier)
       is_repeat |= tally.experts[earlier] == expert;
-    if (is_repeat && expert != kNone) atomicAdd(&counts[expert], 1);
+    if (is_repeat) atomicAdd(&counts[expert], 1);
   }
 }
 
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       const u32 token = i / kRanks;
       in_rank[i] = tally.marks[token / 32][bin_of_rank(i % kRanks)] >> token % 32 & 1;
     }
-    if (p.counts_repeats) count_repeats(tally, window.size(), p.counts);
+    if (given::kCountsRepeats) count_repeats(tally, window.size(), p.counts);
     if (node < kNodes) node_tokens += tokens_on_node(tally, node);
   };
   tally.sweep<Block>(p.ids, p.ids.all().part_of_block(), visit, [](int, i64) {});

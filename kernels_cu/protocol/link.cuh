@@ -28,9 +28,10 @@ struct Statistics {
 
 // The words that a link has twice: for P2P stores, and for NVSHMEM's signals.
 struct Notices {
-  u64 header[2];  // A Call::header_word, once the mailbox's header is there.
-  u64 held_up;    // The peer has been waiting for long, in the call before the one before this.
-  u64 abort;      // The peer's epoch, and a Loss if it will send nothing more in that.
+  u64 header[2];   // A Call::header_word, once the mailbox's header is there.
+  u64 held_up;     // The peer has been waiting for long, in the call before the one before this.
+  u64 abort;       // The peer's epoch, and a Loss if it will send nothing more in that.
+  u64 next_epoch;  // With masks: after the latest in which the peer waited for this rank in vain.
 };
 
 // A cache line has one flag: stores to a line that many blocks poll take much longer.

@@ -64,6 +64,8 @@ __device__ inline void lose(const Call& call, int peer, int reason) {
   const int as_peer_sees_it = reason == kTimedOut    ? kGaveUp
                               : reason == kOtherCall ? reason
                                                      : kCutOff;
+  if (kMasks && reason == kTimedOut)
+    notify(call, peer, &Notices::next_epoch, call.shared.epoch + 1);
   notify(call, peer, &Notices::abort, abort_word(call, as_peer_sees_it));
   // The ranks of this node exchange that peer's tokens with each other, so all lose it together.
   if (!kHasRelays || on_same_node(call.self.rank, peer)) return;

@@ -15,7 +15,8 @@ enum BadInput {
   kTooFewRows = 4,
   kOtherStart = 5,
   kTooFewColumns = 6,
-  kTooManyRanks = 7
+  kTooManyRanks = 7,
+  kExpertNotSent = 8
 };
 
 // All that the rank has sent over the network.

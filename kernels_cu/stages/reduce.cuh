@@ -13,7 +13,7 @@ struct Sums {
   char* out;  // [rows, kRowBytes], as are the biases, which may be null.
   const char* bias;
   const char* second_bias;
-  // Read only with a row for each expert. If it has ids, a negative one drops its choice.
+  // Read only with a row for each expert. It may have no ids, and then has the dispatch's.
   Routing routing;
   int rows;
   int biases_only_tokens;  // Rows past the dispatch's tokens are zeros.

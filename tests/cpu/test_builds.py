@@ -104,6 +104,7 @@ def arena_kernels(case, architecture):
                 step, Payload.choose(geometry, None, None, "fp8", "float32"), InPlace()
             )
             yield builds.combine(step, Replies(False, True))
+    yield from layout_kernels(LayoutShape(case.ranks, case.experts, 16, case.ranks, True))
     yield from (builds.plain("edit_masks"), builds.plain("choose_ranks"), TAKE_WAITS, GATHER_ITEMS)
 
 

@@ -47,8 +47,8 @@ def test_a_command_that_does_not_exist_is_named():
 def arenas(num_ranks, nvl_bytes, rdma_bytes, masks=False):
     """V1's: the normal one, and each of the two for low-latency calls."""
     plots = (
-        Plot.of(num_ranks, RANKS_PER_NODE, forwards=True),
-        Plot.of(num_ranks, RANKS_PER_NODE, masks=masks),
+        Plot.of(num_ranks, RANKS_PER_NODE, forwards=True, is_spare=not nvl_bytes),
+        Plot.of(num_ranks, RANKS_PER_NODE, masks=masks, is_spare=not rdma_bytes),
     )
     sizes = split_bytes(*plots, nvl_bytes, rdma_bytes, rdma_bytes > 0)
     return [

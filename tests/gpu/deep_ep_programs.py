@@ -349,6 +349,25 @@ def a_gemm_in_a_graph_with_no_warm_up():
     buffer.destroy()
 
 
+def asynchronous_layers_share_their_memory_in_a_graph():
+    buffer, batch, graph = low_latency_buffer(), Batch(10, [32, 1, 7, 20]), torch.cuda.CUDAGraph()
+    before = torch.cuda.memory_reserved()
+    with torch.cuda.graph(graph):
+        for _ in range(200):
+            x, _, handle, event, _ = buffer.low_latency_dispatch(
+                batch.x, batch.ids, MOST, EXPERTS, use_fp8=False, async_finish=True
+            )
+            event.current_stream_wait()
+            out, event, _ = buffer.low_latency_combine(
+                scale_rows(batch, x), batch.ids, batch.weights, handle, async_finish=True
+            )
+            event.current_stream_wait()
+    assert torch.cuda.memory_reserved() - before < 100 * x.nbytes, "layers are pinned"
+    graph.replay()
+    same(out, batch.scaled_sums())
+    buffer.destroy()
+
+
 def masks():
     buffer, batch = low_latency_buffer(enable_shrink=True, timeout=3), Batch(14, [32, 1, 7, 20])
     status = torch.ones(batch.size, dtype=torch.int32, device="cuda")

@@ -14,7 +14,7 @@ RANKS = 4
 PROGRAMS = [
     "normal_calls_of_any_length routing_by_rank_alone pytorch_fills_new_memory_behind_a_fast_host",
     "worst_case_rows_in_a_graph comm_and_its_stream results_read_late_on_another_stream",
-    "low_latency_formats masks",
+    "low_latency_formats masks asynchronous_layers_share_their_memory_in_a_graph",
     "two_calls_in_flight a_gemm_in_a_graph_with_no_warm_up cupy_arrays_give_cupy_arrays",
     "rows_of_any_dtype a_group_apart_from_the_world both_interfaces_across_nodes",
     "a_dispatch_runs_beside_work_that_follows_its_event survivors_of_a_process_that_ends",

@@ -13,6 +13,7 @@ from cupy_ep.runtime.libraries import cupy
 from cupy_ep.runtime.processes import run_ranks
 from tests.simulator.cuda import simulated_cuda
 from tests.simulator.cuda import torch as simulated_torch
+from tests.simulator.cuda.tasks import DEVICES
 from tests.simulator.toolchain import needs_compiler
 
 from .support import ClusterRanks, return_memory, small_config
@@ -54,13 +55,12 @@ def torch(device, monkeypatch):
 
 def _simulated_rank(program, arguments, link):
     with simulated_cuda(seed=link.rank):
-        cupy.cuda.runtime.setDevice(link.rank)
+        cupy.cuda.runtime.setDevice(link.rank % DEVICES)
         return program(ep.init(link), *arguments)
 
 
 @pytest.fixture
 def spawn(device):
-    """On the simulator, for up to two ranks."""
     if device == "gpu":
         return ep.spawn
     return lambda program, size, *rest: run_ranks(partial(_simulated_rank, program, rest), size, {})

@@ -156,10 +156,34 @@ def a_graph_with_no_warm_up(group):
     buffer.destroy()
 
 
+def ranks_with_different_columns(group):
+    buffer = deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=4, hidden=HIDDEN)
+    x, ids = to_gpu(np.ones((4, HIDDEN), BFLOAT16)), to_gpu(np.array([[5, 6, 7]] * 4))
+    if group.rank:
+        x, ids = x[:0], ids[:0, :1]
+    options = {"num_experts": EXPERTS, "do_expand": True, "do_cpu_sync": False}
+    rows, _, _, handle, _ = buffer.dispatch(x, ids, **options)
+    same(buffer.combine(rows, handle)[0], np.full(x.shape, 3))
+    assert handle.topk_idx.shape == ids.shape
+    buffer.destroy()
+
+
+def an_expert_named_twice_has_one_slot(group):
+    buffer, x = elastic_buffer(group), to_gpu(np.ones((1, HIDDEN), BFLOAT16))
+    choices = to_gpu(np.array([[7, 7]])), to_gpu(np.array([[1, 2]], "float32"))
+    _, ids, weights, handle, _ = buffer.dispatch(x, *choices, num_experts=EXPERTS)
+    same(ids, np.tile([3, -1], (2 * group.rank, 1)))
+    same(weights, np.tile([3, 0], (2 * group.rank, 1)))
+    assert handle.num_recv_tokens_per_expert_list == [0, 0, 0, 2 * group.rank]
+    buffer.destroy()
+
+
 def test_calls(spawn):
     programs = (
         both_layouts_with_and_without_the_wait,
         one_reduction,
+        ranks_with_different_columns,
+        an_expert_named_twice_has_one_slot,
         a_cached_handle_with_fp8,
         a_graph_with_no_warm_up,
     )

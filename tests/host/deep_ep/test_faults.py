@@ -52,8 +52,54 @@ def dropped_rows_are_an_error(group):
     buffer.destroy()
 
 
+def an_idle_rank_hears_of_dropped_rows(group):
+    buffer, batch = v1_buffer(group, timeout=FOREVER), Batch(group, 1, [12, 0])
+    x, *_, handle, _ = normal_dispatch(buffer, batch, num_worst_tokens=2)
+    with pytest.raises(ep.CapacityError):
+        buffer.combine(x, handle)
+    buffer.destroy()
+
+
+def a_layout_may_be_tried_again(group):
+    buffer, batch = v1_buffer(group, timeout=FOREVER), Batch(group, 1, [9, 12])
+    if group.rank:
+        with pytest.raises(TypeError, match="topk_idx"):
+            buffer.get_dispatch_layout(batch.weights, EXPERTS)
+    same(normal_dispatch(buffer, batch)[0], batch.all_x[batch.arrives])
+    buffer.destroy()
+
+
+def ranks_combine_different_dtypes(group):
+    buffer = v1_buffer(group, timeout=FOREVER)
+    x, *_, handle, _ = normal_dispatch(buffer, Batch(group, 1, [9, 12]))
+    buffer.combine(x.view("float16") if group.rank else x, handle)
+    synchronize()
+    with pytest.raises(ep.ConfigMismatchError):
+        buffer.combine(x, handle)
+    buffer.destroy()
+
+
+def a_combine_names_an_expert_that_was_not_sent(group):
+    buffer, batch = v1_buffer(group, timeout=FOREVER), Batch(group, 1, [1, 1], top_k=1)
+    sent, other = (to_gpu(np.array([[expert]])) for expert in (2, 5))
+    x, _, handle, *_ = buffer.low_latency_dispatch(batch.x, sent, MOST, EXPERTS, use_fp8=False)
+    buffer.low_latency_combine(x, other, batch.weights, handle)
+    synchronize()
+    with pytest.raises(ep.RoutingError, match="only experts that its dispatch did, got 5"):
+        buffer.low_latency_combine(x, sent, batch.weights, handle)
+    buffer.destroy()
+
+
 def test_refusals(spawn):
-    spawn(run_all, 2, dropped_rows_are_an_error, one_ranks_refusal_reaches_the_other)
+    programs = (
+        dropped_rows_are_an_error,
+        an_idle_rank_hears_of_dropped_rows,
+        a_layout_may_be_tried_again,
+        ranks_combine_different_dtypes,
+        a_combine_names_an_expert_that_was_not_sent,
+        one_ranks_refusal_reaches_the_other,
+    )
+    spawn(run_all, 2, *programs)
 
 
 def masking_buffer(group, batch, timeout):
@@ -88,8 +134,21 @@ def ranks_come_back(group):
         # The rank that skips these calls cleans at once, and so tells the others not to wait.
         for _ in range(3 * (group.rank != 1)):
             expect(buffer, batch, 1)
-        buffer.low_latency_clean_mask_buffer()
+        for _ in range(2):
+            buffer.low_latency_clean_mask_buffer()
         expect(buffer, batch, None)
+    buffer.destroy()
+
+
+def a_clean_on_all_ranks_mends_lone_ones(group):
+    batch = Batch(group, 2, [MOST, 5, 9, 1][: group.size])
+    buffer = masking_buffer(group, batch, 3)
+    for _ in range(3 * (group.rank == 1)):
+        buffer.low_latency_clean_mask_buffer()
+    low_latency_round_trip(buffer, batch).get()
+    group.all_gather(b"")
+    buffer.low_latency_clean_mask_buffer()
+    expect(buffer, batch, None)
     buffer.destroy()
 
 
@@ -100,6 +159,9 @@ def survivors_go_on(group):
     if group.rank == 1:
         return
     with without_the_group(group):
+        expect(buffer, batch, 1)
+        for rank in range(group.size):
+            buffer.low_latency_update_mask_buffer(rank, rank == 1)
         expect(buffer, batch, 1)
         buffer.get_local_buffer_tensor("int8", use_rdma_buffer=True)[:1] = 0
         buffer.low_latency_clean_mask_buffer()
@@ -114,5 +176,6 @@ def survivors_go_on(group):
         buffer.destroy()
 
 
-def test_masks(spawn, device):
-    spawn(run_all, 4 if device == "gpu" else 2, ranks_come_back, survivors_go_on)
+def test_masks(spawn):
+    programs = ranks_come_back, a_clean_on_all_ranks_mends_lone_ones, survivors_go_on
+    spawn(run_all, 4, *programs)

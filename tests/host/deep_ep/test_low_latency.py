@@ -46,8 +46,10 @@ def rows_counts_and_handle(group):
     y[0] = np.nan
     is_dropped = batch.all_ids % batch.local == 0
     batch.all_ids = np.where(is_dropped, -1, batch.all_ids)
-    ids, out = to_gpu(batch.all_ids[batch.is_own]), batch.x.copy()
-    assert buffer.low_latency_combine(to_gpu(y), ids, batch.weights, handle, out=out)[0] is out
+    # The others may come in any order.
+    choices = (to_gpu(one[batch.is_own, ::-1].copy()) for one in (batch.all_ids, batch.all_weights))
+    out = batch.x.copy()
+    assert buffer.low_latency_combine(to_gpu(y), *choices, handle, out=out)[0] is out
     same(out, batch.scaled_sums())
     buffer.destroy()
 

@@ -56,7 +56,7 @@ def lengths_cost_no_kernel_and_no_gather(group):
         round_trip(buffer, Batch(group, 0, [300, 270]))
         with without_new_kernels():
             round_trip(buffer, Batch(group, 1, [20, 0]), async_finish=True)
-            round_trip(buffer, Batch(group, 2, [5, 1100]))
+            round_trip(buffer, Batch(group, 2, [5, 1100], top_k=5))
     buffer.destroy()
 
 
@@ -81,8 +81,10 @@ def rows_of_any_dtype_and_width(group):
 def an_expert_named_twice_keeps_both_slots(group):
     buffer, x = v1_buffer(group), to_gpu(np.ones((1, HIDDEN), BFLOAT16))
     ids, weights = to_gpu(np.array([[7, 7]])), to_gpu(np.array([[1, 2]], "float32"))
+    assert layout_of(buffer, ids)["num_tokens_per_expert"].tolist() == [0] * 7 + [2]
+    # With ids, only the length of these counts is read.
     got, ids, weights, counts, handle, _ = buffer.dispatch(
-        x, topk_idx=ids, topk_weights=weights, **layout_of(buffer, ids)
+        x, topk_idx=ids, topk_weights=weights, num_tokens_per_expert=to_gpu(np.zeros(8, "int32"))
     )
     rows = 2 * group.rank
     same(ids, np.full((rows, 2), 3))
