@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ..calls import executor
 from ..calls.call import Call
-from ..calls.turns import WHOLE
 from ..compilers import untraced
 from ..errors import Error
 from ..group import Group
@@ -20,22 +18,23 @@ from ..pending import Pending
 from ..plan import status
 from ..plan.codes import BadInput
 from ..plan.plans import Operation
-from ..plan.sizes import MAX_EXPERTS, experts_of, round_up
+from ..plan.sizes import MAX_EXPERTS
 from ..plan.steps import SPLIT_CALL, WHOLE_CALL
 from ..runtime.libraries import cupy
 from ..runtime.streams import RelaxedCapture, new_event
 from ..runtime.submission import Submission
-from ..runtime.waiting import poll_until, wait_for_stream
+from ..runtime.waiting import poll_until
 from .dispatch_plans import DISPATCH
 from .frameworks import Framework
 from .plans import COMBINE, MASK_EDIT, REFUSAL
-from .routes import Counted, Request, Route, Size
-from .sizing import Plot
+from .routes import Counted, Request, Route
+from .sized import SizedDispatch
+from .sizing import ArenaSpec
 
 Arrays = dict[str, Any]  # By their names in an Operation.
 
 
-class Routed(NamedTuple):
+class ArenaHandle(NamedTuple):
     """What a DeepEP handle keeps of its dispatch."""
 
     arena: Arena
@@ -65,19 +64,19 @@ class Context(NamedTuple):
 
 
 class Arena:
-    """It has one call in flight at a time.
+    """An arena has one call in flight at a time.
 
     Attributes:
         in_flight: The receive of a call whose hook has not run, or None.
     """
 
-    def __init__(self, group: Group, plot: Plot, nbytes: int) -> None:
+    def __init__(self, group: Group, spec: ArenaSpec, nbytes: int) -> None:
         """Collective."""
-        self.endpoint = group._connect(plot.config, arena=plot.layout(nbytes))
+        self.endpoint = group._connect(spec.config, arena=spec.layout(nbytes))
         runtime, gpu = cupy.cuda.runtime, self.endpoint.gpu
         self._kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrClockRate, gpu.index)
         self.in_flight: _Receive | None = None
-        self._may_overflow: Any = None  # The event after such a dispatch.
+        self._may_overflow: Any = None  # The event after a dispatch with num_worst_tokens.
 
     def poll(self) -> None:
         """Raises what has made an earlier result wrong. An id out of range has not."""
@@ -97,10 +96,10 @@ class Arena:
         context: Context,
         inputs: Arrays,
         request: Request,
-        repeats: Routed | None = None,
+        repeats: ArenaHandle | None = None,
         *,
         is_split: bool = False,
-    ) -> tuple[Arrays, Routed]:
+    ) -> tuple[Arrays, ArenaHandle]:
         if repeats is not None:
             inputs["handle"] = repeats.array
         schedule = SPLIT_CALL if is_split else WHOLE_CALL
@@ -110,7 +109,7 @@ class Arena:
 
     def dispatch_sized(
         self, context: Context, inputs: Arrays, request: Request
-    ) -> tuple[Arrays, Routed, Counted]:
+    ) -> tuple[Arrays, ArenaHandle, Counted]:
         """The host waits for the counts, and the result has just the rows that it needs."""
         endpoint, allocator = self.endpoint, context.framework.allocator
         with Submission(endpoint.gpu, "deep_ep", context.stream, inputs["x"]) as work:
@@ -121,9 +120,8 @@ class Arena:
                 )
             endpoint.enter(work)
             facts = endpoint.planner, request, None, WHOLE_CALL, self._kilohertz
-            arrays, counts = [*map(inputs.get, DISPATCH.arrays)], (*facts, self._counted.ptr)
-            call = _SizedDispatch(work, DISPATCH, arrays, counts, allocator, endpoint, context.held)
-            call.facts, call.address = facts, self._counted.ptr
+            arrays, held = [*map(inputs.get, DISPATCH.arrays)], context.held
+            call = SizedDispatch(work, endpoint, arrays, facts, allocator, held, self._counted.ptr)
             executor.run(work, call)
         return *self._routed(call.rest), call.counted
 
@@ -131,7 +129,7 @@ class Arena:
         self,
         context: Context,
         inputs: Arrays,
-        routed: Routed,
+        routed: ArenaHandle,
         *,
         exact: bool,
         sums_ranks: bool = False,
@@ -213,44 +211,17 @@ class Arena:
                 executor.run(work, call)
         return call
 
-    def _routed(self, call: Call) -> tuple[Arrays, Routed]:
+    def _routed(self, call: Call) -> tuple[Arrays, ArenaHandle]:
         arrays = dict(zip(DISPATCH.arrays, call.arrays, strict=True))
-        return arrays, Routed(self, call.program.plan.form, arrays["out.handle"])
+        return arrays, ArenaHandle(self, call.program.plan.form, arrays["out.handle"])
 
     @cached_property
     def _counted(self) -> Any:
         return cupy.cuda.alloc_pinned_memory(4 * (2 + MAX_EXPERTS))
 
 
+@dataclass(eq=False)
 class _Receive:
-    def __init__(self, pending: Pending[Any], framework: Framework, stream: Any) -> None:
-        self.pending, self.framework, self.stream = pending, framework, stream
-
-
-class _SizedDispatch(Call):
-    """Its own launches send the first tokens and count the rows."""
-
-    facts: tuple[Any, ...]
-    address: int  # Of the counts, on the host.
-
-    def sequel(self, work: Submission) -> Call:
-        # The peers have had this rank's rows, so a call that fails here must not be made again.
-        self.endpoint.turn.started = WHOLE
-        wait_for_stream(work.stream)
-        self.endpoint.require_peers()
-        route: Route = self.program.plan.form
-        geometry, rows = self.endpoint.geometry, route.rows
-        experts = len(experts_of(self.endpoint.rank, geometry.num_ranks, route.num_experts))
-        arrivals, columns, *counts = (ctypes.c_int32 * (2 + experts)).from_address(self.address)
-        self.counted = Counted(arrivals, columns, counts)
-        expanded = sum(round_up(count, rows.alignment) for count in counts)
-        size = Size(arrivals if rows.layout == "rank" else expanded, columns)
-
-        own = dict(zip(DISPATCH.arrays, self.arrays, strict=True))
-        own["kept.handle"] = own.pop("out.handle")
-        arrays, facts = [*map(own.get, DISPATCH.arrays)], (*self.facts, 0, size)
-        self.rest = Call(
-            work, DISPATCH, arrays, facts, self._allocator, self.endpoint, self._also_held
-        )
-        self.rest.prepare(work)
-        return self.rest
+    pending: Pending[Any]
+    framework: Framework
+    stream: Any  # Of the call's send, where DeepEP's hook runs too.

@@ -11,12 +11,12 @@ from ..plan.checks import as_integer, check_integer, dtype_name
 from ..plan.layout import LAYOUT, split_counts
 from ..plan.sizes import ITEM_BYTES, MAX_TOKENS, round_up
 from ..runtime.submission import Submission
-from .arena import Arena, Routed
+from .arena import Arena, ArenaHandle
 from .core import Core, Step, first_of, own_routed, split_bias, split_rows
 from .frameworks import likely_framework
 from .low_latency import LowLatencyCalls
 from .routes import Request
-from .sizing import Config, Plot, split_bytes
+from .sizing import ArenaSpec, Config, split_bytes
 from .utils import EventHandle, EventOverlap
 
 _HANDLE_OUTPUTS = ("source", "source_ends", "source_matrix")
@@ -59,10 +59,10 @@ class Buffer(LowLatencyCalls):
         self.rank, self.group_size = core.group.rank, core.group.size
 
         ranks = self.group_size, ranks_per_node or core.group.ranks_per_node
-        normal = Plot.of(
+        normal = ArenaSpec.of(
             *ranks, forwards=True, is_spare=not num_nvl_bytes and low_latency_mode, timeout=timeout
         )
-        low_latency = Plot.of(
+        low_latency = ArenaSpec.of(
             *ranks, masks=bool(enable_shrink), is_spare=not low_latency_mode, timeout=timeout
         )
         given = self.num_nvl_bytes, self.num_rdma_bytes
@@ -226,7 +226,7 @@ class Buffer(LowLatencyCalls):
         give = step.framework.give
         return give(arrays["out"]), give(arrays["out.values"]), step.event
 
-    def _routed(self, handle: Any) -> Routed:
+    def _routed(self, handle: Any) -> ArenaHandle:
         is_handle = isinstance(handle, tuple | list) and len(handle) > 1
         return own_routed(handle[1] if is_handle else None, [self._normal], "dispatch")
 

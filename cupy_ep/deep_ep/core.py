@@ -11,7 +11,7 @@ from ..group import init
 from ..runtime.devices import current_gpu
 from ..runtime.libraries import cupy
 from ..runtime.streams import new_event
-from .arena import Arena, Arrays, Context, Routed
+from .arena import Arena, ArenaHandle, Arrays, Context
 from .frameworks import framework_of, likely_framework
 from .utils import EventHandle, EventOverlap
 
@@ -145,8 +145,8 @@ def split_bias(bias: Any) -> Arrays:
     return dict(zip(("bias", "bias[1]"), given, strict=False))
 
 
-def own_routed(routed: Any, arenas: Sequence[Arena], call: str) -> Routed:
-    if not isinstance(routed, Routed) or routed.arena not in arenas:
+def own_routed(routed: Any, arenas: Sequence[Arena], call: str) -> ArenaHandle:
+    if not isinstance(routed, ArenaHandle) or routed.arena not in arenas:
         raise ValueError(f"handle must come from this buffer's {call}, got another")
     return routed
 

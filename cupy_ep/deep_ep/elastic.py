@@ -8,12 +8,12 @@ from ..compilers import untraced
 from ..plan.checks import as_integer, check_integer
 from ..plan.sizes import MAX_HIDDEN, MAX_TOKENS, MAX_TOP_K, ceil_div, padded_top_k, round_up
 from ..runtime.communicators import as_communicator
-from .arena import Arena, Arrays, Routed
+from .arena import Arena, ArenaHandle, Arrays
 from .core import Core, Step, first_of, own_routed, split_bias, split_rows
 from .dispatch_plans import LOAD
 from .frameworks import Framework
 from .routes import Counted, Request, worst_case_rows
-from .sizing import MIB, RANKS_PER_NODE, Plot
+from .sizing import MIB, RANKS_PER_NODE, ArenaSpec
 from .utils import EventHandle, EventOverlap
 
 # What a call that is to run beside the caller's GEMMs takes by default.
@@ -35,7 +35,7 @@ class EPHandle:
     def __init__(
         self,
         request: Request,
-        routed: Routed,
+        routed: ArenaHandle,
         arrays: Arrays,
         counted: Counted | None,
         framework: Framework,
@@ -117,12 +117,12 @@ class ElasticBuffer:
         self._default_sms = min(core.gpu.sms, _SMS_BESIDE_COMPUTE) if leaves_sms else core.gpu.sms
 
         ranks = self.num_ranks, ranks_per_node or core.group.ranks_per_node
-        plot = Plot.of(*ranks, forwards=bool(allow_hybrid_mode), timeout=num_gpu_timeout_secs)
+        spec = ArenaSpec.of(*ranks, forwards=bool(allow_hybrid_mode), timeout=num_gpu_timeout_secs)
         if num_bytes is None:
             sizes = num_max_tokens_per_rank, hidden, num_topk
-            num_bytes = _needed_bytes(plot, *sizes, not allow_multiple_reduction)
+            num_bytes = _needed_bytes(spec, *sizes, not allow_multiple_reduction)
         self.num_bytes = check_integer("num_bytes", num_bytes, 0, None)
-        self._arena = Arena(core.group, plot, core.fewest(self.num_bytes))
+        self._arena = Arena(core.group, spec, core.fewest(self.num_bytes))
 
     def destroy(self) -> None:
         """Collective, unless a peer is lost."""
@@ -138,9 +138,9 @@ class ElasticBuffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        plot = Plot.of(as_communicator(group).size, RANKS_PER_NODE, forwards=allow_hybrid_mode)
+        spec = ArenaSpec.of(as_communicator(group).size, RANKS_PER_NODE, forwards=allow_hybrid_mode)
         sizes = num_max_tokens_per_rank, hidden, num_topk
-        return _needed_bytes(plot, *sizes, not allow_multiple_reduction)
+        return _needed_bytes(spec, *sizes, not allow_multiple_reduction)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -258,7 +258,7 @@ class ElasticBuffer:
         give = step.framework.give
         return give(arrays["out"]), give(arrays["out.values"]), step.event
 
-    def _routed(self, handle: Any) -> Routed:
+    def _routed(self, handle: Any) -> ArenaHandle:
         return own_routed(getattr(handle, "routed", None), [self._arena], "dispatch")
 
     def _sizes(
@@ -279,8 +279,8 @@ class ElasticBuffer:
         return [getattr(handle, name) for name in _SIZES]
 
 
-def _needed_bytes(plot: Plot, max_tokens: int, hidden: int, top_k: int, exact: bool) -> int:
-    nbytes = plot.bytes_for_normal_calls(
+def _needed_bytes(spec: ArenaSpec, max_tokens: int, hidden: int, top_k: int, exact: bool) -> int:
+    nbytes = spec.bytes_for_normal_calls(
         check_integer("hidden", hidden, 1, MAX_HIDDEN),
         padded_top_k(0, check_integer("num_topk", top_k, 0, MAX_TOP_K)),
         check_integer("num_max_tokens_per_rank", max_tokens, 1, MAX_TOKENS),

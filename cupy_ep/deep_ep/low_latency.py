@@ -11,7 +11,7 @@ from ..compilers import untraced
 from ..errors import Error
 from ..plan.checks import as_integer, check_integer
 from ..plan.codes import MaskEdit, Phase
-from .arena import Arena, Context, Routed
+from .arena import Arena, ArenaHandle, Context
 from .core import Core, Step, own_routed
 from .dispatch_plans import LOAD
 from .frameworks import framework_of, likely_framework
@@ -28,7 +28,7 @@ class _Kept(NamedTuple):
     """For as long as a handle's first array lives."""
 
     watch: Any
-    routed: Routed
+    routed: ArenaHandle
     rows_by_width: dict[int, Any]  # For zero_copy.
 
 

@@ -9,9 +9,7 @@ from ..plan.codes import Phase, Zeroing
 from ..plan.exchange import Destination, Planner
 from ..plan.formats import ArraySpec, Payload, ResultFormat, Rows
 from ..plan.plans import Operands, Operation, Plan
-from ..plan.sizes import (
-    TOKEN_DTYPES,
-)
+from ..plan.sizes import TOKEN_DTYPES
 from ..plan.steps import WHOLE_CALL, Schedule
 from ..plan.tokens import Tokens
 from .routes import WAITS, Route, checked_hidden, planner_for, timed
@@ -31,9 +29,8 @@ def plan_combine(
     if (y := given.get("y")) is None:
         raise TypeError("x must be a GPU array, got None")
     rows = route.rows
-    check_array(
-        "x", y, (*(rows.shape if len(y.shape) != 2 else (rows.capacity,)), None), TOKEN_DTYPES
-    )
+    leading = (rows.capacity,) if len(y.shape) == 2 else rows.shape
+    check_array("x", y, (*leading, None), TOKEN_DTYPES)
     hidden = checked_hidden(y.shape[-1], 8)
     planner = planner_for(arena, route, hidden, y.dtype, exact and rows.layout != "rank", num_sms)
     weighted = rows.layout == "batched"
@@ -53,7 +50,9 @@ def plan_combine(
         columns = given["values"].shape[1] if by_rank else route.own_columns
         check_integer("topk_weights' columns", columns, 0, route.top_k)
         homeward = planner.combine_weights(
-            *(schedule, planner.path("combine_weights", rows.layout), rows),
+            schedule,
+            planner.path("combine_weights", rows.layout),
+            rows,
             operands.input("values", any_offset=True),
             route.tokens,
             operands.output("out.values", ArraySpec((route.tokens, columns), "float32")),

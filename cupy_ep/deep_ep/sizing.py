@@ -49,8 +49,8 @@ class Config:
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """All that normal calls need, also across nodes."""
         hidden = ceil_div(check_integer("hidden_bytes", hidden_bytes, 0, 4 * MAX_HIDDEN), 2)
-        normal = Plot.of(num_ranks, RANKS_PER_NODE, forwards=True)
-        spare = 2 * Plot.of(num_ranks, RANKS_PER_NODE, is_spare=True).least_bytes
+        normal = ArenaSpec.of(num_ranks, RANKS_PER_NODE, forwards=True)
+        spare = 2 * ArenaSpec.of(num_ranks, RANKS_PER_NODE, is_spare=True).least_bytes
         return normal.bytes_for_normal_calls(hidden, USUAL_TOP_K, _NORMAL_WINDOW) + spare
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
@@ -58,12 +58,12 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Plot:
+class ArenaSpec:
     """All that is known of an arena before its size.
 
     Attributes:
-        config: That of its smallest shape.
-        is_spare: Whether its buffer was made for other calls.
+        config: The smallest shape of call, with the arena's nodes, masks and timeout.
+        is_spare: Whether the DeepEP buffer was made for the other kind of calls.
     """
 
     config: NativeConfig
@@ -80,9 +80,12 @@ class Plot:
         masks: bool = False,
         is_spare: bool = False,
         timeout: float = NativeConfig.timeout,
-    ) -> Plot:
+    ) -> ArenaSpec:
         config = NativeConfig(
-            *(check_integer("num_ranks", num_ranks, 1, None), 1, 8, MAX_TOKENS),
+            num_experts=check_integer("num_ranks", num_ranks, 1, None),
+            top_k=1,
+            hidden=8,
+            max_tokens=MAX_TOKENS,
             timeout=timeout,
             ranks_per_node=ranks_per_node,
             forward=forwards,
@@ -125,7 +128,7 @@ class Plot:
     def bytes_for(
         self, num_experts: int, top_k: int, hidden: int, tokens: int, *, exact: bool
     ) -> int:
-        """With which a call of so many tokens a rank fits whole. Up to 4096 can."""
+        """The bytes with which a call of so many tokens a rank, up to 4096, is short."""
         shape = replace(self._least, num_experts=num_experts, top_k=top_k, hidden=hidden)
         shape, tokens = replace(shape, exact=exact), min(tokens, _MOST_SLOTS)
 
@@ -139,7 +142,7 @@ class Plot:
     def bytes_for_normal_calls(
         self, hidden: int, top_k: int, tokens: int, *, exact: bool = False
     ) -> int:
-        """They need not fit whole."""
+        """Normal calls may be long, so these are within the default bound."""
         needed = self.bytes_for(
             MAX_EXPERTS, top_k, hidden, min(tokens, _NORMAL_WINDOW), exact=exact
         )
@@ -160,13 +163,19 @@ def low_latency_bytes(max_tokens: int, hidden: int, num_ranks: int, num_experts:
         check_integer("hidden", hidden, 1, MAX_HIDDEN),
         check_integer("num_max_dispatch_tokens_per_rank", max_tokens, 1, MAX_TOKENS),
     )
-    each = Plot.of(num_ranks, RANKS_PER_NODE, masks=True).bytes_for(*shape, exact=True)
-    each = max(each, Plot.of(num_ranks, RANKS_PER_NODE).least_bytes)
-    return 2 * each + Plot.of(num_ranks, RANKS_PER_NODE, forwards=True, is_spare=True).least_bytes
+    each = ArenaSpec.of(num_ranks, RANKS_PER_NODE, masks=True).bytes_for(*shape, exact=True)
+    each = max(each, ArenaSpec.of(num_ranks, RANKS_PER_NODE).least_bytes)
+    return (
+        2 * each + ArenaSpec.of(num_ranks, RANKS_PER_NODE, forwards=True, is_spare=True).least_bytes
+    )
 
 
 def split_bytes(
-    normal: Plot, low_latency: Plot, nvl_bytes: int, rdma_bytes: int, low_latency_mode: bool
+    normal: ArenaSpec,
+    low_latency: ArenaSpec,
+    nvl_bytes: int,
+    rdma_bytes: int,
+    low_latency_mode: bool,
 ) -> tuple[int, int]:
     """V1's bytes: those of the normal arena, and those of each low-latency one."""
     total = nvl_bytes + rdma_bytes

@@ -10,7 +10,7 @@ import pytest
 import cupy_ep as ep
 from cupy_ep.cli.bench.cases import CASES, DeepEp, Exchange, Layer, Layout
 from cupy_ep.config import geometry_of
-from cupy_ep.deep_ep.sizing import Plot
+from cupy_ep.deep_ep.sizing import ArenaSpec
 from cupy_ep.plan import kernels
 from cupy_ep.plan.builds import (
     COPY_BYTES,
@@ -89,15 +89,15 @@ def layer_kernels(case, architecture):
 def arena_kernels(case, architecture):
     """Those of DeepEP's low-latency calls, with masks and without."""
     for masks in (False, True):
-        plot = Plot.of(case.ranks, case.ranks, masks=masks)
+        spec = ArenaSpec.of(case.ranks, case.ranks, masks=masks)
         config = dataclasses.replace(
             case.config,
             top_k=16,
             max_tokens=1 << 18,
             reduction="exact",
-            on_timeout=plot.config.on_timeout,
+            on_timeout=spec.config.on_timeout,
         )
-        geometry = geometry_of(config, case.ranks, plot.layout(1 << 28))
+        geometry = geometry_of(config, case.ranks, spec.layout(1 << 28))
         builds = Builds(geometry, Tuning.for_architecture(architecture), False)
         for step in FORMS:
             yield builds.dispatch(

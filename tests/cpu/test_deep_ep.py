@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cupy_ep import deep_ep
 from cupy_ep.config import geometry_of
-from cupy_ep.deep_ep.sizing import MIB, RANKS_PER_NODE, USUAL_TOP_K, Plot, split_bytes
+from cupy_ep.deep_ep.sizing import MIB, RANKS_PER_NODE, USUAL_TOP_K, ArenaSpec, split_bytes
 
 from .test_package import python
 
@@ -46,14 +46,14 @@ def test_a_command_that_does_not_exist_is_named():
 
 def arenas(num_ranks, nvl_bytes, rdma_bytes, masks=False):
     """V1's: the normal one, and each of the two for low-latency calls."""
-    plots = (
-        Plot.of(num_ranks, RANKS_PER_NODE, forwards=True, is_spare=not nvl_bytes),
-        Plot.of(num_ranks, RANKS_PER_NODE, masks=masks, is_spare=not rdma_bytes),
+    specs = (
+        ArenaSpec.of(num_ranks, RANKS_PER_NODE, forwards=True, is_spare=not nvl_bytes),
+        ArenaSpec.of(num_ranks, RANKS_PER_NODE, masks=masks, is_spare=not rdma_bytes),
     )
-    sizes = split_bytes(*plots, nvl_bytes, rdma_bytes, rdma_bytes > 0)
+    sizes = split_bytes(*specs, nvl_bytes, rdma_bytes, rdma_bytes > 0)
     return [
-        geometry_of(plot.config, num_ranks, plot.layout(nbytes))
-        for plot, nbytes in zip(plots, sizes, strict=True)
+        geometry_of(spec.config, num_ranks, spec.layout(nbytes))
+        for spec, nbytes in zip(specs, sizes, strict=True)
     ]
 
 
