@@ -45,7 +45,8 @@ def pytest_collection_modifyitems(items):
     if on_gpu and (reason := why_no_gpu()):
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason=reason))
-    items.sort(key=lambda item: item.get_closest_marker("whole_gpu") is not None)
+    for late in ("starts_jax", "whole_gpu"):
+        items.sort(key=lambda item: item.get_closest_marker(late) is not None)
 
 
 @pytest.fixture(autouse=True)

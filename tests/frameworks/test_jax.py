@@ -21,6 +21,8 @@ import jax.numpy as jnp  # noqa: E402
 
 import cupy_ep.jax  # noqa: E402
 
+pytestmark = pytest.mark.starts_jax
+
 jax.config.update("jax_default_matmul_precision", "highest")
 
 

@@ -146,7 +146,7 @@ def the_call_number_wraps_around(connect):
         with connect(config) as ranks:
             start = ctypes.c_uint64(2**39 - 100)
             for buffer in ranks.buffers:
-                state = buffer._endpoint.planner._endpoint["state"]
+                state = buffer._endpoint.address
                 cupy.cuda.runtime.memcpy(state, ctypes.addressof(start), 8, 1)
             rng = np.random.default_rng(0)
             ids = [samples.routing(rng, config, 128) for _ in range(2)]

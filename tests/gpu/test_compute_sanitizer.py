@@ -15,7 +15,9 @@ from cupy_ep.plan.kernels import kernel_files
 from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
+from tests.host.deep_ep import batches, test_elastic, test_normal
 from tests.host.support import ClusterRanks, RoundTrip, handles, small_config
+from tests.host.test_arrays import strided
 from tests.host.test_ops import check_training_ops
 from tests.samples import with_window
 
@@ -39,6 +41,26 @@ def run_layers(config):
             ):
                 compare.rows_are_near(out.get(), ep.reference.moe(tokens, *parts), is_fp8=True)
             cluster.check()
+
+
+def run_deep_ep(group):
+    """Its exchanges take their shape with each call, and are built apart from the others."""
+    batch, most = batches.Batch(group, 0, [9]), (batches.MOST, batches.EXPERTS)
+    buffer = batches.v1_buffer(group, enable_shrink=True, timeout=600)
+    test_normal.round_trip(buffer, batch)
+    rows = buffer.dispatch(batch.x, **batches.layout_of(buffer, batch.ids))[0]
+    batches.same(rows, batch.all_x[batch.arrives])
+
+    x, waits = strided(batch.all_x), cupy.zeros(1, "int64")
+    buffer.low_latency_dispatch(x, batch.ids, *most, None, waits, use_nvfp4=True)
+    buffer.low_latency_clean_mask_buffer()
+    buffer.low_latency_query_mask_buffer(cupy.empty(1, "int32"))
+    batches.same(batches.low_latency_round_trip(buffer, batch), batch.scaled_sums())
+    buffer.destroy()
+
+    buffer = test_elastic.elastic_buffer(group)
+    test_elastic.round_trip(buffer, batch, do_expand=True)
+    buffer.destroy()
 
 
 def run_every_kernel():
@@ -80,6 +102,8 @@ def run_every_kernel():
         ranks.check()
 
     run_layers(small_config(**shape, max_tokens=20))
+    with ep.init() as group:
+        run_deep_ep(group)
 
     # These two touch no memory. Only a concurrent cluster's graph has one, and NVSHMEM the other.
     launched = {kernel.name for kernel in current_gpu()._functions} | {"junction", "quiet"}

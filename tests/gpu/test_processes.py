@@ -57,7 +57,7 @@ def make_and_close_buffers(group):
     addresses = set()
     for _ in range(20):
         buffer = ep.Buffer(group, small_config(max_tokens=4096))
-        addresses.add(buffer._endpoint.planner._endpoint["state"])
+        addresses.add(buffer._endpoint.address)
         buffer.close()
         buffer.close()
     round_trip(group)

@@ -170,6 +170,7 @@ def jax():
 
 
 @pytest.mark.gpu
+@pytest.mark.starts_jax
 def test_fp8_and_bfloat16_go_to_jax_and_back_without_a_copy(alone, batch, jax):
     inputs = [jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]]
     got = alone.dispatch(*inputs, quantize="fp8", layout="rank", sync=True)
@@ -185,6 +186,7 @@ def test_fp8_and_bfloat16_go_to_jax_and_back_without_a_copy(alone, batch, jax):
 
 
 @pytest.mark.gpu
+@pytest.mark.starts_jax
 def test_jax_arrays_eagerly_and_in_a_capture(alone, batch, jax):
     inputs = jax.block_until_ready([jax.numpy.asarray(array) for array in batch.of_rank(0)[:3]])
     eager = alone.dispatch(*inputs)
