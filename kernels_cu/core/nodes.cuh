@@ -14,7 +14,7 @@ __device__ inline int first_rank_of(int node) { return node * kRanksPerNode; }
 __device__ inline int ranks_in(int node) {
   return min(kRanksPerNode, kRanks - first_rank_of(node));
 }
-__device__ inline Run ranks_beside(int rank) {
+__device__ inline Run ranks_on_node_of(int rank) {
   return Run{0, kRanks}.part(node_of(rank), kRanksPerNode);
 }
 __device__ inline bool on_same_node(int rank, int peer) { return node_of(rank) == node_of(peer); }
@@ -32,19 +32,19 @@ __device__ inline int relay_for(int source, int node) {
   return first_rank_of(node) + source % kRanksPerNode % ranks_in(node);
 }
 
-__device__ inline int clients_a_node(int relay) {
+__device__ inline int clients_per_node(int relay) {
   return ceil_div(kRanksPerNode, ranks_in(node_of(relay)));
 }
 
 __device__ inline int client_index(int relay, int source) {
   const int within_node = source % kRanksPerNode / ranks_in(node_of(relay));
-  return other_node_index(relay, node_of(source)) * clients_a_node(relay) + within_node;
+  return other_node_index(relay, node_of(source)) * clients_per_node(relay) + within_node;
 }
 
 // The inverse of client_index. It is kRanks for an index that no source has.
 __device__ inline int client_at(int relay, int index) {
-  const int node = other_node(relay, index / clients_a_node(relay));
+  const int node = other_node(relay, index / clients_per_node(relay));
   const int local =
-      relay % kRanksPerNode + index % clients_a_node(relay) * ranks_in(node_of(relay));
+      relay % kRanksPerNode + index % clients_per_node(relay) * ranks_in(node_of(relay));
   return local < ranks_in(node) ? first_rank_of(node) + local : kRanks;
 }

@@ -62,7 +62,7 @@ __device__ const char* row_for_given_id(const Params& p, int entry, int sent, co
 
 // With a row for each expert. Lane k holds the token's choice number k.
 template <class Team>
-__device__ Reply reply_of_expert(const Params& p, const Homecoming<Team>& batch, int token) {
+__device__ Reply reply_of_expert(const Params& p, const IncomingReplies<Team>& batch, int token) {
   const int k = lane_id();
   const int entry = token * kTopK + k;
   const Routing& routing = p.sums.routing;
@@ -94,7 +94,7 @@ __device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, R
     const Arrival& arrival = p.handle.arrivals[index];
     cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
   };
-  const auto sum_replies = [&](const Homecoming<Team>& batch, const Job& job) {
+  const auto sum_replies = [&](const IncomingReplies<Team>& batch, const Job& job) {
     reduce<Team, false>(
         batch.tokens, job.share,
         [&](int token) {

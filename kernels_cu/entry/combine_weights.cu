@@ -52,7 +52,7 @@ struct SendNumbers : TermTable<Senders> {
 
 // The whole warp calls these two, and lane k gets the number for the token's choice number k.
 template <class Team>
-__device__ float number_of_expert(const Params& p, const Homecoming<Team>& batch, int token) {
+__device__ float number_of_expert(const Params& p, const IncomingReplies<Team>& batch, int token) {
   const int expert = lane_id() < kTopK ? p.handle.experts[token * kTopK + lane_id()] : kNone;
   // Weights that name one expert were summed, so they share a gradient: the first mention's.
   const int first_mention = first_lane(lanes_sharing(expert));
@@ -61,7 +61,7 @@ __device__ float number_of_expert(const Params& p, const Homecoming<Team>& batch
 }
 
 template <class Team>
-__device__ float sum_of_ranks(const Homecoming<Team>& batch, int token) {
+__device__ float sum_of_ranks(const IncomingReplies<Team>& batch, int token) {
   float sum = 0.0f;
   for (int rank = 0; rank < kRanks && lane_id() < kTopK; ++rank) {
     if (const char* slot = batch.at(token, rank).slot)
@@ -71,7 +71,7 @@ __device__ float sum_of_ranks(const Homecoming<Team>& batch, int token) {
 }
 
 template <class Team>
-__device__ void take_numbers(const Params& p, const Homecoming<Team>& batch) {
+__device__ void take_numbers(const Params& p, const IncomingReplies<Team>& batch) {
   const int k = lane_id();
   for (int token = batch.tokens.begin + Team::warp(); token < batch.tokens.end;
        token += Team::kWarps) {

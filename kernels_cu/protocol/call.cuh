@@ -29,7 +29,7 @@ struct Part {
 
   __device__ bool runs() const { return end >= 0; }
   // A team that does not go on to the end finds its slots free, or filled, by earlier launches.
-  __device__ bool is_endless() const { return end > kMaxTokens; }
+  __device__ bool runs_to_end() const { return end > kMaxTokens; }
 };
 
 // What a launch does. Most calls are one launch that does everything.

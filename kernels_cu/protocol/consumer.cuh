@@ -22,7 +22,7 @@ struct Consumer {
   const Call& call;
   Ends ends;
   bool* has_come;  // For each link, whether its header has. In shared memory.
-  Glimpse early_header = {};
+  EarlyLook early_header = {};
   u64 early_flag = 0;
 
   // Comes first. Only one team of a launch `keeps_time`, for the statistics. The thread that has

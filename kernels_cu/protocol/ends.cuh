@@ -8,7 +8,7 @@
 
 // A relay has a link for each rank of its node and each client.
 __device__ inline int relay_link(int relay, int client, int member) {
-  return kRanks + client_index(relay, client) * ranks_beside(relay).size() + member;
+  return kRanks + client_index(relay, client) * ranks_on_node_of(relay).size() + member;
 }
 // Those links' mailboxes hold only replies, so the first can take the client's own dispatches.
 __device__ inline int client_link(int relay, int client) { return relay_link(relay, client, 0); }
@@ -44,7 +44,7 @@ struct HomeEnds {
   // Those that the link leads to.
   __device__ Run ranks_behind(int link) const {
     const End end = (*this)[link];
-    return kForwards && end.is_rdma() ? ranks_beside(end.peer) : Run{end.peer, end.peer + 1};
+    return kForwards && end.is_rdma() ? ranks_on_node_of(end.peer) : Run{end.peer, end.peer + 1};
   }
 
   __device__ End operator[](int link) const {
@@ -58,7 +58,7 @@ struct HomeEnds {
   }
 
  private:
-  __device__ Run node() const { return ranks_beside(call.self.rank); }
+  __device__ Run node() const { return ranks_on_node_of(call.self.rank); }
 };
 
 // For the tokens that come to this rank's experts: a link for each source.
@@ -92,7 +92,7 @@ struct ClientEnds {
   const Call& call;
   const int* tokens_from;  // By link.
 
-  __device__ int size() const { return (kNodes - 1) * clients_a_node(call.self.rank); }
+  __device__ int size() const { return (kNodes - 1) * clients_per_node(call.self.rank); }
   __device__ int tokens_on(int link) const { return tokens_from[link]; }
 
   __device__ End operator[](int link) const {
@@ -111,7 +111,7 @@ struct MemberEnds {
 
   ClientEnds clients;
 
-  __device__ int members() const { return ranks_beside(clients.call.self.rank).size(); }
+  __device__ int members() const { return ranks_on_node_of(clients.call.self.rank).size(); }
   __device__ int size() const { return clients.size() * members(); }
   __device__ int tokens_on(int link) const { return clients.tokens_on(link / members()); }
   __device__ Run links_for(int client) const { return Run{0, size()}.part(client, members()); }
@@ -121,7 +121,7 @@ struct MemberEnds {
     const int self = call.self.rank;
     const int client = client_at(self, link / members());
     if (client == kRanks) return {};
-    const int member = ranks_beside(self).begin + link % members();
+    const int member = ranks_on_node_of(self).begin + link % members();
     Link* here = call.link_here(relay_link(self, client, link % members()));
     return {here, call.link_at(member, client), member, client};
   }

@@ -49,7 +49,7 @@ struct Jobs {
     const int most_shares = work.sharing == Sharing::kNever ? 0 : ceil_log2(work.width);
     log2_shares_ = clamp(floor_log2(blocks) - ceil_log2(max(tokens_.size(), 1)),
                          work.sharing == Sharing::kAlways ? most_shares : 0, most_shares);
-    if (work.is_long && work.part.is_endless()) {
+    if (work.is_long && work.part.runs_to_end()) {
       batch_ = step.batch;
     } else if (all_shares() > blocks) {
       batch_ = (all_shares() + blocks - 1) / blocks;
@@ -129,13 +129,14 @@ __device__ inline Jobs<Team> jobs_of_senders(const Step& step, const Work& work,
   // Only a call's first launch counts the blocks that have started.
   const bool can_cover = !work.is_long && !is_counted && step.opens;
   const auto dealing = can_cover ? Dealing::kCovered : Dealing::kInOrder;
-  return {step, work, work.part.is_endless() ? dealing : Dealing::kFixed};
+  return {step, work, work.part.runs_to_end() ? dealing : Dealing::kFixed};
 }
 
 // Only credits make others wait for a receiver.
 template <class Team>
 __device__ inline Jobs<Team> jobs_of_receivers(const Step& step, const Work& work) {
-  return {step, work, work.is_long && work.part.is_endless() ? Dealing::kInOrder : Dealing::kFixed};
+  return {step, work,
+          work.is_long && work.part.runs_to_end() ? Dealing::kInOrder : Dealing::kFixed};
 }
 
 // The headers for so many links, which go with a call's first part.

@@ -69,7 +69,7 @@ __device__ inline void lose(const Call& call, int peer, int reason) {
   notify(call, peer, &Notices::abort, abort_word(call, as_peer_sees_it));
   // The ranks of this node exchange that peer's tokens with each other, so all lose it together.
   if (!kHasRelays || on_same_node(call.self.rank, peer)) return;
-  const Run node = ranks_beside(call.self.rank);
+  const Run node = ranks_on_node_of(call.self.rank);
 #pragma unroll 1
   for (int rank = node.begin; rank < node.end; ++rank) {
     const int as_node_sees_it = reason == kGaveUp ? kCutOff : reason;

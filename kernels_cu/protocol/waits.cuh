@@ -100,7 +100,7 @@ static __device__ __noinline__ void give_up(Call call, End end, int verdict) {
   const bool blames_node =
       kForwards && call.phase == kCombine && end.is_rdma() && end.here == call.link_here(end.peer);
   const int culprit = verdict > kOfClient ? end.client : end.peer;
-  const Run blamed = blames_node ? ranks_beside(culprit) : Run{culprit, culprit + 1};
+  const Run blamed = blames_node ? ranks_on_node_of(culprit) : Run{culprit, culprit + 1};
   // Without the peer, the client's tokens and sums have no way either.
   const int count = blamed.size() + (kForwards && culprit != end.client);
 #pragma unroll 1
@@ -158,7 +158,7 @@ static __device__ __noinline__ u64 judge_header(Call call, End end, u64 seen, in
 }
 
 // A look at a header's word before the wait for it, and at the peer's abort flag.
-struct Glimpse {
+struct EarlyLook {
   u64 word = 0;
   int abort = 0;
 };
@@ -176,7 +176,7 @@ struct Wait {
   }
 
   // For the header of this call, which a peer sends in every call, tokens or not.
-  __device__ u64 until_header(const Glimpse& early) {
+  __device__ u64 until_header(const EarlyLook& early) {
     Awaited header = any_header(call, end);
     header.ignored = kManyTokens;
     const bool was_early = header.is(early.word) && !known_loss(call, end);

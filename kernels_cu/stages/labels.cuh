@@ -62,7 +62,7 @@ struct Labels {
 
   // For any other token a whole warp calls this, with a lane for each source.
   template <class Batch>
-  __device__ void make_room(const Batch& batch, int token) const {
+  __device__ void allocate_arrivals(const Batch& batch, int token) const {
     int count = 0;
 #pragma unroll 1
     for (int source = lane_id(); source < round_up(kRanks, kLanes); source += kLanes) {

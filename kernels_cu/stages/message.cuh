@@ -37,7 +37,7 @@ __device__ inline int field_of_bin(int receiver, int bin) {
 
 // Experts are numbered from the first that a link can lead to: a rank's, or with relays a node's.
 __device__ inline int first_expert_behind(int rank) {
-  return first_expert_of(given::kForwards ? ranks_beside(rank).begin : rank);
+  return first_expert_of(given::kForwards ? ranks_on_node_of(rank).begin : rank);
 }
 
 // One of a token's top-k choices.

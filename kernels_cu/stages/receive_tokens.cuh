@@ -14,7 +14,7 @@ struct ReceiveTokens {
     typename Incoming::Cells cells;
     Sources sources;
     u32 claimed;
-    u32 voids;  // Whether this team has to look for sources that were lost midway.
+    u32 must_void;  // Whether this team has to look for sources that were lost midway.
   };
 
   __device__ ReceiveTokens(const Call& call, Shared& shared, const Result& out,
@@ -31,7 +31,7 @@ struct ReceiveTokens {
   __device__ void run(Begin begin, int own) {
     const int half = likely_half(call_);
     Jobs<Team> jobs = jobs_for(own);
-    if (Team::thread() == 0) shared_.voids = 0;
+    if (Team::thread() == 0) shared_.must_void = 0;
     begin(Team{}, [&] {
       consumer_.look_at_flags(half, Incoming{jobs.first.tokens, jobs.first.share, shared_.cells});
     });
@@ -71,7 +71,7 @@ struct ReceiveTokens {
       if (Handle::is_dense(token)) labels_.note_dense(cell, token, source);
       if (cell.tag != kMissed) return;
       atomicExch(&call_.state().missed_in[source], call_.number);
-      atomicOr(&shared_.voids, 1u);
+      atomicOr(&shared_.must_void, 1u);
     });
     // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
     if (job.is_last) ptx::admit_next_kernel();
@@ -80,7 +80,7 @@ struct ReceiveTokens {
       const int first = max(job.tokens.begin, kDenseTokens);
 #pragma unroll 1
       for (int token = first + Team::warp(); token < job.tokens.end; token += Team::kWarps) {
-        labels_.make_room(batch, token);
+        labels_.allocate_arrivals(batch, token);
       }
       Team::sync();
     }
@@ -133,13 +133,13 @@ struct ReceiveTokens {
       Team::sync();
       if (Team::thread() == 0) {
         u32& finished = call_.state().finished_blocks;
-        shared_.voids = ptx::add_acquire_release(&finished, 1) == gridDim.x - 1;
-        if (shared_.voids) finished = 0;
+        shared_.must_void = ptx::add_acquire_release(&finished, 1) == gridDim.x - 1;
+        if (shared_.must_void) finished = 0;
       }
       Team::sync();
     }
 #pragma unroll 1
-    for (int base = 0; shared_.voids && base < kRanks; base += kLanes) {
+    for (int base = 0; shared_.must_void && base < kRanks; base += kLanes) {
       const int source = base + lane_id();
       const bool is_missed =
           source < kRanks &&

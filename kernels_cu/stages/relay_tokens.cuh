@@ -61,7 +61,7 @@ struct RelayTokens {
   }
 
   __device__ int link_for(int client, const Choice& choice) const {
-    const Run node = ranks_beside(call_.self.rank);
+    const Run node = ranks_on_node_of(call_.self.rank);
     const int rank = rank_of(first_expert_of(node.begin) + choice.expert());
     if (choice.expert() == kNone || !node.has(rank)) return kNone;
     return members_.ends.links_for(client).begin + rank - node.begin;

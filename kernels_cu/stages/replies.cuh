@@ -94,7 +94,7 @@ struct SendReplies {
         jobs_(jobs_for(min(expected_tokens, handle.most_tokens))) {}
 
   // While the Call begins, so that the counts and the first arrivals take one round trip in all.
-  __device__ void start() const { recall(jobs_.first); }
+  __device__ void start() const { load_arrivals(jobs_.first); }
 
   __device__ void run() {
     const Producer<Team, Slots, ExpertEnds, Maker::kUsesTma> producer{
@@ -105,14 +105,14 @@ struct SendReplies {
       maker_.forget();
       Team::sync();
     }
-    bool is_recalled = are_jobs_kept && jobs_.first.tokens.size() > 0;
+    bool is_loaded = are_jobs_kept && jobs_.first.tokens.size() > 0;
     jobs_.for_each(call_, &WorkCounters::sending, shared_.claimed, [&](const Job& job) {
       const Replies<Team> replies = replies_of(job);
-      if (!is_recalled) {
-        recall(job);
+      if (!is_loaded) {
+        load_arrivals(job);
         Team::sync();
       }
-      is_recalled = false;
+      is_loaded = false;
       maker_.start();
       producer.open(replies, [&](int token, int home) {
         return shared_.cells[replies.index_of(token, home)];
@@ -136,7 +136,7 @@ struct SendReplies {
 
   // Reads the job's arrivals from the handle. That of a token which its rank did not have is stale,
   // and gets no slot.
-  __device__ void recall(const Job& job) const {
+  __device__ void load_arrivals(const Job& job) const {
     const Replies<Team> batch = replies_of(job);
     batch.for_each_cell([&](Cell& cell, int token, int home) {
       const int index = handle_.find(home, token);
@@ -165,11 +165,11 @@ struct SendReplies {
 };
 
 template <class Team>
-using Homecoming = Batch<Team, HomeEnds::kMost>;
+using IncomingReplies = Batch<Team, HomeEnds::kMost>;
 
 template <class Team>
 struct ReplyReceiverShared {
-  typename Homecoming<Team>::Cells cells;
+  typename IncomingReplies<Team>::Cells cells;
   u32 claimed;
   bool has_come[HomeEnds::kMost];
 };
@@ -205,11 +205,11 @@ struct ReceiveReplies {
       consumer_.early_flag = 0;
     }
     jobs_.for_each(call_, &WorkCounters::receiving, shared_.claimed, [&](const Job& job) {
-      const Homecoming<Team> batch = batch_of(job);
+      const IncomingReplies<Team> batch = batch_of(job);
       consumer_.open(batch, amend);
       // Not earlier: blocks queued behind a wait could fill a GPU that the awaited rank shares.
       if (job.is_last) ptx::admit_next_kernel();
-      Homecoming<Team> wanted = batch;
+      IncomingReplies<Team> wanted = batch;
       wanted.tokens.end = clamp(rows_, batch.tokens.begin, batch.tokens.end);
       drain(wanted, job);
       consumer_.release(batch, job.is_long);
@@ -221,11 +221,12 @@ struct ReceiveReplies {
     const bool is_long = Call::is_long(tokens);
     // With masks, blocks that shared a row could disagree on whether a reply has come.
     const auto sharing = is_long || kMasks ? Sharing::kNever : Sharing::kIfBlocksAreIdle;
-    return jobs_of_receivers<Team>(call_.step, {call_.step.received, max(tokens, rows_), is_long,
-                                                Homecoming<Team>::kMostTokens, pieces_, sharing});
+    return jobs_of_receivers<Team>(call_.step,
+                                   {call_.step.received, max(tokens, rows_), is_long,
+                                    IncomingReplies<Team>::kMostTokens, pieces_, sharing});
   }
 
-  __device__ Homecoming<Team> batch_of(const Job& job) const {
+  __device__ IncomingReplies<Team> batch_of(const Job& job) const {
     return {job.tokens, {0, consumer_.ends.size()}, shared_.cells};
   }
 
