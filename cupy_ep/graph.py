@@ -46,7 +46,7 @@ class Graph:
                 raise Error("a graph's launch cannot be part of a capture: make its calls instead")
             for endpoint, turn in recorded.turns.items():
                 endpoint.enter(work, resumes=seen(turn.resumes))
-            work.meet_named(recorded.named.values())
+            work.order_with_named(recorded.named.values())
             work.order(recorded.footprint)
             self._graph.launch(work.stream)
             for endpoint, turn in recorded.turns.items():

@@ -59,7 +59,7 @@ class Pending(Generic[Result]):
         call.endpoint.enter(work, resumes=self._start)
         if work.capture and not work.capture.is_ours:
             self._start.is_seen = False
-        work.meet_named(self._named)
+        work.order_with_named(self._named)
 
     def _receive(self, work: Submission, call: Call) -> None:
         self._result, self._rest = executor.receive(work, call, self._start), None

@@ -22,13 +22,14 @@ from .runtime.devices import Gpu
 from .runtime.submission import Submission
 
 # A rebalance writes to the weights, so all layers that use them have to know of it.
-_described: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
+_tracked: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
 _shared_experts: weakref.WeakKeyDictionary[Experts, Gpu] = weakref.WeakKeyDictionary()
 
 
 class Slots:
-    """Layers that share their weights share this. Its arrays keep their addresses, so that graphs
-    follow a change.
+    """Which expert lies in each slot. Layers that share their weights share this.
+
+    Its arrays keep their addresses, so that graphs follow a rebalance.
 
     Attributes:
         experts: The expert in each slot.
@@ -62,16 +63,17 @@ class Slots:
                 )
         return None
 
-    def describe(self, weights: Experts) -> None:
-        """From now on, it tells how these weights lie."""
-        if self not in (known := _described.setdefault(weights, [])):
+    def track(self, weights: Experts) -> None:
+        """From now on `Slots.of` finds it by these weights, whose order it keeps."""
+        if self not in (known := _tracked.setdefault(weights, [])):
             known.append(self)
 
     def protect(self, shared: Experts) -> None:
         """From now on, no rebalance may write to these weights."""
         _shared_experts[shared] = self._gpu
 
-    def require_no_rival(self, weights: Experts) -> None:
+    def require_sole_owner(self, weights: Experts) -> None:
+        """A rebalance overwrites `weights`, so all who read them must follow these Slots."""
         own = _spans(self._gpu, weights)
         for shared, gpu in [*_shared_experts.items()]:
             if gpu is self._gpu and _overlap(own, _spans(gpu, shared)):
@@ -152,10 +154,10 @@ def gathered(gpu: Gpu, weights: Experts, num_experts: int, wanted: Sequence[int]
 
 
 def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
-    """All that describe some of this memory, and whether they describe just these arrays."""
+    """All that track some of this memory, and whether they track just these arrays."""
     own, found = _spans(gpu, weights), []
     is_on_gpu = all(own.values())
-    for other, all_slots in [*_described.items()]:
+    for other, all_slots in [*_tracked.items()]:
         if all_slots[0]._gpu is not gpu:
             continue
         if _overlap(own, theirs := _spans(gpu, other)):

@@ -29,8 +29,10 @@ _address_of = attrgetter("data.ptr")
 
 @dataclass(frozen=True)
 class OwnAllocator:
-    """One of cupy_ep's, whose arrays need no check. They are of the framework of the call's first
-    array, and of its current stream."""
+    """An allocator that cupy_ep supplies, so that its arrays need no check.
+
+    They are of the framework of the call's first array, and of that framework's current stream.
+    """
 
     make: Allocator
     address_of: Callable[[Any], int]
@@ -48,7 +50,7 @@ class Call:
     """Making one checks the arguments. The executor does the rest.
 
     Attributes:
-        arrays: By their place in the operation's. `prepare` fills in those that are new.
+        arrays: In the order of the operation's names. `prepare` allocates the missing results.
         start: The number by which the kernels know a call that is split in two, else 0.
         read_at_wait: The inputs that a caller may still write between the start and the wait.
     """
@@ -68,7 +70,10 @@ class Call:
         also_held: Any = None,
         known: tuple[Any, ...] = (),
     ) -> None:
-        """`also_held` lives until the GPU is done with the call. For `known` see `work.read`."""
+        """`facts` are the other arguments of the operation's plan, and must be hashable.
+
+        `also_held` lives until the GPU is done with the call. For `known` see `work.read`.
+        """
         if allocator is not None:
             check_allocator(allocator)
         self.arrays, self.endpoint = arrays, endpoint
@@ -94,7 +99,7 @@ class Call:
         return is_direct or plan.tokens > self.endpoint.geometry.window
 
     def keep_clear_of(self, other: Footprint) -> None:
-        """Once it is prepared: it will read copies of the inputs that another rank writes."""
+        """Makes a prepared call read copies of those inputs that `other` writes."""
         for index, first, end, is_written in self.program.extents:
             if Footprint.of_array(self._addresses[index], (first, end), False).races_with(other):
                 name, path = self.program.names[index], self.program.plan.path

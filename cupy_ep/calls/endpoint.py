@@ -35,6 +35,8 @@ _identities = itertools.count()
 
 
 class Endpoint:
+    """A rank's side of a buffer: its memory, its planner, its status and whose turn it is."""
+
     def __init__(
         self,
         config: Config,
@@ -65,10 +67,10 @@ class Endpoint:
         self.name = f"buffer {self.identity} ({shapes})"
         named[self.name] = self
         self.number = 0  # Among its group's buffers.
-        self.closed_ones: list[Endpoint] | None = None  # Its group's, which it joins in the end.
+        self.closed_ones: list[Endpoint] | None = None  # Its group's list of closed ones.
         self.direct_results = 0  # Made so far.
         self.turn = Turn()
-        self.scratch: Any = None  # That all its layers share.
+        self.scratch: Any = None  # Shared by all of the buffer's layers.
         self.hardware = gpu.hardware._replace(sms=max(1, gpu.sms // sharers))
         self.siblings: Siblings | None = None  # In a LocalCluster that can have long calls.
         # Whether a call on this rank alone waits for calls that the same process has yet to make.

@@ -23,7 +23,7 @@ def send(work: Submission, call: Call, start: Start) -> None:
 
 
 def join(work: Submission, call: Call, start: Start) -> None:
-    """As much of the second half as the peers cannot do without."""
+    """Enqueues the part of the second half that the peers' calls cannot end without."""
     _enqueue(work, call, call.footprint, JOINT, start)
 
 
@@ -43,7 +43,7 @@ def _finish(work: Submission, call: Call | CallsTogether, start: Start) -> Any:
 def _enqueue(
     work: Submission, call: Call | CallsTogether, footprint: Footprint, part: int, start: Start
 ) -> None:
-    """The buffers' turns have `start` while it launches, and so still do if it is interrupted."""
+    """The call counts as under way from its first launch, so that an interrupt cannot hide it."""
     work.order(footprint)
     try:
         launches, stream = call.launches(work, part), work.stream.ptr

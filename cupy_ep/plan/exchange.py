@@ -14,7 +14,16 @@ from .formats import RESULT_FIELDS, ArraySpec, Payload, ResultFormat, Rows
 from .kernels import Kernel, Launch, Phase
 from .paths import Path, choose_path
 from .sizes import DISPATCH_NUMBER_OFFSET, ORIGIN_OFFSET, Geometry, ceil_div
-from .steps import EVERYTHING, FORMS, ONLY_HEADERS, Part, Schedule, Step, in_one_launch, in_rounds
+from .steps import (
+    COMMON_STEPS,
+    EVERYTHING,
+    ONLY_HEADERS,
+    Part,
+    Schedule,
+    Step,
+    in_one_launch,
+    in_rounds,
+)
 from .structs import START, Address
 from .tokens import Tokens
 
@@ -43,7 +52,7 @@ class Destination(NamedTuple):
     handle: Address
     zeroing: int
     direct: DirectMemory | None = None
-    agreed: tuple[int, ...] = ()  # More that must be the same on all ranks.
+    agreed: tuple[int, ...] = ()  # Joins the call's signature, so must be the same on all ranks.
     layer_number: Address = 0  # Likewise, but an int32 on the GPU.
     labels: Labels | None = None
 
@@ -66,7 +75,7 @@ class Sms(NamedTuple):
     """What a rank may use of its GPU."""
 
     waiting: int  # In a launch that may wait for peers, which may need SMs of the same GPU.
-    in_rounds: int
+    in_rounds: int  # In a launch that never waits.
     most_sharers: int = 1  # Ranks whose rings share an L2 cache, on whichever GPU has the most.
 
 
@@ -77,12 +86,12 @@ def _digest(*facts: object) -> int:
 
 
 class Planner:
-    """Its methods return a launch for each step, as a phase that others can be put into.
+    """Plans one rank's exchanges. Each step is a phase, so that other launches fit between them.
 
     Attributes:
         geometry: That of its calls. Its `max_tokens` may be below that of the kernels.
         handle_offsets: Where each part of a handle starts.
-        counterparts: The kernels of the calls that it has planned, both whole and in halves.
+        counterparts: The kernels that the calls planned so far would need, whole or split in two.
     """
 
     def __init__(
@@ -108,7 +117,7 @@ class Planner:
         """A dispatch's scratch ends the handle, so that a call needs no memory but its result."""
         tokens = self._own_tokens
         runs = (tokens > self._builds.most_unnumbered) * self._runs(tokens)
-        # There a handle also serves calls with other windows, and on other SMs.
+        # In an arena a handle also serves calls with other windows, and on other SMs.
         runs = min(tokens, _MOST_RUNS) if self.geometry.arena else runs
         return ArraySpec((self._handle_bytes(capacity) // 4 + runs * self.geometry.bins,), "int32")
 
@@ -132,7 +141,7 @@ class Planner:
         return other
 
     def kernels_for_any_length(self, is_cut: bool) -> list[Kernel]:
-        """With which its calls so far could be made again, whole or else cut in two."""
+        """Those that its calls so far would need with more tokens. `is_cut` adds their halves."""
         numbering = map(self._builds.numbering, ("count_runs", "number_tokens"))
         return [*numbering, *((COPY_BYTES, *self.counterparts) if is_cut else ())]
 
@@ -151,7 +160,10 @@ class Planner:
     def dispatch_steps(
         self, schedule: Schedule, path: Path, payload: Payload, rows: int, pauses: bool
     ) -> tuple[list[Step], list[Step]]:
-        """Those that wait for no peer, and the rest. If it `pauses`, the host needs that cut."""
+        """The steps to enqueue first, and the rest.
+
+        If the call is split, or `pauses` for other work between them, the first wait for no peer.
+        """
         geometry, forwards = self.geometry, path.name == "forwarded"
         if schedule.rounds:
             first, *rest = in_rounds(geometry, schedule.rounds, forwards)
@@ -189,6 +201,7 @@ class Planner:
         opens: bool,
         closes: bool,
     ) -> list[Phase]:
+        """`opens` and `closes` say whether `steps` has the call's first launch, and its last."""
         geometry, form, labels = self.geometry, to.form, to.labels or Labels()
         direct = to.direct if path.name == "direct" else None
         ring = self._ring(schedule, path, form.payload.slot(geometry).nbytes)
@@ -232,7 +245,7 @@ class Planner:
             "zeroing": to.zeroing,
         }
         build = partial(self._builds.dispatch, payload=form.payload, in_place=_in_place(path, form))
-        self.counterparts.update(map(build, FORMS))
+        self.counterparts.update(map(build, COMMON_STEPS))
         phases: list[Phase] = []
         for number, step in enumerate(steps):
             if step.sent.begin >= max(tokens.rows, 1):
@@ -300,7 +313,7 @@ class Planner:
             are_sums = not path.exact and (rows.layout != "rank" or sums.is_fp8)
             replies = Replies(are_sums, path.exact, sums.is_fp8, bool(sums.row_weights))
             build = partial(self._builds.combine, replies=replies)
-        self.counterparts.update(map(build, FORMS))
+        self.counterparts.update(map(build, COMMON_STEPS))
 
         steps, phases = self._homeward_steps(schedule, path), []
         halves = [Half.START, Half.WAIT] if schedule.is_split else [Half.BOTH_HALVES] * len(steps)
@@ -356,6 +369,7 @@ class Planner:
         ]
 
     def _homeward_steps(self, schedule: Schedule, path: Path) -> list[Step]:
+        """Of a combine, or of one for the weights."""
         geometry, forwards = self.geometry, path.name == "forwarded"
         if schedule.rounds:
             return in_rounds(geometry, schedule.rounds, forwards)

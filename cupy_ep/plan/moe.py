@@ -203,6 +203,12 @@ def plan_moe(
     may_overlap: bool,
     schedule: Schedule = WHOLE_CALL,
 ) -> Plan:
+    """With one piece: route, dispatch, two GEMMs and combine. With more, each exchange runs beside
+    a GEMM of a neighbouring piece:
+
+        compute:   route 0 | shared 0   | GEMM 1 of 0, route 1 | GEMM 2 of 0, shared 1 | GEMM 1 of 1
+        exchange:          | dispatch 0 |                      | dispatch 1            | combine 0
+    """
     operands = Operands(given)
     layer = Layer(operands, planner, recipe)
     batch = _check_batch(operands, layer)
@@ -221,6 +227,7 @@ def plan_moe(
         compute: Callable[[Hardware], list[Launch]],
         exchange: Callable[[Schedule, Planner], list[Phase]] | None,
     ) -> list[Sequence[Launch | Overlap]]:
+        """On two streams that share out the SMs where that pays, else one after the other."""
         if exchange and may_overlap and is_long and (launches := compute(other_sms)):
             aside = chain.from_iterable(exchange(schedule, planner.narrowed(few_sms)))
             return [[Overlap(launches, [*aside], planner)]]
@@ -234,8 +241,8 @@ def plan_moe(
     else:
         phases += beside(pieces[0].shared_experts, pieces[0].dispatch)
     for before, piece, after in zip([None, *pieces], pieces, [*pieces[1:], None], strict=False):
-        phases += beside(partial(_first_half, piece, after), before.combine if before else None)
-        phases += beside(partial(_second_half, piece, after), after.dispatch if after else None)
+        phases += beside(partial(_up_projection, piece, after), before.combine if before else None)
+        phases += beside(partial(_down_projection, piece, after), after.dispatch if after else None)
     phases += pieces[-1].combine(schedule, planner)
     return Plan(operands, phases, tokens=pieces[0].tokens.rows)
 
@@ -256,13 +263,13 @@ def kernels_of_layer(
     return [*kernels, ASSIGN_SLOTS]
 
 
-def _first_half(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
-    """It does not write `y`, so the piece before can be combined meanwhile."""
+def _up_projection(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
+    """The first GEMM. It does not write `y`, so the piece before can be combined meanwhile."""
     return piece.experts(hardware)[:-1] + (after.route(hardware) if after else [])
 
 
-def _second_half(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
-    """It does not read `x`, so the piece after can be dispatched meanwhile."""
+def _down_projection(piece: _Piece, after: _Piece | None, hardware: Hardware) -> list[Launch]:
+    """The second GEMM. It does not read `x`, so the piece after can be dispatched meanwhile."""
     return piece.experts(hardware)[-1:] + (after.shared_experts(hardware) if after else [])
 
 

@@ -25,6 +25,8 @@ DEFERRED_CALL = Schedule(is_split=True, is_deferred=True)
 
 
 class Part(NamedTuple):
+    """The tokens of each rank that a team handles in one launch."""
+
     begin: int
     end: int
 
@@ -37,6 +39,8 @@ NOTHING, ONLY_HEADERS, EVERYTHING = Part(0, -1), Part(0, 0), Part(0, MAX_TOKENS 
 
 
 class Step(NamedTuple):
+    """One launch of an exchange."""
+
     sent: Part = NOTHING
     relayed: Part = NOTHING
     received: Part = NOTHING
@@ -50,8 +54,8 @@ def in_one_launch(forwards: bool) -> Step:
     return Step.receiving(EVERYTHING, forwards)._replace(sent=EVERYTHING)
 
 
-# On one node each of these has a kernel of its own.
-FORMS = Step(sent=EVERYTHING), Step(received=EVERYTHING), in_one_launch(False)
+# A start, a wait and a whole call. On one node each has a kernel of its own.
+COMMON_STEPS = Step(sent=EVERYTHING), Step(received=EVERYTHING), in_one_launch(False)
 
 
 def in_rounds(geometry: Geometry, rounds: int, forwards: bool) -> list[Step]:

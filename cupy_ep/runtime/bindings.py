@@ -18,8 +18,8 @@ from .programs import Program
 from .readings import TORCH, Kind, Reading
 from .timeline import Allocations
 
-# An array that a call uses is held until the GPU is done with it, in case its memory belongs to
-# another stream. One in a larger allocation is held only if it may: that is, unless the call runs
+# A call holds its arrays until the GPU is done, in case their memory belongs to another stream's
+# pool. That delays their reuse, so an allocation larger than this is not held by a call that runs
 # on its framework's current stream.
 ALWAYS_HELD_BYTES = 64 << 20
 
@@ -30,11 +30,11 @@ _MOST_PROGRAMS, _MOST_GIVEN, _MOST_NEW = 4096, 1024, 16
 
 
 class Binding:
-    """All that follows from one reading of each array.
+    """A program's checked launches for one set of addresses.
 
     Attributes:
         to_copy: The places of the inputs that the kernels cannot read where they lie.
-        launches: For these addresses, unless there are such.
+        launches: None if some input has to be copied, since the copy has another address.
     """
 
     def __init__(self, program: Program, buffers: tuple[int, ...], readings: list[Reading]) -> None:
@@ -48,16 +48,14 @@ class Binding:
                 addresses[index] = 0
             if size > ALWAYS_HELD_BYTES and index not in program.new:
                 self._large[index] = kind[0]
-        allocators = 0
+        allocators = 0  # The frameworks that the new arrays come from.
         for index in program.new:
             if (kind := readings[index][0]) is not _OWN:
                 program.check_new(program.names[index], kind)
                 allocators |= kind[0]
-        self._allocators, frameworks = (
-            allocators,
-            (program.follows | allocators, program.leads | allocators),
-        )
-        self.footprint = Footprint(buffers, *frameworks, [(program.extents, addresses)])
+        self._allocators = allocators
+        follows, leads = program.follows | allocators, program.leads | allocators
+        self.footprint = Footprint(buffers, follows, leads, [(program.extents, addresses)])
         self.to_copy = program.check_addresses(addresses)
         program.load()
         self.launches = None if self.to_copy else program.bound_to(addresses)
@@ -82,7 +80,7 @@ class Binding:
 
 
 class Bindings(dict[tuple[Reading | int, ...], Binding]):
-    """For the arrays that a call was given, by those that it then allocates.
+    """All Bindings that have the same given arrays. The key is the arrays that a call allocates.
 
     An allocator's arrays are known by their readings, and cupy_ep's own by their addresses.
     """
@@ -111,7 +109,7 @@ def bindings_for(
     given: tuple[Reading, ...],
     facts: tuple[Any, ...],
 ) -> Bindings:
-    """The operation is not planned again for the same kinds and facts."""
+    """`facts` are a plan's other arguments. For the same facts and Kinds it is made only once."""
     try:
         # A thread has its own, since a launch's stream is rewritten in place.
         return _cached_bindings(gpu, buffers, operation, given, facts, get_ident())

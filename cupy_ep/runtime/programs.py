@@ -16,7 +16,8 @@ from .overlaps import overlap_launcher
 from .readings import CUPY, RESULT, Kind
 from .streams import RelaxedCapture
 
-# RECEIVE is JOINT, then REST.
+# The parts of a call that can be enqueued alone. BOTH is SEND, then RECEIVE. RECEIVE is JOINT, the
+# launches that the peers' calls cannot end without, and then the REST.
 SEND, RECEIVE, BOTH, JOINT, REST = range(5)
 
 
@@ -27,8 +28,8 @@ class Program:
         new, new_names: The place and the name of each array that a call has to allocate.
         storages, cupys_storages: The shapes and dtypes of the contiguous arrays that hold them.
         views: The place and the spec of those that may be more than their storage.
-        extents, follows, leads: As in a Footprint, but for the frameworks of new arrays.
-        phases, parts: Which of its launches are each phase's, and those of SEND and the like.
+        extents, follows, leads: As in a Footprint. A Binding adds the frameworks of new arrays.
+        phases, parts: Slices of its launches: one for each phase, and one for each of SEND to REST.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class Program:
 
     def check_addresses(self, addresses: Sequence[int]) -> Sequence[int]:
         """Returns the places of the inputs that have to be copied."""
+        # The common case, with no loop in Python: all is aligned and nothing overlaps.
         if not self._has_gaps and reduce(or_, addresses) % VECTOR_BYTES == 0:
             starts = [*compress(addresses, self._nbytes)]
             ends = sorted(map(add, starts, filter(None, self._nbytes)))

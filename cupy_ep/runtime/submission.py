@@ -26,7 +26,7 @@ class Submission:
         capture: The one that the work becomes part of, or None if it runs now.
         elsewhere: The frameworks whose current stream is not known to be `stream`.
         named: The streams that its arrays name in their CUDA array interfaces.
-        turns: The turn of each buffer that the work calls.
+        turns: The Turn of each buffer that the work calls.
         locks: Released on exit.
         awaits_host: Whether the work waits for calls that this process has yet to make.
     """
@@ -35,7 +35,7 @@ class Submission:
     elsewhere, awaits_host = OTHER, False
     named: tuple[Any, ...] = ()
     _others: tuple[tuple[int, Any], ...] = ()  # Current streams besides the work's own.
-    _always_met = 0  # The frameworks that count even if none of the arrays is theirs.
+    _always_ordered = 0  # The frameworks that count even if none of the arrays is theirs.
 
     def __init__(self, gpu: Gpu, name: str, stream: Any, first: Any = None) -> None:
         """Without a `stream`, work goes where the framework of the `first` array puts its own."""
@@ -69,7 +69,7 @@ class Submission:
             self.gpu.runtime.setDevice(self._outer_device)
 
     def _choose_stream(self, first: Any, are_apart: bool) -> None:
-        """Unless it is CuPy's current one. PyTorch's is another if they `are_apart`."""
+        """The slow path. `are_apart` says that CuPy and PyTorch have different current streams."""
         torchs = self.gpu.streams.torchs()
         if self.requested is not None:
             self.stream = streams.as_stream(self.requested, self.gpu.index)
@@ -78,16 +78,16 @@ class Submission:
         elif needs_import(first) and (pointer := interface_stream(first)) is not None:
             self.stream = streams.stream_at(pointer, self.gpu.index)
         self.capture = capture_of(self.stream)
-        self._meet(self._cupys, torchs)
+        self._join_capture_and_note_streams(self._cupys, torchs)
 
-    def _meet(self, cupys: Any, torchs: Any) -> None:
+    def _join_capture_and_note_streams(self, cupys: Any, torchs: Any) -> None:
         """Joins a capture on any of the frameworks' current streams, and notes the others."""
         current = [(CUPY, cupys, capture_of(cupys))]
         if torchs is not None:
             current.append((TORCH, torchs, capture_of(torchs)))
             # A program that has put PyTorch on a stream of its own expects every call to be there.
             if self.requested is None and torchs.ptr:
-                self._always_met = TORCH
+                self._always_ordered = TORCH
         for framework, stream, capture in current:
             if capture is None or capture is self.capture:
                 continue
@@ -118,13 +118,13 @@ class Submission:
     ) -> tuple[Any, list[Any]]:
         """A Reading for each, and what keeps its memory: itself, unless it has to be imported.
 
-        The readings of the last few may be `known`.
+        `known` has the readings of the last few arrays, if an earlier call has made them.
         """
         try:
             others = arrays[: -len(known)] if known else arrays
             found = [NO_ARRAY if one is None else readers[type(one)](one) for one in others]
             return tuple(found) + known, arrays
-        except RuntimeError:
+        except RuntimeError:  # Some array has no reader: it is imported, or refused by name.
             owners = arrays.copy()
         return tuple(self._read_with_imports(names, owners)), owners
 
@@ -140,7 +140,7 @@ class Submission:
             except RuntimeError as error:  # From a sparse, nested or fake tensor.
                 raise TypeError(f"{name} must be a dense array: {error}") from None
 
-    def meet_named(self, named: Iterable[Any]) -> None:
+    def order_with_named(self, named: Iterable[Any]) -> None:
         """Orders the work with streams that arrays name, as it does with a framework's."""
         for stream in named:
             if all(stream.ptr != known.ptr for known in self.named):
@@ -150,7 +150,7 @@ class Submission:
 
     def _import(self, name: str, array: Any) -> Any:
         if (pointer := interface_stream(array)) is not None:
-            self.meet_named([streams.stream_at(pointer, self.gpu.index)])
+            self.order_with_named([streams.stream_at(pointer, self.gpu.index)])
         with streams.RelaxedCapture():
             # A captured stream would draw the producer into the capture, and JAX refuses -1.
             consumer = self.capture.idle_stream if self.capture else self.stream
@@ -171,7 +171,7 @@ class Submission:
         if maybe_open and not self.capture:
             _require_no_race_with_captures(footprint)
         for framework, other in self._others:
-            if framework & (footprint.follows | self._always_met):
+            if framework & (footprint.follows | self._always_ordered):
                 streams.follow(self.stream, other)
         (self.capture or self.gpu).timeline.order(self.stream, footprint)
 
@@ -180,7 +180,7 @@ class Submission:
     ) -> None:
         """After the last launch. `held` lives until the GPU is done, or as long as the graph."""
         for framework, other in self._others:
-            is_led = framework & (footprint.leads | self._always_met)
+            is_led = framework & (footprint.leads | self._always_ordered)
             if is_led and self.requested is None and not self.awaits_host:
                 streams.follow(other, self.stream)
         if capture := self.capture:

@@ -31,7 +31,7 @@ from cupy_ep.plan.replicas import ASSIGN_SLOTS
 from cupy_ep.plan.router import Rule, plan_route
 from cupy_ep.plan.rows import row_kernel
 from cupy_ep.plan.sizes import FP8
-from cupy_ep.plan.steps import FORMS
+from cupy_ep.plan.steps import COMMON_STEPS
 from cupy_ep.plan.tuning import Tuning
 from cupy_ep.runtime import compiler, linker
 from tests.conftest import needs_nvrtc
@@ -50,15 +50,15 @@ def exchange_kernels(case, architecture, nvshmem=False):
     arrays = given if case.payload == "given" else (None, None)
     payload = Payload.choose(geometry, *arrays, case.quantize, "float32")
     replies = Replies(case.layout != "rank")
-    for step in FORMS:
+    for step in COMMON_STEPS:
         yield builds.dispatch(step, payload, InPlace(case.direct, case.direct))
         yield builds.combine(step, replies)
         if case.direct:
             yield builds.combine_direct(step)
     yield from map(builds.numbering, ("count_runs", "number_tokens"))
     if case.layout == "expert":
-        yield builds.combine(FORMS[-1], replies._replace(has_row_weights=True))
-    yield builds.combine(FORMS[-1], Replies(True, are_fp8=True))
+        yield builds.combine(COMMON_STEPS[-1], replies._replace(has_row_weights=True))
+    yield builds.combine(COMMON_STEPS[-1], Replies(True, are_fp8=True))
     yield builds.combine_weights()
     for name in ("weigh_gradients", "widen_rows"):
         yield row_kernel(name, geometry.dtype, case.hidden)
@@ -99,7 +99,7 @@ def arena_kernels(case, architecture):
         )
         geometry = geometry_of(config, case.ranks, spec.layout(1 << 28))
         builds = Builds(geometry, Tuning.for_architecture(architecture), False)
-        for step in FORMS:
+        for step in COMMON_STEPS:
             yield builds.dispatch(
                 step, Payload.choose(geometry, None, None, "fp8", "float32"), InPlace()
             )
