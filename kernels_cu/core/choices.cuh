@@ -5,21 +5,23 @@
 #include "core/placement.cuh"
 #include "core/warp.cuh"
 
-// Whether a call may have fewer choices than kTopK, and each rank another number.
+// In an arena kTopK is only a bound: a call may have fewer choices, and each rank another number.
+// The missing ones read as kNone.
 constexpr bool kPadsChoices = given::kPadsChoices;
 
-// Of a caller's matrix with a row for each token.
+// The width of a caller's matrix of choices, which can be less than kTopK if those are padded.
 struct Columns {
   int actual;
 
   __device__ int count() const { return kPadsChoices ? actual : kTopK; }
   __device__ bool have(u32 entry) const { return !kPadsChoices || entry % kTopK < actual; }
-  // Where the entry lies, or if it is padding the last of its token.
+  // Where the entry lies in the matrix. Padding maps to its token's last, so it is safe to load.
   __device__ int index_of(u32 entry) const {
     return kPadsChoices ? entry / kTopK * actual + min(entry % kTopK, u32(actual - 1)) : entry;
   }
 };
 
+// The caller's topk_idx. Indexing it with an entry gives an id that has not been checked.
 struct Ids {
   const void* data;       // [rows, columns]
   const int* live_count;  // Null if all rows hold a token.
@@ -54,7 +56,7 @@ struct GivenCounts {
   __device__ int operator[](int expert) const { return data[expert << are_wide]; }
 };
 
-// Some tokens, less their rows.
+// Where tokens go, and with what weights.
 struct Routing {
   Ids ids;
   const float* weights;  // [rows, weight_columns], or null for ones.

@@ -31,7 +31,9 @@ __device__ inline void store_unit(Vector* address, const Vector& value) {
   ptx::store<kEvictFirst>(address, value);
 }
 
-// Piece number `index` of a row of kBytes, kUnits to a lane.
+// A warp's registers for one piece of a row of kBytes. Each lane holds kUnits units, of 16 bytes if
+// the row's length allows. `index` says which piece of the row, and a place is a unit's number in
+// it.
 template <int kBytes, int kUnits>
 struct Piece {
   using Type = UnitOfRow<kBytes>;

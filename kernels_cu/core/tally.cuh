@@ -18,8 +18,8 @@ struct Tally {
 
   int before[kBins];  // Tokens before those that are marked.
   u32 marks[kWords][kBins];
-  alignas(16) short experts[kTokens *
-                            kTopK];  // The marked tokens' ids, with kNone for all that are invalid.
+  // The marked tokens' ids, with kNone for all that are invalid.
+  alignas(16) short experts[kTokens * kTopK];
 
   template <class Team>
   __device__ void clear() {

@@ -19,14 +19,14 @@ struct Team {
   __device__ static bool has_warp(int warp_in_block) {
     return in_range(warp_in_block - kFirstWarp, kWarps);
   }
-  // Whether one of this team's warps is the block's first, or its last. Most teams need no code.
+  // Whether the warp is the block's first, or its last. For most teams this compiles to false.
   __device__ static bool has_first(int warp_in_block) {
     return kFirstWarp == 0 && warp_in_block == 0;
   }
   __device__ static bool has_last(int warp_in_block) {
     return kEnd == ::kThreads && warp_in_block == kEnd / kLanes - 1;
   }
-  // The block's barrier is met from the code of several teams.
+  // Warps come to the block's barrier from different places in the code, so it cannot be `aligned`.
   __device__ static void sync() {
     if constexpr (kWarps == 1) return __syncwarp();
     kBarrier == 0 ? ptx::await_barrier<0, kThreads>()
@@ -39,8 +39,9 @@ struct Team {
     for_each_step<kMost, kThreads>(thread(), count, visit);
   }
 
-  // Over this team in all blocks, for side jobs. They count from the far end of the grid and of
-  // the team, where warps have the fewest rows to move.
+  // These span this team in all blocks, for small tasks beside the rows. spare_warp and
+  // spare_thread number them from the far end of the grid and of the team, where warps have the
+  // fewest rows to move.
   __device__ static int grid_warps() { return kWarps * gridDim.x; }
   __device__ static int grid_threads() { return kThreads * gridDim.x; }
   __device__ static int spare_warp() { return grid_warps() - 1 - warp() * gridDim.x - blockIdx.x; }

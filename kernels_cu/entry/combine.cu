@@ -1,12 +1,19 @@
-// A combine, or the part of one that its Step names.
+// A combine, or the part of one that its Step names. The senders make each arrival's reply from
+// rows of `y` (sum_rows.cuh or reply_rows.cuh) and write it home. The receivers add up the replies
+// to this rank's tokens (reduce.cuh). Relays, if any, first add up those of a node
+// (relay_replies.cuh).
 
 #include "protocol/epochs.cuh"
 #include "stages/relay_replies.cuh"
 #include "stages/sum_rows.cuh"
 
-// The caller of start_combine may reuse `y` at once. If a rank has more tokens than the window, the
-// send can only end if that rank receives, so then that too happens in the start. Only the handle
-// tells. A start that must never wait is two launches, of which one finds nothing to do.
+// Which half of a split call a launch is: start_combine's or wait()'s. It is not a mailbox's half.
+//
+// The caller may reuse `y` right after the start, so the start has to send everything. A rank with
+// more tokens than the window must then receive in the start too, since its peers need its credits.
+// Only the handle, on the GPU, says whether that is so. Where a start must never wait, `y` is
+// copied and both of the last two are launched: kStartIfShort at once, and kStartIfLong before the
+// wait.
 enum Half { kBothHalves = 0, kStart = 1, kWait = 2, kStartIfShort = 3, kStartIfLong = 4 };
 
 struct Params {
@@ -15,9 +22,11 @@ struct Params {
   Signature signature;
   ExpertOutputs outputs;
   Sums sums;
-  float* early_sums;  // [rows, hidden], if it is for the wait to write `out`; else null.
+  // [rows, hidden], or null. A start that receives keeps its sums here if the caller may still be
+  // using `out` or the biases, and the wait finishes them.
+  float* early_sums;
   Handle handle;
-  int half;
+  int half;  // A Half.
 };
 
 using Rows = Select<given::kSumsRows, SumRows<Senders>, CopyRows<Senders>>::Type;
@@ -38,6 +47,7 @@ struct Shared {
   TokenCounts counts;
 };
 
+// A rank that reads its own rows straight from `y` sends no replies on its link to itself.
 __device__ int idle_link(const Params& p, int own_link) {
   return p.outputs.leaves_own_rows ? own_link : kNone;
 }
@@ -60,7 +70,8 @@ __device__ const char* row_for_given_id(const Params& p, int entry, int sent, co
   return wanted == kNone || mention == kNone ? nullptr : row;
 }
 
-// With a row for each expert. Lane k holds the token's choice number k.
+// In an exact reduction: the row that came for each choice of a token, and its weight. The whole
+// warp calls this, and lane k gets that of choice k.
 template <class Team>
 __device__ Reply reply_of_expert(const Params& p, const IncomingReplies<Team>& batch, int token) {
   const int k = lane_id();
@@ -92,6 +103,7 @@ __device__ void sum_up(const Params& p, const Call& call, ReceiveReplies<Team, R
     const int index = p.handle.find(p.self.rank, token);
     if (index == kNone) return;
     const Arrival& arrival = p.handle.arrivals[index];
+    // The cell points into `y`. Its 0 rows say so, which keeps `reduce` from discarding the row.
     cell = {const_cast<char*>(p.outputs.row(arrival.terms[0].row)), arrival.tag, 0};
   };
   const auto sum_replies = [&](const IncomingReplies<Team>& batch, const Job& job) {
@@ -121,7 +133,8 @@ __device__ void finish_early_sums(const Params& p) {
   }
 }
 
-// For a stage that has to run in the start if so many tokens take turns.
+// Whether this launch is the one to receive, or relay, for so many tokens: in a split call that is
+// the start if they exceed the window, and else the wait.
 __device__ bool runs_now(const Params& p, int tokens) {
   return p.half == kBothHalves || Call::is_long(tokens) == (p.half != kWait);
 }
@@ -137,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int warp = Block::warp();
   if (LastWarp::has_warp(warp)) Call::prefetch(p.self);
   Call call{p.self, p.step, shared.call, kCombine};
-  // What a team does before this is hidden behind the previous kernel.
+  // As in dispatch.cu. The last warp loads the token counts meanwhile.
   const auto begin = [&](auto team, auto start_loads) {
     ptx::await_previous_kernel();
     start_loads();

@@ -1,4 +1,10 @@
-// A dispatch, or the part of one that its Step names.
+// A dispatch, or the part of one that its Step names. Each team of a block runs one stage:
+//
+// announce_tokens.cuh: the announcers send each rank a header of counts.
+// send_tokens.cuh: the senders write tokens to their slots at the peers.
+// relay_tokens.cuh: the relays hand on tokens from other nodes, if those are forwarded.
+// map_rows.cuh: the mappers turn the headers that come into the result's layout.
+// receive_tokens.cuh: the receivers copy the slots to their rows, and fill in the handle.
 
 #include "format/cast.cuh"
 #include "format/verbatim.cuh"
@@ -17,8 +23,8 @@ struct Params {
   Result out;
   Handle handle;
   Totals totals;
-  Counted* counted;
-  int zeroing;
+  Counted* counted;  // Null unless the host waits for the counts, to size the result.
+  int zeroing;       // A Zeroing.
 };
 
 using Fp8 = Fp8Block<given::kPowerOfTwoScales>;
@@ -49,7 +55,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (sends) numbering.prepare(warp);
 
   Call call{p.self, p.step, shared.call, kDispatch};
-  // What a team does before this is hidden behind the previous kernel.
+  // Every warp calls this once: it waits for the previous kernel, and learns the call's number
+  // behind a barrier of the block. What a team does earlier overlaps the previous kernel, and what
+  // start_loads() asks for is in flight during the barrier.
   const auto begin = [&](auto team, auto start_loads) {
     ptx::await_previous_kernel();
     start_loads();
@@ -76,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (as_team<Announcers>(warp, shared.announce, p.step.sent, announce)) return;
   if (as_team<Receivers>(warp, shared.receive, p.step.received, receive)) return;
   if (as_team<Mappers>(warp, shared.receive, p.step.received, map)) return;
+  // The relays are left, and warps with no part in this launch, which still must meet the barrier.
   begin(Block{}, [] {});
   as_team<Relays>(warp, shared.relay, p.step.relayed, [&](auto& own) { Relay(call, own).run(); });
 }

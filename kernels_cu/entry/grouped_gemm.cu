@@ -1,5 +1,6 @@
-// Each group's rows times the transposed weights of its expert, with the counts read on the GPU.
-// A block stays for the whole launch: its loaders run ahead of its multipliers, from tile to tile.
+// The experts' GEMM: each expert's rows times its transposed weights, with the counts of rows read
+// on the GPU. A block stays for the whole launch: its loaders run ahead of its multipliers, from
+// tile to tile. gemm_shape.cuh has the tiles and the stages.
 
 #include "core/shared_memory.cuh"
 #include "stages/gemm_epilogue.cuh"

@@ -1,5 +1,5 @@
-// A router's logits in plain float32, for dtypes that tensor cores would round. A warp takes a few
-// tokens and a few experts at a time.
+// A router's logits in plain float32, for dtypes that tensor cores would round; other logits come
+// from grouped_gemm.cu. A warp takes a few tokens and a few experts at a time.
 
 #include "arch/convert.cuh"
 #include "core/team.cuh"

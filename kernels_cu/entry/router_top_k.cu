@@ -8,16 +8,16 @@ constexpr int kTopK = given::kTopK;
 constexpr int kGroups = given::kGroups;
 constexpr int kTopGroups = given::kTopGroups;
 constexpr bool kIsSigmoid = given::kIsSigmoid;  // Else the scores are a softmax.
-constexpr int kSlices = given::kSlices;         // A logit comes as so many partial sums.
+constexpr int kSlices = given::kSlices;         // The GEMM's split-K parts, summed here.
 constexpr int kLogitStride = given::kLogitStride;
 
 struct Params {
   const float* logits;      // [kSlices, tokens, kLogitStride]
-  const float* logit_bias;  // [kExperts], or null. So is the next.
-  const float* bias;        // For choosing only.
+  const float* logit_bias;  // [kExperts], or null. Added to the logits.
+  const float* bias;        // Likewise. Added to the scores to choose, but not to weigh.
   int* topk_idx;            // [tokens, kTopK]
   float* topk_weights;
-  Replicas replicas;  // With a table, `topk_idx` gets slots.
+  Replicas replicas;  // With a table, `topk_idx` gets a placement's slots, not experts.
   int tokens;
   int normalizes;
   float scale;
@@ -27,14 +27,15 @@ __device__ constexpr int power_of_two_up_to(int n) {
   return n < 2 ? 1 : 2 * power_of_two_up_to(n / 2);
 }
 
-// A group has a few lanes, or a lane a few groups, and experts lie in the order of the lanes.
+// The experts form kGroups equal groups, and a token chooses only within its best kTopGroups. A
+// group has a few lanes, or a lane a few groups, and experts lie in the order of the lanes.
 constexpr int kGroupExperts = kExperts / kGroups;
 constexpr int kGroupLanes = kGroups > kLanes ? 1 : power_of_two_up_to(kLanes / kGroups);
 constexpr int kLaneGroups = ceil_div(kGroups, kLanes);
 constexpr int kPlacesInGroup = ceil_div(kGroupExperts, kGroupLanes);
 constexpr int kPlaces = kLaneGroups * kPlacesInGroup;  // Of a lane.
 
-// Where a value is held.
+// Where the warp holds an expert's score: a lane, and an index into that lane's Scores.
 struct Place {
   int lane;
   int index;
@@ -109,6 +110,7 @@ __device__ void keep_best_groups(u32 (&keys)[kPlaces]) {
     const u32 key = key_of_group(keys + own.index);
     groups[i] = own.member() == 0 && own.has_expert() ? key : kOutOfPlay;
   }
+  // take_best marks what it takes as kOutOfPlay, so from here on that means a group that is kept.
 #pragma unroll 1
   for (int kept = 0; kept < kTopGroups; ++kept) take_best(groups);
 #pragma unroll
@@ -148,7 +150,7 @@ __device__ void turn_into_scores(Scores& values) {
   }
 }
 
-// Each lane may ask for another.
+// The whole warp calls this, and each lane may ask for a different place.
 __device__ float score_at(const Scores& scores, Place place) {
   float found = 0;
 #pragma unroll
@@ -184,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (k == choice) chosen = best;
   }
   float weight = score_at(scores, chosen);
-  // Sigmoids can all be 0.
+  // The small term avoids 0 / 0, since sigmoids can all be 0.
   if (p.normalizes) weight /= sum_of_lanes(k < kTopK ? weight : 0.0f) + 1e-20f;
   if (k >= kTopK) return;
   const int expert = chosen.expert();

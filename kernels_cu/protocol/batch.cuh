@@ -15,7 +15,8 @@ struct alignas(16) Cell {
   int note = 0;    // For the stage's own use.
 };
 
-// Of up to kMostLinks, and of as many tokens as give about kMostCells.
+// The cells of one job, as a table of tokens by links, and the ways for a team to go through it. It
+// has up to kMostLinks links, and as many tokens as give about kMostCells.
 template <class Team, int kMostLinks, int kMostCells = Team::kThreads>
 struct Batch {
   static constexpr int kMostTokens = larger(kMostCells / kMostLinks, 1);
@@ -30,7 +31,7 @@ struct Batch {
     return (token - tokens.begin) * kMostLinks + link - links.begin;
   }
 
-  // Not all indices below this need be the batch's.
+  // One past the last cell's index. A job with only some of the links leaves gaps below it.
   __device__ int end() const { return tokens.size() * kMostLinks; }
   __device__ bool has(int index) const { return index < end() && link_of(index) < links.end; }
 

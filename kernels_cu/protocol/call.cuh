@@ -13,8 +13,8 @@ using Relays = Team<Senders::kEnd, given::kRelays, 3>;
 using Mappers = Team<Relays::kEnd, given::kMappers, 4>;
 using Receivers = Team<Mappers::kEnd, given::kReceivers, 5>;
 constexpr int kFirstSpareBarrier = 6;
-// The first warp loads the State. The last counts its block, which takes long. With no announcers
-// or no receivers, that warp is in no team.
+// In Call::begin the block's first warp loads the State, and its last runs count_block, which is
+// slow. So those two exist even with no announcers or no receivers, and are then in no team.
 static_assert(Announcers::kWarps <= 1 &&
               Receivers::kEnd + (Receivers::kThreads == 0) * kLanes == kThreads);
 
@@ -24,8 +24,9 @@ constexpr bool kForwards = given::kForwards;
 // The tokens that a team handles in a launch: [begin, end), whichever of those there are.
 struct Part {
   int begin;
-  int end;  // Negative if the team has nothing to do, and above kMaxTokens if it goes on to the
-            // end.
+  // Negative if the team has nothing to do, 0 if it handles only the headers, and above kMaxTokens
+  // if it goes on to the last token.
+  int end;
 
   __device__ bool runs() const { return end >= 0; }
   // A team that does not go on to the end finds its slots free, or filled, by earlier launches.
@@ -39,13 +40,14 @@ struct Step {
   Part received;
   int opens;   // It is the call's first launch.
   int closes;  // It is the last.
-  int ring;    // The slots that tokens take turns in, if they are more than kWindow.
-  int batch;   // The tokens of a job, then.
+  int ring;    // In a long call: the slots of a link that tokens take turns in.
+  int batch;   // In a long call: the tokens of a job.
 
   __device__ bool only_sends() const { return !received.runs() && !relayed.runs(); }
 };
 
-// What a call's launches sign with: what kind of call it is. All ranks must agree.
+// A digest of what kind of call this is. It travels in every header's word, and a peer with another
+// is lost as kOtherCall.
 struct Signature {
   const u32* dispatch;  // Names the dispatch that this call follows, or its layer; else null.
   u32 kind;
@@ -95,7 +97,8 @@ struct CallShared {
 constexpr int kTokenBits = 10;
 constexpr int kManyTokens = (1 << kTokenBits) - 1;
 
-// The call's number may change only when every block has read it. Nothing waits for that.
+// Counts this block as having read the call's number. The last block to do so stores the new
+// number, and zeroes the next call's work counters. Nothing waits for that.
 static __device__ __noinline__ void count_block(State* state, u64 start, u64 number) {
   if (lane_id() != 0) return;
   if (ptx::add_acquire_release(&state->started_blocks, 1) != gridDim.x - 1) return;
@@ -114,6 +117,7 @@ static __device__ __noinline__ void end_start(const Endpoint& self) {
   state.started = 0;
 }
 
+// What every stage knows of the call under way: its number, its half, and where the links lie.
 struct Call {
   const Endpoint& self;
   const Step& step;
@@ -142,7 +146,8 @@ struct Call {
     }
   }
 
-  // The experts' weights have pushed these out of the L2 cache since the last call.
+  // The experts' weights have pushed the State and the links' header words out of the L2 cache
+  // since the last call.
   __device__ static void prefetch(const Endpoint& self) {
     LastWarp::prefetch(self.state, kStatisticsOffset);
     char* buffer = reinterpret_cast<char*>(self.state);
@@ -166,7 +171,8 @@ struct Call {
   // Flags and credits are never cleared. 39 bits of its number tell this call's from those of
   // earlier ones, and one bit from a word that was never written.
   __device__ u64 stamp(u32 value) const { return number << 25 | 1 << 24 | value; }
-  // It has the count of tokens, so that a receiver can share them out before it reads the header.
+  // The word that signals a header: the call's number, the signature, a bit that is always set, and
+  // the count of tokens, so that a receiver can share those out before it reads the header.
   __device__ u64 header_word(int tokens) const {
     return number << 32 | shared.signature << (kTokenBits + 1) | 1 << kTokenBits |
            min(tokens, kManyTokens);

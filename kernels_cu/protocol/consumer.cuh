@@ -8,15 +8,18 @@
 #include "protocol/jobs.cuh"
 #include "protocol/waits.cuh"
 
-// For a kernel that only receives. There is none across nodes, so link n is rank n's.
+// A kernel that only receives looks for headers and flags before it knows the call's number. No
+// such kernel is built for several nodes, so link n is then rank n's.
 constexpr bool kLooksEarly = Announcers::kThreads == 0;
 static_assert(!kLooksEarly || !kHasNetwork);
 
-// May precede await_previous_kernel, since the call's first launch has most often started by then.
+// A guess at the call's half. It may precede await_previous_kernel, since the call's first launch
+// has most often stored the number by then.
 __device__ inline int likely_half(const Call& call) {
   return kLooksEarly ? ptx::load_relaxed_system(&call.state().call) & 1 : 0;
 }
 
+// Reads from the links that `Ends` names, in mailboxes laid out as `Slots`.
 template <class Team, class Slots, class Ends, bool kUsesTma>
 struct Consumer {
   const Call& call;
@@ -58,9 +61,9 @@ struct Consumer {
     });
   }
 
-  // These two are for the time in which the Call begins, with its `likely_half`. In a launch that
-  // only receives, all has often come already, and so costs no round trip of its own. They are no
-  // waits: a word counts only if it turns out to have this call's number.
+  // These two run while Call::begin loads the number, and look in the `likely_half`. In a launch
+  // that only receives, headers and flags have often come already, and so cost no round trip of
+  // their own. Neither waits: a word counts only if it turns out to have this call's number.
   __device__ void look_at_headers(int half) {
     const int link = first_header();
     if (!kLooksEarly || Ends::kMost > Team::kThreads || link >= ends.size()) return;
@@ -78,12 +81,13 @@ struct Consumer {
     });
   }
 
-  // Only for one that has come.
+  // Only for a header that has come.
   __device__ const char* header_on(int link) const {
     return mailbox_of(ends[link].here, call.half());
   }
 
-  // 0 if it has not. The load does not wait to know.
+  // The header's int number `index`, or 0 if the header has not come. It loads in either case, so
+  // that several loads are in flight together.
   __device__ int header_field(int link, int index) const {
     if (kForwards && !ends[link].here) return 0;
     const int field = ptx::load_early(reinterpret_cast<const int*>(header_on(link)) + index);
@@ -129,7 +133,8 @@ struct Consumer {
   }
 
  private:
-  // From the second warp on: the first has flags to look at, and the last may count its block.
+  // The first link whose header this thread awaits. They are dealt from the team's second warp on:
+  // the first has flags to look at, and the last may be in count_block.
   __device__ static int first_header() {
     return u32(Team::thread() + Team::kThreads - kLanes) % Team::kThreads;
   }

@@ -41,7 +41,7 @@ struct HomeEnds {
     return node().size() + other_node_index(call.self.rank, node_of(rank));
   }
 
-  // Those that the link leads to.
+  // The ranks that the link leads to: its peer, or all of a relay's node.
   __device__ Run ranks_behind(int link) const {
     const End end = (*this)[link];
     return kForwards && end.is_rdma() ? ranks_on_node_of(end.peer) : Run{end.peer, end.peer + 1};

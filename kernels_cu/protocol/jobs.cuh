@@ -8,7 +8,8 @@
 // there.
 constexpr bool kCountsWaves = kHasNetwork || kMasks;
 
-// A few tokens. When there are fewer tokens than blocks, several jobs each take a share of one.
+// What a team does at a time: a few tokens. With fewer tokens than blocks, several jobs each take a
+// share of one token.
 struct Job {
   Run tokens;
   Run share;     // Of the work's `width`. It can be empty.
@@ -16,6 +17,7 @@ struct Job {
   bool is_last;  // Known to be the last of its team.
 };
 
+// When a token's `width` is split among several jobs.
 enum class Sharing { kNever, kIfBlocksAreIdle, kAlways };
 
 // What a stage has to do.
@@ -28,10 +30,11 @@ struct Work {
   Sharing sharing;
 };
 
-// No block may wait for one that has not started, which the GPU may have no room for.
+// How jobs get to blocks. No block may wait for one that has not started, which the GPU may have no
+// room for.
 enum class Dealing {
   kFixed,    // Job n is block n's. Nothing waits for these jobs inside this launch.
-  kCovered,  // The same, but blocks that are done also do the jobs of any that start late.
+  kCovered,  // The same, but blocks that are done claim all jobs anew if one has yet to start.
   kInOrder,  // Teams take the next job from a work counter, so the earliest is always under way.
 };
 
@@ -62,7 +65,8 @@ struct Jobs {
     if (dealing == Dealing::kInOrder) first.tokens.end = first.tokens.begin;
   }
 
-  // Whether these jobs will do for so many tokens, if those are not what was expected.
+  // Whether jobs that were made for a guessed number of tokens will do for the real one. In a short
+  // call a guess that is too high will, unless half the jobs would be empty.
   __device__ bool suit(int tokens) const {
     const int expected = work_.tokens;
     return tokens == expected || (!work_.is_long && tokens < expected && 2 * tokens > expected);
@@ -122,8 +126,8 @@ struct Jobs {
   int batch_ = 1;
 };
 
-// For a team that others wait for. A job that is done twice writes the same bytes twice, which is
-// harmless unless it `is_counted` or waits.
+// For a team that others wait for. Dealing::kCovered may do a job twice, which is harmless unless
+// the job waits, or adds to a count as a wave's do. Callers say so with `is_counted`.
 template <class Team>
 __device__ inline Jobs<Team> jobs_of_senders(const Step& step, const Work& work, bool is_counted) {
   // Only a call's first launch counts the blocks that have started.

@@ -13,8 +13,8 @@ constexpr int kMostWindow = given::kMostWindow;  // Of all shapes that share the
 constexpr bool kMasks = given::kMasks;           // Whether ranks go on without one that is lost.
 constexpr int kLinks = given::kLinks;  // One for each rank, then those that a relay needs.
 constexpr int kHeaderBytes = given::kHeaderBytes;  // At the start of a mailbox.
-constexpr i64 kMailboxBytes =
-    given::kMailboxBytes;  // The header, and kWindow of the largest slots.
+// The header, and kWindow of the largest slots.
+constexpr i64 kMailboxBytes = given::kMailboxBytes;
 
 // Over RDMA tokens travel in waves, with one put each. One is under way while the next is packed.
 constexpr int kWaveTokens = kMaxTokens <= kWindow ? kWindow : kWindow / 2;
@@ -26,12 +26,13 @@ struct Statistics {
   u64 tokens_for[given::kCountedExperts];
 };
 
-// The words that a link has twice: for P2P stores, and for NVSHMEM's signals.
+// What a peer tells this rank about a whole call. A link has one set for P2P stores, and one for
+// NVSHMEM's signals.
 struct Notices {
   u64 header[2];   // A Call::header_word, once the mailbox's header is there.
-  u64 held_up;     // The peer has been waiting for long, in the call before the one before this.
+  u64 held_up;     // 2 + the latest call in which the peer has waited for half a timeout.
   u64 abort;       // The peer's epoch, and a Loss if it will send nothing more in that.
-  u64 next_epoch;  // With masks: after the latest in which the peer waited for this rank in vain.
+  u64 next_epoch;  // With masks: 1 + the latest epoch in which the peer timed out on this rank.
 };
 
 // A cache line has one flag: stores to a line that many blocks poll take much longer.
@@ -39,6 +40,7 @@ struct alignas(kCacheLineBytes) SlotFlag {
   u64 word;
 };
 
+// The words that signal, at the start of one end of a link. Its two mailboxes follow.
 struct Link {
   Notices p2p;
   Notices rdma;
@@ -49,8 +51,8 @@ struct Link {
   u32 rows_packed[2];
   u32 tokens_read[2];
   u64 credits[kMostWindow];  // The token that the peer has last read from that slot of its end.
-  SlotFlag flags[2]
-                [kMostWindow];  // The token that a slot holds, or that has nothing for this rank.
+  // By half and slot: the stamped number of the slot's token, and its tag.
+  SlotFlag flags[2][kMostWindow];
 };
 
 constexpr i64 kStatisticsOffset = round_up(sizeof(State), kCacheLineBytes);

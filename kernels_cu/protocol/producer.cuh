@@ -8,6 +8,7 @@
 #include "protocol/jobs.cuh"
 #include "protocol/waits.cuh"
 
+// The shared memory of Producer::announce.
 template <class Team, class Ends>
 struct AnnouncerShared {
   using Links = Batch<Team, Ends::kMost, 1>;
@@ -15,6 +16,7 @@ struct AnnouncerShared {
   u32 claimed;
 };
 
+// Writes to the links that `Ends` names, in mailboxes laid out as `Slots`.
 template <class Team, class Slots, class Ends, bool kUsesTma>
 struct Producer {
   static_assert(Ends::kOutboxes * Slots::kOutboxBytes <= kOutboxesBytes);
@@ -166,7 +168,8 @@ struct Producer {
         put_wave(ends[link], wave, cell.note, ends.tokens_on(link));
         has_put = true;
       });
-      // The next call packs into the same outboxes. A later launch of this one would do this too.
+      // The next call packs into the same outboxes, so these puts must end within this call. A
+      // launch that does not receive leaves that to finish_earlier_puts.
       if (has_put && call.step.received.runs()) rdma::quiet();
       Team::sync();
     }
@@ -197,7 +200,7 @@ struct Producer {
   }
 };
 
-// One warp of a launch that follows a send of its own call ends that one's puts.
+// In a call of several launches, one warp of a later launch awaits the puts of the earlier ones.
 template <class Team>
 __device__ inline void finish_earlier_puts(const Call& call) {
   if (kHasNetwork && !call.step.opens && Team::spare_warp() == 0) rdma::quiet();

@@ -5,7 +5,8 @@
 
 enum Phase { kDispatch = 0, kCombine = 1 };
 
-// Why a peer is lost. Only a caller names one.
+// Why a peer is lost, in order: this rank timed out on it; it made a different call; it timed out
+// on this rank; the link fell with some other loss; or the caller named it.
 enum Loss { kTimedOut = 1, kOtherCall = 2, kGaveUp = 3, kCutOff = 4, kNamed = 5 };
 
 enum BadInput {
@@ -26,21 +27,21 @@ struct Traffic {
   u64 signals;
 };
 
-// What the blocks of one call share out among themselves. The call before has zeroed them.
+// The next job of each stage, for blocks to claim. The call before has zeroed them.
 struct WorkCounters {
-  u32 announcing;  // Jobs, as are all but the last.
+  u32 announcing;
   u32 sending;
   u32 relaying_headers;
   u32 relaying;
   u32 receiving;
-  u32 arrivals;  // Entries of the handle.
+  u32 arrivals;  // Not jobs: the handle's arrivals that are taken, beyond the dense ones.
 };
 
 // The start of a rank's buffer. Only that rank writes to it.
 struct State {
-  u64 call;  // The number of the latest call, once all blocks of its first launch have started.
-  u32 resets;
-  u32 started;     // The `start` of the latest call, until its last launch.
+  u64 call;     // The number of the latest call, once all blocks of its first launch have started.
+  u32 resets;   // How often the host has reset the buffer. A handle from before that is stale.
+  u32 started;  // The `start` of the latest call, until its last launch.
   u64 held_up_in;  // The latest call in which a wait took half the timeout.
   WorkCounters work[2];
   Traffic traffic;

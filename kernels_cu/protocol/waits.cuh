@@ -3,7 +3,8 @@
 
 #include "protocol/losses.cuh"
 
-// How a wait ends, besides with a Loss. One that is about an End's client has kOfClient added.
+// A wait's verdict is one of the first two, or a Loss. kOfClient is added to a Loss that is the
+// End's client's, and not its peer's.
 constexpr int kHasCome = 0;
 constexpr int kNotYet = -1;
 constexpr int kOfClient = 8;
@@ -37,7 +38,8 @@ __device__ inline int known_loss(const Call& call, const End& end) {
   return kForwards && is_lost[end.client] ? kCutOff + kOfClient : kHasCome;
 }
 
-// A wait that is no longer about latency, and asks between its looks whether it is in vain.
+// The slow path, after Wait's quick looks have failed. Between looks it checks for aborts, the
+// host's cancel and the timeout.
 struct LongWait {
   const Call& call;
   const End& end;
@@ -85,8 +87,9 @@ struct LongWait {
     return is_of_later_epoch(call, word) ? kCutOff : loss_in(call, word);
   }
 
-  // In timeouts. A peer that is spending its own on a third rank must not be lost along with that
-  // one, and a relay may be spending two. This rank's other teams only wait for others in turn.
+  // How many timeouts this wait may last. A peer that is itself waiting for a third rank must not
+  // be lost along with that one, so it gets one more, and a relay two. A wait for this rank's own
+  // teams has to outlast theirs for any peer.
   __device__ u64 patience() const {
     if (end.peer == call.self.rank) return 8;
     return !is_held_up(call, end.peer) ? 1 : end.client == end.peer ? 2 : 3;
@@ -124,7 +127,8 @@ __device__ inline Awaited any_header(const Call& call, const End& end) {
   return {&notices.header[call.half()], call.header_word(0), 0xffffffffu ^ 1 << kTokenBits};
 }
 
-// With masks no error would tell that blocks disagree on who is there, so the first one decides.
+// With masks no error would tell that blocks disagree on whether a header came, so the first block
+// to reach a verdict decides for all.
 __device__ inline Outcome agreed(const Call& call, const End& end, const Outcome& own) {
   u64* shared = &call.state().verdicts[end.peer];
   u64 first = ptx::load_relaxed_system(shared);
@@ -168,7 +172,7 @@ struct EarlyLook {
 struct Wait {
   const Call& call;
   const End& end;
-  int looks = 0;  // That were too early.
+  int looks = 0;  // Those that found nothing.
 
   __device__ u64 until(const Awaited& awaited) {
     const u64 seen = watch(awaited);

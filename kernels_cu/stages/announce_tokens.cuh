@@ -21,7 +21,8 @@ __device__ inline void write_header(Header& header, int rank, const Numbering& n
   header.num_slots = slots | columns << kSlotBits;
 }
 
-// `repeated` is the origin of the routing, if that comes from a handle.
+// Also writes the handle's summary. If this dispatch repeats an earlier handle's routing,
+// `repeated` points to that one's Summary::origin.
 template <class Team>
 __device__ inline void announce_tokens(const Call& call, const Jobs<Team>& jobs,
                                        AnnouncerShared<Team, HomeEnds>& shared,

@@ -5,9 +5,11 @@
 
 constexpr bool kHasBias = given::kHasBias;
 constexpr bool kClamps = given::kClamps;  // gpt-oss's activation, in place of SiLU.
-// The result is float32, with whole tiles for a row and a matrix for each slice.
+// For a router's logits: the result is float32, its rows are padded to whole tiles, and each slice
+// has a matrix of its own.
 constexpr bool kKeepsFloats = given::kKeepsFloats;
-// The next GEMM's rows, so FP8 as well. A tile's outputs share one scale.
+// A gated GEMM's result is the next one's x, so it is FP8 if the inputs are. Each row of a tile
+// gets one scale.
 constexpr bool kCastsToFp8 = kGated && kIsFp8;
 
 struct GemmOutputs {
@@ -72,7 +74,7 @@ struct GemmEpilogue {
  private:
   static constexpr int kOutputFragments = kTileOutputs / 8;
 
-  // One of a lane's two.
+  // One of the two rows of which a lane holds sums: see kFragments.
   struct Row {
     int half;
     i64 number;

@@ -19,7 +19,7 @@ struct GemmInputs {
 
 constexpr int kWeightScaleRows = ceil_div(kWeightRows, kScaleChannels);
 
-// With wgmma. Their boxes are a step wide.
+// The TMA's tensor maps, used only with wgmma. Their boxes are a step wide.
 struct GemmMaps {
   TensorMap weights;  // A panel at a time.
   TensorMap x;        // kBoxRows at a time, so that a tile of few rows loads little.
@@ -30,7 +30,7 @@ struct GemmLoader {
   const Groups& groups;
   const GemmInputs& in;
   const GemmMaps& maps;
-  u32* counter;  // Of the tiles that blocks have claimed, from 0. Null if they take turns.
+  u32* counter;  // Of the tiles that blocks have claimed, from 0. Null for round robin.
   Cursor cursor;
 
   __device__ void run() {
@@ -46,7 +46,7 @@ struct GemmLoader {
   static constexpr int kRowsAtOnce = Loaders::kThreads / kStepVectors;
   static constexpr int kPasses = kTileRows / kRowsAtOnce;
 
-  // Blocks that take turns drift apart over many tiles, and then each reads its weights from
+  // In a round robin, blocks drift apart over many tiles, and then each reads its weights from
   // memory. Claimed tiles start in their order, so those that share weights find them in the L2
   // cache.
   __device__ u32 next_after(u32 index) const {
@@ -163,6 +163,7 @@ struct GemmLoader {
     }
   }
 
+  // A stage with an empty tile tells the multipliers to stop.
   __device__ void announce_end() {
     ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
     if (Loaders::thread() == 0) {

@@ -15,7 +15,8 @@ constexpr Operand kOperand = kIsFp8        ? Operand::kE4m3
                              : kIsBfloat16 ? Operand::kBfloat16
                                            : Operand::kFloat16;
 
-// Bytes `first` and `first + 1` of e4m3 as two float16, each 256 times too small.
+// For mma without FP8: bytes `first` and `first + 1` of e4m3 as two float16, each 256 times too
+// small. x_scale makes up for that, for both operands.
 __device__ inline u32 widened(u32 bytes, int first) {
   const u32 pair = (bytes >> 8 * first & 0xff) << 8 | (bytes >> (8 * first + 8)) << 24;
   const u32 magnitudes = (pair & 0x7f007f00) >> 1;
@@ -56,7 +57,7 @@ struct GemmMultiplier {
   Cursor cursor;
   bool scales_are_packed;
   int first_row = Multipliers::warp() * 16;  // In a tile.
-  bool has_stage = false;                    // The cursor's, from a look ahead.
+  bool has_stage = false;                    // look_ahead saw the cursor's stage full.
 
   // finish(sums, tile, first_row) takes this warp's rows.
   template <class Finish>
@@ -106,11 +107,13 @@ struct GemmMultiplier {
     }
   }
 
+  // wgmma reads through the async proxy, so rows that cp.async wrote need a fence.
   __device__ static void see_copies() {
     if constexpr (!kTmaLoadsX) ptx::fence_shared_for_async();
   }
 
-  // While this step's last product is made. Between two steps the tensor cores would idle for it.
+  // Tests the next stage while this step's last product is under way. Between two steps the tensor
+  // cores would idle during that test.
   __device__ void look_ahead() {
     Cursor next = cursor;
     next.advance();

@@ -11,9 +11,10 @@
 
 constexpr int kInputs = given::kInputs;    // Channels of a row of x.
 constexpr int kOutputs = given::kOutputs;  // Channels of a row of the result.
-// The weights are a gate matrix above an up matrix, and the result is their activation.
+// The weights are a gate matrix above an up matrix, and the result is activation(gate, up).
 constexpr bool kGated = given::kGated;
-// x and the weights are e4m3, with a scale for each step of a row, and of 128 rows of the weights.
+// x and the weights are e4m3. x has a scale for each row and step, and the weights one for each 128
+// rows and step.
 constexpr bool kIsFp8 = given::kIsFp8;
 constexpr bool kUsesWgmma = given::kUsesWgmma;  // And the TMA. Else mma and cp.async.
 // The TMA brings x too, unless its rows have to be gathered.
@@ -21,7 +22,8 @@ constexpr bool kTmaLoadsX = given::kTmaLoadsX;
 constexpr int kTileRows = given::kTileRows;
 constexpr int kTileWeights = given::kTileWeights;
 constexpr int kStages = given::kStages;
-constexpr int kSlices = given::kSlices;  // Split-K: so many tiles share the steps, a result each.
+// Split-K: a tile's steps are cut into so many slices, and each writes a result of its own.
+constexpr int kSlices = given::kSlices;
 
 using Loaders = Team<0, 128, 1>;
 using Multipliers = Team<Loaders::kEnd, kTileRows / 16 * kLanes, 2>;  // A warp has 16 rows.
@@ -46,12 +48,13 @@ static_assert(!kGated || kPanels == 2);
 // band of so many rows of tiles before they move to the next weights.
 constexpr int kBandTiles = 16;
 
+// What a block multiplies at a time. Tiles are numbered through the experts, with slices innermost.
 struct Tile {
   Run rows;  // It has none after the last tile.
   int expert;
   int first_output;
   int slice;
-  bool is_only_reader;  // Of its weights.
+  bool is_only_reader;  // No other tile reads its weights, so those leave the L2 cache first.
 
   // The whole warp calls this.
   __device__ static Tile number(const Groups& groups, u32 index) {
@@ -106,6 +109,7 @@ struct GemmShared {
   u32 claimed;
 
   __device__ void init(int stage) {
+    // Each loader arrives when its copies have landed, and one of them again in open_stage.
     ptx::init_mbarrier(&is_full[stage], Loaders::kThreads + 1);
     ptx::init_mbarrier(&is_empty[stage], Multipliers::kWarps);
   }
@@ -115,7 +119,7 @@ struct GemmShared {
 struct Cursor {
   GemmShared& shared;
   u32 index = 0;
-  u32 lap = 0;
+  u32 lap = 0;  // The parity of its trips round the ring, which is the mbarriers' phase.
 
   __device__ Stage& stage() const { return shared.stages[index]; }
   __device__ StageLabel& label() const { return shared.labels[index]; }

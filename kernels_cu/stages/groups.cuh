@@ -3,6 +3,7 @@
 
 #include "core/warp.cuh"
 
+// A dispatch's counts and offsets, which give each local expert a group of adjacent rows.
 struct Groups {
   const int* counts;  // If this and the next are null, all rows are those of one expert.
   const int* offsets;

@@ -37,11 +37,13 @@ struct alignas(8) Span {
   int count;
 };
 
-// The first tokens have an arrival for every source, which a short call finds without a lookup.
-// Later ones only have those that came, so a handle is no larger than its result needs.
+// Tokens numbered below this are dense: they have an Arrival for every source, which a short call
+// finds without a lookup. Later ones have a Span of only those that came, so that a handle is no
+// larger than its result needs.
 constexpr int kDenseTokens = given::kDenseTokens;
 constexpr int kDenseArrivals = kDenseTokens * kRanks;
 
+// The start of a handle, whose size does not depend on the number of tokens.
 struct HandleData {
   Summary summary;
   int tokens_from[kRanks];  // Each source's tokens, for whichever rank.

@@ -5,7 +5,8 @@
 #include "protocol/call.cuh"
 #include "stages/result.cuh"
 
-// One choice of a token in a slot. Making it starts all its loads, and does not read the map.
+// One choice of a token in a slot, and the row that it gets here. Making one starts its loads and
+// does not read the map, so that can precede the wait for the map.
 struct Delivery {
   const RowMap& map;
   const RowLayout& layout;
@@ -35,6 +36,7 @@ struct Delivery {
   __device__ int fitted(int row) const { return row < layout.capacity ? row : kDropped; }
 };
 
+// Writes each row's source and weight to the result, and each token's Arrival to the handle.
 struct Labels {
   const Call& call;
   const RowMap& map;
@@ -53,8 +55,8 @@ struct Labels {
             metadata.ordinal(cell.tag)};
   }
 
-  // A cell's note is the index of its arrival in the handle. For a dense token, the thread that has
-  // waited for the cell calls this.
+  // These two set a cell's note to the index of its Arrival in the handle. For a dense token (see
+  // kDenseTokens), the thread that has waited for the cell calls the first.
   __device__ void note_dense(Cell& cell, int token, int source) const {
     cell.note = handle.dense_index(source, token);
     if (!cell.slot) handle.arrivals[cell.note].tag = 0;

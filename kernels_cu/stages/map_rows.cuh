@@ -29,7 +29,7 @@ struct MapRows {
   const Totals& totals;
   Counted* counted;  // May be null.
 
-  // Given no tokens to receive, it only works out the rows needed. For `begin` see SendTokens.
+  // Given no tokens to receive, it only works out the rows needed. For `begin` see dispatch.cu.
   template <class Begin>
   __device__ void run(Begin begin, int zeroing) const {
     Consumer<Team, TokenSlots, ExpertEnds, false> headers{
@@ -53,7 +53,7 @@ struct MapRows {
         report_counts(*counted, map, headers);
       return;
     }
-    // Three warps, since one would be the last of a short call to end.
+    // A warp for each task, since one that did them all would be the last of a short call to end.
     const int spare = Team::spare_warp(), last = Team::grid_warps() - 1;
     if (spare == 0) record_sources();
     if (spare == min(1, last)) write_counts(out, map, local_experts);

@@ -11,10 +11,10 @@ constexpr int kScaleBytes = given::kScaleBytes;      // Its scales.
 constexpr bool kDirect = given::kDirect;
 constexpr bool kScalesInSlot = given::kScalesInSlot;
 
-// A relay gets one for each rank of its node.
+// What a source tells a rank of its tokens. A relay gets one for each rank of its node.
 struct Header {
   int num_tokens;  // All that the source has, for whichever rank.
-  int num_slots;   // Those for this rank. If choices are padded, their number is above it.
+  int num_slots;   // Those for this rank. With padding, bits from kSlotBits up have its top-k.
   int tokens_per_expert[kMostLocalExperts];
 };
 
@@ -61,11 +61,12 @@ struct alignas(8) Choice {
   __device__ int position() const { return packed & ((1 << kPositionBits) - 1); }
 };
 
-// It is the same for all ranks of a node, so a relay passes a slot on as it is.
+// The routing that follows a token's row in its slot. It is the same for all ranks of a node, so a
+// relay passes a slot on as it is.
 struct TokenMetadata {
   Choice choices[kTopK];
-  // The token's number among the sender's tokens for a rank: for each choice's, if a relay is on
-  // the way.
+  // The token's number among the sender's tokens for the receiving rank. A forwarded slot serves
+  // several ranks, so it has that number for each choice's.
   int ordinals[given::kForwards ? kTopK : 1];
 
   __device__ int ordinal(int tag) const {

@@ -10,8 +10,8 @@
 // One of a token's top-k choices, at its sender.
 struct Numbered {
   int expert = kNone;
-  int position = 0;
-  int ordinal = 0;
+  int position = 0;  // Among this rank's tokens for that expert.
+  int ordinal = 0;   // Among those for that expert's rank.
   float weight = 0.0f;
 
   // `marked` counts from the tally's first token.
@@ -48,7 +48,8 @@ static __device__ __noinline__ void reject(const Endpoint& self, i64 id) {
   if (blockIdx.x == 0) report_bad_input(self, kBadExpert, id);
 }
 
-// What a send knows of its tokens, from either source. The whole block makes it ready.
+// The choices, positions and totals of this rank's tokens: from the block's own tally, or from the
+// handle if number_tokens.cu has run. The whole block makes it ready.
 struct Numbering {
   const Routing& routing;
   const Handle& handle;

@@ -26,7 +26,8 @@ struct ReceiveTokens {
         consumer_{call, {call, shared.sources.tokens_from}, shared.sources.has_come},
         labels_{call, shared.sources.map, out, handle} {}
 
-  // For `begin` see SendTokens. Most often all ranks have as many tokens as this one's `own`.
+  // For `begin` see dispatch.cu. The jobs are first made for `own`, this rank's number of tokens,
+  // which is most often every rank's.
   template <class Begin>
   __device__ void run(Begin begin, int own) {
     const int half = likely_half(call_);
@@ -46,7 +47,7 @@ struct ReceiveTokens {
     await_map();
     if (call_.step.received.end == 0) return;
     ptx::admit_next_kernel();
-    // Nothing reads what an indexed row of a missed token comes to.
+    // In the indexed layout no combine reads the rows of a missed token, so they can hold anything.
     if (!out_.layout.is_indexed()) void_missed_sources();
   }
 
@@ -59,7 +60,7 @@ struct ReceiveTokens {
                                                 Incoming::kMostTokens, kRanks, sharing});
   }
 
-  // As late as can be, so that the first rows are loaded meanwhile.
+  // Waits for the mappers' RowMap, as late as can be, so that the first rows load meanwhile.
   __device__ void await_map() {
     if (!has_map_) MapHandoff::take();
     has_map_ = true;
@@ -112,7 +113,8 @@ struct ReceiveTokens {
     discard_chunk<kPayloadBytes, PayloadPiece::kPieceBytes, 1>(cell.slot, index);
   }
 
-  // The sender has filled the first of the lanes' rows, perhaps but for its scales.
+  // In a direct dispatch the sender has filled the first of the token's rows here, less any scales
+  // that came in the slot. This copies it to the others. `own` is this lane's row, if not negative.
   __device__ void fill_from_first(RowPart& part, int own) const {
     const u32 lanes = lanes_where(own >= 0);
     const int filled = from_lane(own, first_lane(lanes));
@@ -126,8 +128,9 @@ struct ReceiveTokens {
     });
   }
 
-  // With masks the result has to be right, so the last team does this, when no other writes a row.
-  // Without, an error is raised, and it is enough that no row keeps a wild label.
+  // Empties the rows of sources that were lost between their header and their last token. With
+  // masks the result has to be right, so the last block does this, when no other writes a row.
+  // Without, an error is raised, and it is enough that no row keeps a label that was never written.
   __device__ void void_missed_sources() {
     if constexpr (kMasks) {
       Team::sync();

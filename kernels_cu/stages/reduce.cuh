@@ -13,10 +13,10 @@ struct Sums {
   char* out;  // [rows, kRowBytes], as are the biases, which may be null.
   const char* bias;
   const char* second_bias;
-  // Read only with a row for each expert. It may have no ids, and then has the dispatch's.
+  // Read only in an exact reduction, for the weights. Without ids, the dispatch's hold.
   Routing routing;
   int rows;
-  int biases_only_tokens;  // Rows past the dispatch's tokens are zeros.
+  int biases_only_tokens;  // Rows past the dispatch's tokens get no `bias`.
 
   __device__ void finish(HomeSum& sum, int token, bool is_token = true) const {
     const i64 offset = i64(token) * kRowBytes;
@@ -48,7 +48,7 @@ __device__ inline void reduce(Run tokens, Run pieces, RepliesTo replies_to, Done
       sum.add_replies<kEvictFirst>(reply.row, reply.weight);
       done(sum, token);
       if constexpr (!kEvictFirst && !kRepliesAreFp8 && kRowBytes % kCacheLineBytes == 0) {
-        // A few rows are not worth the time.
+        // Jobs share a row only when rows are few, and then discards are not worth their time.
         if (pieces.size() < HomeSum::kPerRow) continue;
         discard_chunk<kRowBytes, HomeSum::kPieceBytes, kTopK>(
             reply.is_in_mailbox ? reply.row : nullptr, sum.index);

@@ -1,11 +1,12 @@
-// From an expert to the slot that serves a token. plan/replicas.py lays the table out.
+// Chooses which copy of an expert serves a token. A slot here is a Placement's place for an expert,
+// and not a mailbox's. plan/replicas.py lays the table out.
 #pragma once
 
 #include "core/warp.cuh"
 
 struct Replicas {
-  // For each expert: its copies in the upper half, and in the lower its only slot, or where its
-  // slots start in the next.
+  // For each expert: its number of copies in the upper 16 bits. The lower 16 have its only slot, or
+  // else where its slots start in `slots`.
   const u32* of_expert;
   const int* slots;
   u64* load;              // For each expert the tokens that have chosen it; or null.

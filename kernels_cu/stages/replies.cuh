@@ -53,7 +53,7 @@ __device__ inline void announce_replies(const Call& call, const Jobs<Team>& jobs
 template <class Team>
 using Replies = Batch<Team, kRanks, smaller(Team::kThreads, 2048 / kTopK)>;
 
-// For a maker of replies that looks a job's terms up by cell and by choice.
+// The plain way for a Maker (see SendReplies) to keep a job's terms: by cell and by choice.
 template <class Team>
 struct TermTable {
   using Shared = Term[Replies<Team>::kCells][kTopK];
@@ -73,16 +73,19 @@ struct ReplySenderShared {
   u32 claimed;
 };
 
-// A slot holds one unit, or if kRowForEachTerm one for each term.
+// Combine's send: finds each job's arrivals in the handle, and has a Maker write their slots.
+// Makers are SumRows, CopyRows and that of combine_weights.cu. A slot holds one row, or if
+// kRowForEachTerm one for each term.
 //
 // In each job a thread calls maker.note(cell, terms) for each cell. Then the team calls
-// maker.start(), and maker.fill(replies) to write the slots, or else maker.forget().
+// maker.start(), which may begin to load, and maker.fill(replies) once the slots are free. If the
+// first job was a wrong guess, maker.forget() drops its notes.
 template <class Team, class Slots, bool kRowForEachTerm, class Maker>
 struct SendReplies {
   using Shared = ReplySenderShared<Team>;
 
-  // Before the previous kernel has ended. Most often all ranks have as many tokens as this one. No
-  // reply takes the `idle_link`.
+  // This runs before the previous kernel has ended, so it makes jobs for `expected_tokens`: most
+  // often all ranks have as many as this one. No reply takes the `idle_link`.
   __device__ SendReplies(const Call& call, Shared& shared, const TokenCounts& counts,
                          const Handle& handle, int expected_tokens, int idle_link, Maker& maker)
       : call_(call),
@@ -164,6 +167,7 @@ struct SendReplies {
   Jobs<Team> jobs_;
 };
 
+// The replies to one job's tokens, at their home.
 template <class Team>
 using IncomingReplies = Batch<Team, HomeEnds::kMost>;
 

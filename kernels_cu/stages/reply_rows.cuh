@@ -7,9 +7,10 @@
 
 // In an exact reduction a reply is a row for each expert, and not a rank's sum.
 constexpr bool kRowForEachExpert = given::kRowForEachExpert;
-// Those rows are no more than kTopK for each token, from all ranks together. So where no rank can
-// write late or by a put, the row for choice k goes to the mailbox of link `k % kLinks`, whoever
-// sends it.
+// A token has at most kTopK such rows from all ranks together, so they can share the home's
+// mailboxes: the row for choice k goes to that of link `k % kLinks`, whoever sends it. That is
+// ruled out with masks, where a lost rank may write late, and across nodes, where a put fills one
+// mailbox.
 constexpr bool kSharesMailboxes = kRowForEachExpert && !kCountsWaves;
 constexpr int kMostReplyRows =
     kSharesMailboxes ? ceil_div(kTopK, kLinks) : smaller(kTopK, kMostLocalExperts);
@@ -23,15 +24,17 @@ using ReplySlots = Slots<kReplyBytes, kRowForEachExpert ? kMostReplyRows : 1>;
 __device__ inline char* row_for_choice(char* slot, int rank, int k, int index) {
   if (!kSharesMailboxes) return slot + i64(index) * kReplyBytes;
   index = kMostReplyRows == 1 ? 0 : u32(k) / kLinks;
+  // From the token's slot on link `rank` to the same slot on link `k % kLinks`.
   return slot + (k - index * kLinks - rank) * kLinkBytes + index * kReplyBytes;
 }
 
+// The sending side of a combine: the experts' rows.
 struct ExpertOutputs {
   const char* y;         // [capacity, kRowBytes]
   const float* weights;  // [capacity], if kHasRowWeights.
   int capacity;
   int is_weighted;
-  int leaves_own_rows;  // For the receive to read where they are.
+  int leaves_own_rows;  // Rows of this rank's own tokens are not sent, but read from `y`.
 
   __device__ bool has(int number) const { return in_range(number, capacity); }
   __device__ const char* row(int number) const {

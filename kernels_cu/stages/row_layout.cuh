@@ -13,7 +13,7 @@ struct RowLayout {
   int alignment;
   int capacity;
   int batch_rows;        // Of each expert, in the batched layout.
-  u32 batch_multiplier;  // These two divide by that, which takes long otherwise.
+  u32 batch_multiplier;  // With the shift it divides by batch_rows, faster than a division.
   int batch_shift;
 
   __device__ u32 batch_of(u32 row) const { return u64(row) * batch_multiplier >> batch_shift; }

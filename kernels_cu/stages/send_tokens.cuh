@@ -10,14 +10,15 @@
 
 constexpr int kInputBytes = given::kInputBytes;  // A row of x.
 
+// A dispatch's input.
 struct Tokens {
   const char* x;       // [rows, kInputBytes]
   const char* scales;  // [rows, kScaleBytes], unless the codec makes them.
   GlobalScale global_scale;
   Routing routing;
-  GivenCounts counts;  // For the headers to say, in the rank layout.
-  int are_numbered;    // In the handle, by number_tokens.
-  int keep_repeats;    // In the rank layout, each mention of an expert arrives as it is.
+  GivenCounts counts;  // If given, the headers carry these in place of the tally's.
+  int are_numbered;    // number_tokens.cu has already put the positions in the handle.
+  int keep_repeats;    // In the rank layout: an expert that is named twice is not merged.
 };
 
 template <class Team, class Codec>
@@ -42,7 +43,7 @@ struct SendTokens {
         producer_{call, {call, numbering.num_tokens}},
         codec_(shared.codec, tokens.global_scale) {}
 
-  // begin(team, start_loads) waits for the previous kernel, and begins the Call.
+  // For `begin` see dispatch.cu.
   template <class Begin>
   __device__ void run(Begin begin) {
     prefetch();
@@ -83,7 +84,8 @@ struct SendTokens {
     if (!Codec::kUsesTma) Team::prefetch(tokens_.x, rows * kInputBytes);
   }
 
-  // A header also says that its rank's result may be overwritten.
+  // A direct dispatch needs all ranks' headers before it sends: their counts place its rows, and
+  // each also says that its rank's result may be overwritten.
   __device__ void find_rows() const {
     const Consumer<Team, TokenSlots, HomeEnds, false> headers{call_, producer_.ends,
                                                               shared_.has_come};
@@ -102,12 +104,15 @@ struct SendTokens {
     return expert == kNone ? kNone : producer_.ends.link_to(rank_of(expert));
   }
 
-  // An item is one part of one token. It is started, then prepared, then finished in its slots.
+  // An item is one part of one token: a chunk of its row, or its metadata. `start` loads it,
+  // `prepare` encodes it and `finish` stores it. Only that last step needs the slots, so the
+  // barrier after `reserve` comes just before a warp's first.
   __device__ void send(const Job& job, u32 item) {
     const Outgoing batch{job.tokens, job.share, shared_.cells};
     producer_.reserve(batch, [&](int token, int link) {
       return Cell{nullptr, numbering_.tag(token, experts_of(producer_.ends.ranks_behind(link)))};
     });
+    // Of the jobs that share a token, only the one with link 0 writes its choices to the handle.
     const bool records = job.share.has(0);
     bool has_slots = false;
 #pragma unroll 1
@@ -123,7 +128,7 @@ struct SendTokens {
     producer_.publish(batch);
   }
 
-  // Whether there is such an item.
+  // Starts the item's loads, and says whether there is such an item.
   __device__ bool start(Run tokens, u32 item) {
     const int token = tokens.begin + item / kParts, part = item % kParts;
     if (token >= tokens.end) return false;

@@ -1,4 +1,5 @@
 // Replies that are sums: a token's rows of `y` are added with their weights, and one row goes home.
+// This is a Maker for SendReplies.
 //
 // A job's terms form one list with no gaps. A group of warps goes through its part of that side by
 // side, each warp with one piece of every row. So all have the same work, however many rows each
@@ -18,7 +19,7 @@ struct SumRows {
   static constexpr int kGroupWarps = smaller(Sum::kPerRow, larger(Team::kWarps, 1));
   static constexpr int kGroups = larger(Team::kWarps / kGroupWarps, 1);
 
-  // Its terms follow those of the one before it.
+  // One reply. Its terms run from the `end` of the one before it to its own.
   struct alignas(4) ListedSum {
     u16 cell;
     u16 end;
@@ -28,7 +29,9 @@ struct SumRows {
     typename Queue::Stages stages[kGroups * kGroupWarps];
     Term terms[Replies<Team>::kCells * kTopK];
     ListedSum sums[Replies<Team>::kCells];
-    u32 listed;  // The sums in the upper half and the terms in the lower, so both keep one order.
+    // The counts of sums (upper 16 bits) and of terms (lower 16). One atomic takes places in both
+    // lists, so they are in the same order.
+    u32 listed;
   };
 
   // From the far end of the team, since its first warp finds the slots.

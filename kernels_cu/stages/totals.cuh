@@ -11,7 +11,7 @@ struct Totals {
   int* source_matrix;  // [kRanks, kRanks]: that sum in this rank's column, and zeros.
   int* expert_ends;    // [local experts]: the running sum of their rows.
   i64* source_runs;    // [local experts, kRanks]: a source's rows, as `first << 32 | count`.
-  int alignment;       // Of `expert_ends` in the rank layout, whose rows have none.
+  int alignment;       // To which `expert_ends` pads each expert's rows, even in the rank layout.
 };
 
 // What the host needs to size a result. It lies in host memory.
