@@ -9,6 +9,8 @@ from .call import Allocator, Call
 from .endpoint import Endpoint
 from .handles import tokens_in
 
+_NO_KEPT = tuple(None for name in COMBINE.arrays if name.startswith("kept."))
+
 
 class _HomewardCall(Call):
     """Follows a handle's routing backwards. Its last array is its result."""
@@ -49,18 +51,7 @@ class CombineCall(_HomewardCall):
         direct = share.plan if is_direct else None
         how = bool(weighted), schedule, quantize
         facts = endpoint.planner, handle.facts.form, count, direct, *how
-        arrays = [
-            y,
-            topk_weights,
-            row_weights,
-            bias,
-            second_bias,
-            handle.array,
-            None,
-            None,
-            None,
-            out,
-        ]
+        arrays = [y, topk_weights, row_weights, bias, second_bias, handle.array, *_NO_KEPT, out]
         super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
 
 

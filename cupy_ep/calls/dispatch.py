@@ -24,6 +24,7 @@ from .handles import check_handle, note_dispatch, tokens_in
 from .turns import WHOLE
 
 _outputs_of = attrgetter("handle.array", *RESULT_FIELDS)
+_NO_KEPT = tuple(None for name in DISPATCH.arrays if name.startswith("kept."))
 _NO_OUTPUTS = (None,) * (1 + len(RESULT_FIELDS))
 _NO_READINGS: Any = (NO_ARRAY,) * len(_NO_OUTPUTS)
 _NEW_HANDLE, _FIRST_FIELD = map(DISPATCH.arrays.index, ("out.handle", "out.x"))
@@ -47,6 +48,7 @@ class DispatchCall(Call):
     ) -> None:
         """`inputs` are the first of DISPATCH's arrays, and `options` the fields of an Options."""
         self._out, zero_unused, global_scale = out, bool(zero_unused), None
+        # The last input is global_scale. A number is a fact of the plan, and no array.
         if inputs[-1] is not None and isinstance(inputs[-1], Number):
             inputs, global_scale = (*inputs[:-1], None), check_scale("global_scale", inputs[-1])
         if sync:
@@ -75,7 +77,7 @@ class DispatchCall(Call):
             _, form, _, share, _ = out.handle.facts
             outputs, known = _outputs_of(out), of_results.get(out)
 
-        direct, arrays = share and share.plan, [*inputs, None, None, None, None, routing, *outputs]
+        direct, arrays = share and share.plan, [*inputs, *_NO_KEPT, routing, *outputs]
         how = zero_unused, self._sync, schedule, global_scale
         facts = endpoint.planner, options, repeats, form, direct, *how
         super().__init__(work, DISPATCH, arrays, facts, allocator, endpoint, share, known or ())
@@ -92,6 +94,7 @@ class DispatchCall(Call):
         return Call.prepare(self, work)
 
     def _remember(self, out: Dispatched) -> None:
+        """Arrays that cupy_ep has made need to be read only once."""
         readings = self._bindings.given[_FIRST_FIELD:]
         are_ours = all(kind is None or kind[0] & RESULT for kind, *_ in readings)
         of_results[out] = readings if are_ours else ()

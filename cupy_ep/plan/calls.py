@@ -34,10 +34,13 @@ def plan_dispatch(
     schedule: Schedule = WHOLE_CALL,
     global_scale: float | None = None,
 ) -> Plan:
-    """`repeats` has the format and the tokens of `handle`, and `out` and `direct` are of `out`.
+    """The plan of `Buffer.dispatch`.
 
-    A plan that `only_counts` sends the first tokens, and has no result but a handle without
-    arrivals: `plan_sized_rest` follows it.
+    Args:
+        repeats: The format and the number of tokens of `handle`, if the call repeats its routing.
+        out, direct: The format of the caller's result, and its place in symmetric memory.
+        only_counts: The plan sends the first tokens, and has no result but a handle without
+            arrivals. `plan_sized_rest` follows it.
     """
     geometry, operands = planner.geometry, Operands(given)
     x, like = operands.required("x"), repeats[0] if repeats else out
@@ -75,9 +78,8 @@ def dispatch_to(
     if only_counts:
         rest = [Step.receiving(ONLY_HEADERS, path.name == "forwarded")]
         if schedule.rounds:
-            rest = [Step(relayed=rest[0].relayed)] * rest[0].relayed.runs + [
-                Step(received=ONLY_HEADERS)
-            ]
+            relays = [Step(relayed=ONLY_HEADERS)] if path.name == "forwarded" else []
+            rest = [*relays, Step(received=ONLY_HEADERS)]
     receives = planner.dispatch(
         schedule, path, rest, tokens, to, opens=False, closes=not only_counts
     )
@@ -171,7 +173,9 @@ def plan_combine(
             schedule, way, rows, row_weights, count, weights, handle
         )
     own = choices if choices.weights else None
-    sums = Sums(count, out, biases, own, weighted, early, False, bool(quantize), row_weights)
+    sums = Sums(
+        count, out, biases, own, weighted, early, is_fp8=bool(quantize), row_weights=row_weights
+    )
     if schedule.is_deferred and not path.fetched:
         kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
         copies, y = [planner.copy(kept, y, given["y"].nbytes)], kept
@@ -189,10 +193,8 @@ def plan_combine_weights(
     operands.required("values")
     values = operands.input("values", like.shape, (like.dtype,), any_offset=True)
     out = operands.output("out", ArraySpec((count, geometry.top_k), "float32"))
-    path, handle = (
-        planner.path("combine_weights", form.rows.layout),
-        checked_handle(operands, planner, form.rows),
-    )
+    path = planner.path("combine_weights", form.rows.layout)
+    handle = checked_handle(operands, planner, form.rows)
     phases = planner.combine_weights(schedule, path, form.rows, values, count, out, handle)
     return Plan(operands, phases[:1], phases[1:], path, tokens=count)
 
@@ -244,6 +246,7 @@ def _result(
     return {field: operands.output(f"out.{field}", spec) for field, spec in specs.items()}
 
 
+# A "kept." array is scratch that the call allocates, for what its later launches still need.
 _DISPATCH_ARRAYS = (
     *("x", "topk_idx", "topk_weights", "scales", "num_tokens", "global_scale"),
     *(f"kept.{name}" for name in KEPT_INPUTS),

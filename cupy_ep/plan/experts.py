@@ -41,7 +41,8 @@ class FeedForward(NamedTuple):
         count: int,
         first_used: int = 0,
     ) -> "FeedForward":
-        """The arrays' names have that `prefix`, and each holds `count` experts."""
+        """The arrays' names have that `prefix`. Each holds `count` experts, of which this rank's
+        begin at `first_used`."""
         down = operands.required(f"{prefix}down")
         operands.required(f"{prefix}gate_up")
         is_fp8 = down.dtype == FP8 or f"{prefix}down_scales" in operands.given
@@ -72,8 +73,16 @@ class FeedForward(NamedTuple):
         first = matrices(f"{prefix}gate_up", 2 * intermediate, hidden)
         second = matrices(f"{prefix}down", hidden, intermediate)
         return cls(
-            Gemm(dtype, hidden, intermediate, is_fp8, True, bool(first.bias), limit is not None),
-            Gemm(dtype, intermediate, hidden, is_fp8, False, bool(second.bias)),
+            Gemm(
+                dtype,
+                hidden,
+                intermediate,
+                is_fp8,
+                is_gated=True,
+                has_bias=bool(first.bias),
+                clamps=limit is not None,
+            ),
+            Gemm(dtype, intermediate, hidden, is_fp8, has_bias=bool(second.bias)),
             first,
             second,
             limit or 0.0,
@@ -111,7 +120,7 @@ class FeedForward(NamedTuple):
             launch_gemm(self.second, hardware, groups, between, self.down, y, counter=second),
         ]
 
-    def taking(
+    def cast_rows(
         self, hardware: Hardware, groups: Groups, rows: Activations, room: Address
     ) -> tuple[list[Launch], Activations]:
         """The rows in the weights' format. A cast goes to `room`, which is shaped like y."""
@@ -153,7 +162,7 @@ def plan_swiglu(
     *shape, hidden = x.shape
     groups = Groups(counts, offsets, num_experts, math.prod(shape))
 
-    # FP8 has no say in the result's dtype.
+    # The result has the first 16-bit dtype among these, since FP8 does not tell.
     candidates = [given[name].dtype for name in ("down", "got.x", "out") if name in given]
     dtype = next((one for one in (*candidates, buffers_dtype) if one in HALF_DTYPES), "bfloat16")
     check_array("down", operands.required("down"), (None,) * 3, (*HALF_DTYPES, FP8, "uint8"))
@@ -170,8 +179,8 @@ def plan_swiglu(
     scratch = operands.output(
         "scratch", ArraySpec((experts.scratch_bytes(groups.capacity),), "uint8")
     )
-    # `y` is not written again until the first GEMM has read it.
-    casts, rows = experts.taking(hardware, groups, rows, y)
+    # Cast rows can lie in `y`, which only the second GEMM writes.
+    casts, rows = experts.cast_rows(hardware, groups, rows, y)
     launches = casts + experts.launches(hardware, groups, rows, scratch, y, groups.capacity)
     return Plan(operands, [launches] if groups.capacity and num_experts else [])
 

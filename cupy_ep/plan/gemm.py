@@ -54,7 +54,7 @@ class Gemm(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """See groups.cuh."""
+    """Which rows belong to which expert: see groups.cuh."""
 
     counts: Address
     offsets: Address
@@ -79,7 +79,7 @@ class Activations(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """One for each expert."""
+    """The weights of one GEMM, stacked by expert."""
 
     weights: Argument
     scales: Address = 0
@@ -90,9 +90,8 @@ class Matrices(NamedTuple):
 def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
     # Without wgmma a block cannot move registers between its warps, and so has room for fewer.
     rows = gemm.tile_rows if has_wgmma else 64
-    stage_bytes = (
-        (rows + gemm.tile_weights) * STEP_BYTES + 4 * rows + 64
-    )  # With label and barriers.
+    label_and_barriers = 4 * rows + 64
+    stage_bytes = (rows + gemm.tile_weights) * STEP_BYTES + label_and_barriers
     stages = min((shared_bytes - VECTOR_BYTES) // stage_bytes, _MOST_STAGES)
     constants = {
         "kThreads": _LOADER_THREADS + 2 * rows,

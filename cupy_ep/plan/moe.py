@@ -166,7 +166,7 @@ class _Piece:
         if not (shared and count):
             return []
         groups, x = Groups.dense(count), Activations(self.tokens.x, count, self._geometry.row_bytes)
-        casts, x = shared.taking(hardware, groups, x, self._at["shared.x"])
+        casts, x = shared.cast_rows(hardware, groups, x, self._at["shared.x"])
         return casts + shared.launches(
             hardware, groups, x, self._at["shared.between"], self._out, count
         )

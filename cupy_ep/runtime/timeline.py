@@ -16,8 +16,8 @@ from .waiting import poll_until
 # What a stream's earlier calls may keep alive, beyond the latest call's arrays and one more.
 MOST_HELD_BYTES = 256 << 20
 
-# Calls that have finished are looked for only after this many bytes, since that takes a while. A
-# call counts for more than its own.
+# Looking for finished calls takes a while, so it is done only after this many bytes. Each call adds
+# a fixed amount to its own, so that small ones are retired too.
 _BYTES_BETWEEN_RETIREMENTS = 64 << 20
 _BYTES_OF_A_CALL = _BYTES_BETWEEN_RETIREMENTS // 64
 
@@ -54,7 +54,7 @@ class _Lane:
         return finished
 
     def has_room(self) -> bool:
-        """Or cannot make any, since the host has yet to make the calls that its entries await."""
+        """Also true if waiting cannot help, since its entries await calls not yet made."""
         allocations: dict[int, int] = {}
         latest = NO_ALLOCATIONS
         for *_, latest, _ in self.entries:
@@ -84,6 +84,7 @@ class Timeline:
 
     def order(self, stream: Any, footprint: Footprint) -> None:
         """Makes `stream` wait for the calls on other streams that conflict with `footprint`."""
+        # No other stream has calls under way: there is no lane, or only this one's.
         if len(self._lanes) == (stream.ptr in self._lanes):
             return
         own = _key(stream.ptr)
