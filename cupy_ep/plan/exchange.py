@@ -436,6 +436,7 @@ def _row_layout(rows: Rows, capacity: int) -> dict[str, int]:
         "kind": kind,
         "alignment": rows.alignment,
         "capacity": capacity,
+        "most_arrivals": rows.shape[0] if rows.layout == "indexed" else 0,
         "batch_rows": batch_rows,
         "batch_multiplier": batch_rows and ceil_div(1 << shift, batch_rows),
         "batch_shift": shift,

@@ -86,6 +86,9 @@ class Layer:
         *starts, self.scratch_bytes = accumulate(sizes.values(), initial=0)
         self.offsets = dict(zip(sizes, starts, strict=True))
 
+    def most_arrivals(self, tokens: int) -> int:
+        return self.geometry.num_ranks * tokens
+
     def most_rows(self, tokens: int) -> int:
         """If every token of every rank chooses as many of one rank's experts as it can."""
         geometry = self.geometry
@@ -105,7 +108,7 @@ class Layer:
     def _region_bytes(self, tokens: int) -> dict[str, int]:
         """Nothing here may depend on the rank or its GPU, or ranks would cut different pieces."""
         geometry, rows = self.geometry, self.most_rows(tokens)
-        arrivals = geometry.num_ranks * tokens
+        arrivals = self.most_arrivals(tokens)
         sizes = {
             "logits": self.routing.scratch_bytes(tokens),
             "topk_idx": 4 * tokens * geometry.top_k,
@@ -142,7 +145,8 @@ class _Piece:
         weights = given.weights if given.ids else at["topk_weights"]
         self.tokens = given._replace(ids=at["topk_idx"], ids_are_wide=False, weights=weights)
         capacity = layer.most_rows(layer.piece_tokens)
-        self._form = ResultFormat(layer.payload, Rows("indexed", 1, (capacity,), capacity))
+        arrivals = layer.most_arrivals(layer.piece_tokens)
+        self._form = ResultFormat(layer.payload, Rows("indexed", 1, (arrivals,), capacity))
 
     def route(self, hardware: Hardware) -> list[Launch]:
         """They give each token its slots."""
@@ -176,7 +180,7 @@ class _Piece:
         layer, at, payload = self._layer, self._at, self._layer.payload
         count = len(self._geometry.local_experts(layer.planner.rank))
         groups = Groups(at["counts"], at["offsets"], count, self._form.rows.capacity)
-        arrivals = self._geometry.num_ranks * layer.piece_tokens
+        (arrivals,) = self._form.rows.shape
         x = Activations(at["x"], arrivals, payload.row_bytes, at["scales"], payload.scale_width)
         return layer.experts.launches(
             hardware,

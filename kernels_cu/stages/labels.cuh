@@ -29,7 +29,10 @@ struct Delivery {
   __device__ int row() const { return fitted(layout.is_by_rank() ? only_row() : expert_row()); }
 
   // The row of `x` that the choice fills, or a negative number.
-  __device__ int row_to_fill() const { return layout.is_indexed() ? only_row() : row(); }
+  __device__ int row_to_fill() const {
+    if (!layout.is_indexed()) return row();
+    return only_row() < layout.most_arrivals ? only_row() : kDropped;
+  }
 
  private:
   __device__ int only_row() const { return k == 0 ? arrival() : kNone; }

@@ -12,6 +12,7 @@ struct RowLayout {
   int kind;  // A LayoutKind.
   int alignment;
   int capacity;
+  int most_arrivals;     // The rows of `x` in the indexed layout.
   int batch_rows;        // Of each expert, in the batched layout.
   u32 batch_multiplier;  // With the shift it divides by batch_rows, faster than a division.
   int batch_shift;

@@ -5,6 +5,7 @@ import pytest
 
 import cupy_ep as ep
 from cupy_ep import reference
+from cupy_ep.plan.formats import Rows
 from cupy_ep.plan.kernels import Overlap
 from cupy_ep.runtime.libraries import cupy
 from cupy_ep.runtime.programs import Program
@@ -90,6 +91,19 @@ def test_no_token_is_dropped_if_all_choose_one_rank(pieces, monkeypatch):
         for result, values in zip(out, x, strict=True):
             assert_is_the_layer(result, values, parts, topk_idx=ids)
         cluster.check()
+
+
+def test_arrivals_that_x_has_no_room_for_are_not_written(monkeypatch):
+    """Only a header that has gone wrong could announce them."""
+    monkeypatch.setattr("cupy_ep.plan.moe.Rows", lambda *fields: Rows(*fields)._replace(shape=(3,)))
+    config = small_config(**SHAPE)
+    parts, x = sample_layer(config), sample_tokens(config, 40, 0)
+    with ep.LocalCluster(config, 1) as cluster:
+        moe = ep.MoE(cluster.buffers[0], *parts)
+        poison(scratch := cluster.buffers[0]._endpoint.scratch)
+        assert_is_the_layer(moe(to_gpu(x))[:3], x[:3], parts)
+        written = scratch.get().tobytes()
+        assert [token.tobytes() in written for token in x] == [True] * 3 + [False] * 37
 
 
 def test_given_routing_and_a_count_on_the_gpu():
