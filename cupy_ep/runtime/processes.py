@@ -16,6 +16,7 @@ from .environment import changed_environment
 
 # How long a rank gets to leave by itself. Killing an MPS client in a kernel can harm the others.
 _GRACE_SECONDS = 10.0
+_SECONDS_BETWEEN_SIGNALS = 0.1
 
 
 class RankTraceback(Exception):
@@ -109,15 +110,20 @@ def _rank(rank: int, size: int, pipe: Connection, lifeline: Connection) -> None:
     link, is_working = Link(rank, size, pipe), True
 
     def stop(*_: object) -> None:
+        nonlocal is_working
         # Ctrl-C is ignored here: the parent handles it for all, and then closes the lifeline.
         if is_working and lifeline.poll():
+            is_working = False
             raise SystemExit
 
     def watch() -> None:
         wait([lifeline])
         if is_working:
             link.interrupt()
+        # A signal that comes just before a blocking call does not wake it, so one is not enough.
+        while is_working:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            time.sleep(_SECONDS_BETWEEN_SIGNALS)
 
     signal.signal(signal.SIGINT, stop)
     threading.Thread(target=watch, daemon=True).start()

@@ -30,6 +30,14 @@ def raise_while_a_peer_sleeps(link):
     time.sleep(300)
 
 
+def sleep_through_the_first_signal(link):
+    """As happens if it comes between Python's last look for signals and the system call."""
+    own = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, own))
+    link.all_gather(b"")
+    raise_while_a_peer_sleeps(link)
+
+
 def die(link):
     if link.rank == 1:
         os._exit(3)
@@ -54,6 +62,7 @@ def test_ranks_gather_and_see_their_environment():
     "main, error, message",
     [
         (raise_while_a_peer_sleeps, KeyError, "rank 1 gives up"),
+        (sleep_through_the_first_signal, KeyError, "rank 1 gives up"),
         (die, ep.Error, "rank 1 ended with exit code 3"),
         (return_early, ep.Error, "rank 0 has returned"),
         (take_different_steps, ep.Error, r"rank \d is \w+, but rank \d is \w+"),
