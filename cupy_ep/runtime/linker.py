@@ -81,7 +81,10 @@ def link(name: str, cubins: Sequence[bytes], architecture: int) -> bytes:
         linker = core.Linker(*parts, options=core.LinkerOptions(arch=f"sm_{architecture}"))
         return bytes(linker.link("cubin").code)
     except nvjitlink.nvJitLinkError as error:
+        cause = f"{device_library()} may have no code"
+        if "max regcount" in str(error):
+            cause = "its puts need too many registers in builds for CUDA 12, so use [cu13]"
         raise Error(
             f"cannot link {name} with NVSHMEM {loaded_version()} for sm_{architecture}, for which "
-            f"{device_library()} may have no code: {error}"
+            f"{cause}: {error}"
         ) from error

@@ -192,6 +192,10 @@ def test_configs_with_large_tallies_build(case, architecture):
 def test_the_network_kernels_link_with_nvshmem(number, architecture):
     case = Exchange(4096, 4096, ranks=64, ranks_per_node=8)
     kernel = [*exchange_kernels(case, architecture, nvshmem=True)][number]
+    if architecture >= 100 and linker.nvjitlink.version()[0] == 12:
+        with pytest.raises(ep.Error, match=r"too many registers .* use \[cu13\]"):
+            compiler.build(kernel, architecture)
+        return
     # The variable through which the host library reaches a module.
     assert b"nvshmemi_device_state_d" in compiler.build(kernel, architecture).cubin
 
