@@ -28,7 +28,6 @@ inline void await_barrier() {
   sim::meet_at_barrier(kBarrier, kCount);
 }
 
-
 // A rank's kernels run strictly one after another.
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
