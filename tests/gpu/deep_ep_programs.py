@@ -388,6 +388,7 @@ def masks():
     buffer.low_latency_update_mask_buffer(batch.rank, True)
     expect(batch.rank)
     buffer.low_latency_clean_mask_buffer()
+    dist.barrier()
     buffer.low_latency_update_mask_buffer(2, True)
     expect(2)
     buffer.low_latency_update_mask_buffer(2, False)
