@@ -19,6 +19,8 @@ EXPERT_ARRAYS = ("gate_up", "down", "gate_up_scales", "down_scales", "gate_up_bi
 _CAST_BLOCKS_PER_SM = 8
 # With more rows, claiming the tiles gains more than the launch that clears its counters costs.
 CLAIM_ABOVE_ROWS = 8192
+# With more rows for each expert, pairs of blocks have weights to share.
+PAIR_ABOVE_ROWS = 128
 
 
 class FeedForward(NamedTuple):
@@ -112,12 +114,12 @@ class FeedForward(NamedTuple):
         between = Activations(gated, groups.capacity, row_bytes, scales, self._scales_a_row)
         claims = likely_rows > CLAIM_ABOVE_ROWS
         first, second = (scratch, scratch + 4) if claims else (0, 0)
+        is_tall = likely_rows > PAIR_ABOVE_ROWS * groups.num_experts
+        up, down = (one._replace(has_tall_groups=is_tall) for one in (self.first, self.second))
         return [
             *[CLEAR_COUNTS.launch(1, counts=scratch, size=2)] * claims,
-            launch_gemm(
-                self.first, hardware, groups, rows, self.gate_up, gated, scales, self.limit, first
-            ),
-            launch_gemm(self.second, hardware, groups, between, self.down, y, counter=second),
+            launch_gemm(up, hardware, groups, rows, self.gate_up, gated, scales, self.limit, first),
+            launch_gemm(down, hardware, groups, between, self.down, y, counter=second),
         ]
 
     def cast_rows(

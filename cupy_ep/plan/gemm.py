@@ -43,6 +43,7 @@ class Gemm(NamedTuple):
     slices: int = 0  # If not 0, the result is so many partial sums, in float32.
     tile_rows: int = 128
     tile_weights: int = 256
+    has_tall_groups: bool = False  # Several tiles are likely to have the same weights.
 
     @property
     def row_bytes(self) -> int:
@@ -90,9 +91,10 @@ class Matrices(NamedTuple):
 def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
     # Without wgmma a block cannot move registers between its warps, and so has room for fewer.
     rows = gemm.tile_rows if has_wgmma else 64
-    label_and_barriers = 4 * rows + 64
+    label_and_barriers = VECTOR_BYTES * (rows if gemm.is_fp8 else 1) + 64
     stage_bytes = (rows + gemm.tile_weights) * STEP_BYTES + label_and_barriers
     stages = min((shared_bytes - VECTOR_BYTES) // stage_bytes, _MOST_STAGES)
+    is_paired = has_wgmma and gemm.has_tall_groups and gemm.row_bytes > stages * STEP_BYTES
     constants = {
         "kThreads": _LOADER_THREADS + 2 * rows,
         "kInputs": gemm.inputs,
@@ -103,6 +105,7 @@ def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
         "kClamps": gemm.clamps,
         "kKeepsFloats": gemm.slices > 0,
         "kSlices": max(gemm.slices, 1),
+        "kClusterBlocks": 1 + is_paired,
         "kUsesWgmma": has_wgmma,
         "kTmaLoadsX": has_wgmma and not gemm.gathers,
         "kBoxRows": _BOX_ROWS,
@@ -140,7 +143,7 @@ def launch_gemm(
         maps["x"] = TensorMap(rows.x, *shape, _BOX_ROWS, STEP_BYTES)
     inputs = rows._asdict() | {"weights": matrices.weights, "weight_scales": matrices.scales}
     return kernel.launch(
-        max(1, min(hardware.sms, most_tiles)),
+        max(1, min(hardware.sms, most_tiles) // kernel.cluster_blocks) * kernel.cluster_blocks,
         maps=maps,
         counter=counter,
         groups=groups._asdict(),

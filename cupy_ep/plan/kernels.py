@@ -55,6 +55,11 @@ class Kernel:
         return self.constants["kThreads"]
 
     @property
+    def cluster_blocks(self) -> int:
+        """Of a thread block cluster."""
+        return self.constants.get("kClusterBlocks", 1)
+
+    @property
     def shared_bytes(self) -> int:
         """Dynamic shared memory."""
         return self.constants.get("kSharedBytes", 0)

@@ -69,14 +69,14 @@ class Gpu:
         self.admit: Callable[[Kernel], None] = lambda kernel: None
 
         # See ptx::await_previous_kernel. Graphs can hold such launches from CUDA 12.3 on.
-        self._attributes = []
+        self._early = []
         if self.architecture >= 90 and runtime.driverGetVersion() >= 12030:
             early = driver.CUlaunchAttribute()
             early.id = (
                 driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
             early.value.programmaticStreamSerializationAllowed = 1
-            self._attributes.append(early)
+            self._early.append(early)
 
     def load(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
@@ -107,7 +107,8 @@ class Gpu:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
         config.sharedMemBytes = launch.kernel.shared_bytes
-        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        always = _cluster_attributes(launch.kernel.cluster_blocks)
+        config.attrs, config.numAttrs = always + self._early, len(always + self._early)
         function, bind = self.load(launch.kernel), launch.binder(names, encode_tensor_map)
         if launch.kernel.links_nvshmem:
             self.admit(launch.kernel)
@@ -118,7 +119,7 @@ class Gpu:
         def launch_on(words: Any, table: int, stream: int, start: int, early: bool = True) -> None:
             nonlocal last_stream, was_early
             if stream != last_stream or early != was_early:
-                config.hStream, config.numAttrs = stream, early * len(self._attributes)
+                config.hStream, config.numAttrs = stream, len(always) + early * len(self._early)
                 last_stream, was_early = stream, early
             words[start_word] = start
             if (result := launch_kernel(config, function, table, 0))[0]:
@@ -194,6 +195,16 @@ class Gpu:
         wait_for_device(self.index, cancelling)
         self.timeline.retire()
         captures.release_dead_graphs()
+
+
+def _cluster_attributes(blocks: int) -> list[Any]:
+    if blocks == 1:
+        return []
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = blocks, 1, 1
+    return [attribute]
 
 
 gpu_at = cache(Gpu)

@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     ptx::fence_shared_for_async();
   });
   Block::sync();
+  if constexpr (kIsPaired) ptx::sync_cluster();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
 
@@ -42,4 +43,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           GemmEpilogue{p.outputs, p.groups.capacity, sums, tile}.run(first_row);
         });
   }
+  // The other block's multipliers may still have to arrive at this one's barriers.
+  if constexpr (kIsPaired) ptx::sync_cluster();
 }

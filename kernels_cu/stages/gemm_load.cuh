@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/async_copy.cuh"
-#include "arch/tma.cuh"
+#include "arch/cluster.cuh"
 #include "stages/gemm_shape.cuh"
 
 struct GemmInputs {
@@ -32,12 +32,13 @@ struct GemmLoader {
   const GemmMaps& maps;
   u32* counter;  // Of the tiles that blocks have claimed, from 0. Null for round robin.
   Cursor cursor;
+  u32 claims = 0;
 
   __device__ void run() {
 #pragma unroll 1
     for (u32 index = blockIdx.x;; index = next_after(index)) {
-      const Tile tile = Tile::number(groups, index);
-      if (tile.rows.size() == 0) return announce_end();
+      const Tile tile = Tile::for_block(groups, index);
+      if (!tile.exists()) return announce_end();
       load(tile);
     }
   }
@@ -49,12 +50,32 @@ struct GemmLoader {
   // In a round robin, blocks drift apart over many tiles, and then each reads its weights from
   // memory. Claimed tiles start in their order, so those that share weights find them in the L2
   // cache.
-  __device__ u32 next_after(u32 index) const {
+  __device__ u32 next_after(u32 index) {
     if (!counter) return index + gridDim.x;
+    if constexpr (kIsPaired) return gridDim.x + claim_for_pair() + place_in_pair();
     Loaders::sync();
-    if (Loaders::thread() == 0) cursor.shared.claimed = gridDim.x + atomicAdd(counter, 1u);
+    if (Loaders::thread() == 0) cursor.shared.claimed = atomicAdd(counter, 1u);
     Loaders::sync();
-    return cursor.shared.claimed;
+    return gridDim.x + cursor.shared.claimed;
+  }
+
+  __device__ static u32 place_in_pair() { return blockIdx.x % 2; }
+
+  // A tile is longer than the ring. So by its end the multipliers of both blocks have released a
+  // stage of it, which all loaders filled after they had read the claim before.
+  __device__ u32 claim_for_pair() {
+    static_assert(!kIsPaired || kSteps > kStages);
+    GemmShared& shared = cursor.shared;
+    if (Loaders::thread() == 0) {
+      ptx::arrive_and_expect(&shared.has_claim, sizeof(shared.claimed));
+      if (place_in_pair() == 0) {
+        const u32 first = atomicAdd(counter, 2u);
+        for (u32 block = 0; block < 2; ++block)
+          ptx::start_store_in(block, &shared.claimed, first, &shared.has_claim);
+      }
+    }
+    ptx::await_phase(&shared.has_claim, claims++ % 2);
+    return shared.claimed;
   }
 
   // A thread copies the same column of every kRowsAtOnce-th row, so its swizzle never changes.
@@ -70,15 +91,14 @@ struct GemmLoader {
   __device__ void load(const Tile& tile) {
     u32 rows[kPasses];
 #pragma unroll
-    for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass)
+    for (int pass = 0; (kIsFp8 || !kTmaLoadsX) && pass < kPasses; ++pass)
       rows[pass] = row_of_x(tile.rows, first_row() + pass * kRowsAtOnce);
-    const u32* scales = kIsFp8 ? scales_for(tile) : nullptr;
     // Rows past the tile's end keep stale bytes, which only reach sums that are not stored.
     const int rows_left = tile.rows.size() - first_row();
 
     const Run steps = tile.steps();
 #pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
+    for (int step = steps.begin; step < steps.end; cursor.advance_to(++step)) {
       const Source x = source_at(in.x, step);
       Vector* to = cursor.stage().x.at(first_row(), column());
       ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
@@ -90,7 +110,8 @@ struct GemmLoader {
         ptx::start_copy(to + pass * Loaders::kThreads, x.first + u64(rows[pass]) * u32(in.x_stride),
                         x.is_in_row, pass * kRowsAtOnce < rows_left);
       }
-      if constexpr (kIsFp8) load_scales(tile, scales, step);
+      if (kIsFp8 && step % kScaleSteps == 0) load_x_scales(rows, rows_left, step);
+      if constexpr (kIsFp8) load_weight_scales(tile, step);
       ptx::arrive_after_copies(cursor.is_full());
     }
   }
@@ -114,12 +135,7 @@ struct GemmLoader {
       Stage& stage = cursor.stage();
       const int boxes = kTmaLoadsX ? ceil_div(tile.rows.size(), kBoxRows) : 0;
       ptx::arrive_and_expect(cursor.is_full(), (kTileWeights + boxes * kBoxRows) * kStepBytes);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::start_tile_load(stage.weights.at(panel * kPanelRows, 0), maps.weights,
-                             tile.expert * kWeightRows + tile.first_weight_row(panel),
-                             step * kStepBytes, cursor.is_full(), tile.is_only_reader);
-      }
+      load_weights(tile, step);
 #pragma unroll
       for (int box = 0; box < kTileRows / kBoxRows; ++box) {
         if (box < boxes)
@@ -129,6 +145,23 @@ struct GemmLoader {
       }
     } else {
       ptx::arrive(cursor.is_full());
+    }
+  }
+
+  __device__ void load_weights(const Tile& tile, int step) const {
+    const auto to = [&](int panel) { return cursor.stage().weights.at(panel * kPanelRows, 0); };
+    const auto row = [&](int panel) {
+      return tile.expert * kWeightRows + tile.first_weight_row(panel);
+    };
+    if constexpr (kIsPaired) {
+      if (const int panel = place_in_pair(); tile.is_shared)
+        return ptx::start_tile_multicast<2>(to(panel), maps.weights, row(panel), step * kStepBytes,
+                                            cursor.is_full());
+    }
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::start_tile_load(to(panel), maps.weights, row(panel), step * kStepBytes, cursor.is_full(),
+                           tile.is_only_reader);
     }
   }
 
@@ -144,17 +177,21 @@ struct GemmLoader {
     }
   }
 
-  __device__ const u32* scales_for(const Tile& tile) const {
-    return in.x_scales + u64(row_of_x(tile.rows, Loaders::thread())) * u32(in.x_scale_stride);
+  // Here a thread's column is a step. Packed scales have one word for all four.
+  __device__ void load_x_scales(const u32 (&rows)[kPasses], int rows_left, int step) const {
+    if (column() >= kScaleSteps) return;
+    const u32* first =
+        in.x_scales + (in.scales_are_packed ? step / 4 : min(step + column(), kSteps - 1));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kRowsAtOnce < rows_left)
+        ptx::start_word_copy(&cursor.x_scales()[first_row() + pass * kRowsAtOnce][column()],
+                             first + u64(rows[pass]) * u32(in.x_scale_stride));
+    }
   }
 
-  // A thread copies the scale of one row of x, and the last few threads one of the weights' too.
-  __device__ void load_scales(const Tile& tile, const u32* x_scales, int step) const {
-    const int own = Loaders::thread();
-    if (own < tile.rows.size())
-      ptx::start_word_copy(&cursor.label().x_scales[own],
-                           x_scales + (in.scales_are_packed ? step / 4 : step));
-    if (const u32 which = Loaders::kThreads - 1 - own; which < kWeightScales) {
+  __device__ void load_weight_scales(const Tile& tile, int step) const {
+    if (const u32 which = Loaders::kThreads - 1 - Loaders::thread(); which < kWeightScales) {
       const int row = min(int(u32(tile.first_weight_row(which / 2)) / kScaleChannels + which % 2),
                           kWeightScaleRows - 1);
       ptx::start_word_copy(
@@ -163,7 +200,7 @@ struct GemmLoader {
     }
   }
 
-  // A stage with an empty tile tells the multipliers to stop.
+  // A stage with no tile tells the multipliers to stop.
   __device__ void announce_end() {
     ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
     if (Loaders::thread() == 0) {

@@ -1,6 +1,7 @@
 // A grouped GEMM's multipliers: each warp sums 16 rows of a tile, a stage at a time.
 #pragma once
 
+#include "arch/cluster.cuh"
 #include "arch/mma.cuh"
 #include "arch/wgmma.cuh"
 #include "stages/gemm_shape.cuh"
@@ -68,7 +69,7 @@ struct GemmMultiplier {
       const Tile tile = read_tile();
       const int rows = tile.rows.size();
       // Only after a vote does the compiler keep wgmma's descriptors in uniform registers.
-      if (lanes_where(rows == 0)) return;
+      if (lanes_where(!tile.exists())) return;
       if (first_row_of_group() >= rows) {
         for_each_step(tile, [&](int) { release(); });
         continue;
@@ -97,7 +98,7 @@ struct GemmMultiplier {
   __device__ void for_each_step(const Tile& tile, Visit visit) {
     const Run steps = tile.steps();
 #pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
+    for (int step = steps.begin; step < steps.end; cursor.advance_to(++step)) {
       if (!has_stage) {
         ptx::await_phase(cursor.is_full(), cursor.lap);
         see_copies();
@@ -123,7 +124,11 @@ struct GemmMultiplier {
 
   __device__ void release() const {
     __syncwarp();
-    if (lane_id() == 0) ptx::arrive(cursor.is_empty());
+    if constexpr (kIsPaired) {
+      if (lane_id() < 2) ptx::arrive_in(lane_id(), cursor.is_empty());
+    } else if (lane_id() == 0) {
+      ptx::arrive(cursor.is_empty());
+    }
   }
 
   template <bool kAdds, int kCount, class Meanwhile>
@@ -150,7 +155,7 @@ struct GemmMultiplier {
   }
 
   __device__ float x_scale(int row, int step) const {
-    const u32 word = cursor.label().x_scales[first_row + row];
+    const u32 word = cursor.x_scales()[first_row + row][step % kScaleSteps];
     const float scale =
         __uint_as_float(scales_are_packed ? (word >> step % 4 * 8 & 0xff) << 23 : word);
     return kUsesWgmma ? scale : scale * (256.0f * 256.0f);

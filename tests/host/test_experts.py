@@ -3,6 +3,7 @@ import pytest
 
 import cupy_ep as ep
 from cupy_ep import reference
+from cupy_ep.runtime.devices import current_gpu
 from cupy_ep.runtime.libraries import cupy
 from tests import compare, samples
 
@@ -66,6 +67,28 @@ def test_swiglu_with_many_tiles(gemm_path, shape, intermediate, traits):
 def test_blocks_may_claim_their_tiles(gemm_path, monkeypatch):
     monkeypatch.setattr("cupy_ep.plan.experts.CLAIM_ABOVE_ROWS", 0)
     test_swiglu_in_a_graph_follows_the_counts(gemm_path, SHAPE, 528, FP8, {})
+
+
+@pytest.mark.parametrize("claims", [False, True])
+@pytest.mark.parametrize("traits", [{}, FP8], ids=["bfloat16", "fp8"])
+def test_pairs_of_blocks_give_the_bits_of_single_ones(device, traits, claims, monkeypatch):
+    """Odd numbers of tiles, both ways, leave pairs that share no weights and a block with no tile."""
+    if not current_gpu().hardware.has_wgmma:
+        pytest.skip("needs sm_90")
+    monkeypatch.setattr("cupy_ep.plan.experts.CLAIM_ABOVE_ROWS", 0 if claims else 1 << 30)
+    rng, counts = np.random.default_rng(0), [3, 0, 130, 1, 260]
+    ids = rng.permutation(np.repeat(range(len(counts)), counts))[:, None]
+    config = ep.Config(len(counts), 1, 528, len(ids))
+    x = to_gpu(samples.values(rng, (len(ids), config.hidden), "float32").astype("bfloat16"))
+    weights = part_to_gpu(samples.experts(rng, config, len(counts), 528, **traits))
+    router = ep.Router(np.zeros((len(counts), config.hidden), "bfloat16"), 1)
+    results = []
+    for rows in (0, 1 << 30):
+        monkeypatch.setattr("cupy_ep.plan.experts.PAIR_ABOVE_ROWS", rows)
+        with ep.LocalCluster(config, 1) as cluster:
+            results.append(ep.MoE(cluster.buffers[0], router, weights)(x, to_gpu(ids)).get())
+    assert 2 in {kernel.cluster_blocks for kernel in current_gpu()._functions}
+    assert results[0].tobytes() == results[1].tobytes()
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])

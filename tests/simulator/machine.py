@@ -17,7 +17,7 @@ class SimulationError(AssertionError):
 
 class _Operation(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int) for name in ("rank", "blocks", "threads")),
+        *((name, ctypes.c_int) for name in ("rank", "blocks", "cluster_blocks", "threads")),
         ("shared_bytes", ctypes.c_int),
         ("dynamic_shared_bytes", ctypes.c_int),
         ("shared", ctypes.c_void_p),
@@ -145,14 +145,15 @@ def _operation(rank, entry, libraries):
         return _Operation(rank, source=address(source), target=address(target), bytes=source.nbytes)
     library, kernel = libraries[entry.kernel], entry.kernel
     assert library.params_bytes() == ctypes.sizeof(entry.params), "the host misread Params"
-    grid = entry.blocks, kernel.threads, kernel.shared_bytes
+    grid = entry.blocks, kernel.cluster_blocks, kernel.threads, kernel.shared_bytes
     return kernel_operation(rank, kernel.name, library, *grid, entry.params)
 
 
-def kernel_operation(rank, name, library, blocks, threads, dynamic_shared_bytes, params):
+def kernel_operation(rank, name, library, blocks, cluster, threads, dynamic_shared_bytes, params):
     return _Operation(
         rank,
         blocks,
+        cluster,
         threads,
         library.shared_bytes(),
         dynamic_shared_bytes,

@@ -17,6 +17,7 @@ from .streams import Queue, Stream, own
 
 _PROPERTIES = {"name": b"the simulator", "multiProcessorCount": 7, "major": 9, "minor": 0}
 _OK = 0
+_EARLY, _CLUSTER = range(2)  # Launch attributes.
 
 _capture_numbers = itertools.count(1)
 
@@ -145,7 +146,12 @@ def _launch(config, function, parameters, extra):
     name, library = function
     address = ctypes.c_void_p.from_address(parameters).value
     params = ctypes.create_string_buffer(ctypes.string_at(address, library.params_bytes()))
-    grid = config.gridDimX, config.blockDimX, config.sharedMemBytes
+    sizes = [
+        one.value.clusterDim.x for one in config.attrs[: config.numAttrs] if one.id == _CLUSTER
+    ]
+    if config.gridDimX % (cluster := max(sizes, default=1)):
+        return (SimpleNamespace(name="CUDA_ERROR_INVALID_CLUSTER_SIZE"),)
+    grid = config.gridDimX, cluster, config.blockDimX, config.sharedMemBytes
     Queue.at(config.hStream).enqueue(tasks.Kernel((name, library, *grid, params)))
     return (_OK,)
 
@@ -184,9 +190,12 @@ def _driver():
     return _module(
         CUfunction=lambda pointer: pointer,
         CUhostFn=int,
-        CUlaunchAttribute=lambda: SimpleNamespace(value=SimpleNamespace()),
+        CUlaunchAttribute=lambda: SimpleNamespace(
+            value=SimpleNamespace(clusterDim=SimpleNamespace())
+        ),
         CUlaunchAttributeID=SimpleNamespace(
-            CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION=0
+            CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION=_EARLY,
+            CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION=_CLUSTER,
         ),
         CUlaunchConfig=_LaunchConfig,
         CUstreamCaptureMode=SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=streams.RELAXED),

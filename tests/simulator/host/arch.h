@@ -123,22 +123,26 @@ struct Mbarrier {
   u16 parity;
   u16 arrivals;  // That a phase takes.
   u16 pending;
-  u16 vectors;  // That the TMA has yet to bring.
+  u16 words;  // That background copies have yet to bring.
 };
 
 inline void init_mbarrier(u64* barrier, u32 arrivals) {
   *barrier = __builtin_bit_cast(u64, Mbarrier{0, u16(arrivals), u16(arrivals), 0});
 }
 
-inline void count_at(u64* barrier, int arrivals, int bytes) {
-  sim::step();
+inline void count_now(u64* barrier, int arrivals, int bytes) {
   auto state = __builtin_bit_cast(Mbarrier, *barrier);
   state.pending -= arrivals;
-  state.vectors += bytes / 16;
-  const bool ends = state.pending == 0 && state.vectors == 0;
+  state.words += bytes / 4;
+  const bool ends = state.pending == 0 && state.words == 0;
   if (ends) state = {u16(state.parity ^ 1), state.arrivals, state.arrivals, 0};
   *barrier = __builtin_bit_cast(u64, state);
   if (ends) sim::wake_sleepers_on(barrier);
+}
+
+inline void count_at(u64* barrier, int arrivals, int bytes) {
+  sim::step();
+  count_now(barrier, arrivals, bytes);
 }
 
 inline void arrive(u64* barrier) { count_at(barrier, 1, 0); }
@@ -171,6 +175,31 @@ inline void start_tile_load(Vector* to, const TensorMap& map, int row, int byte,
     to[8 * r + (i % 8 ^ r % 8)] = row + r < rows && first < row_bytes ? *from : Vector{};
   }
   count_at(barrier, 0, -128 * int(box_rows));
+}
+
+// ---- Thread block clusters
+
+inline void sync_cluster() { sim::meet_cluster(); }
+
+// The block may end before a late access, so the scheduler gets its chance first.
+template <class T>
+inline T* in_block(u32 block, T* shared) {
+  sim::step();
+  return static_cast<T*>(sim::in_cluster(block, shared));
+}
+
+inline void arrive_in(u32 block, u64* barrier) { count_now(in_block(block, barrier), 1, 0); }
+
+inline void start_store_in(u32 block, u32* to, u32 word, u64* barrier) {
+  *in_block(block, to) = word;
+  count_now(in_block(block, barrier), 0, -4);
+}
+
+template <int kBlocks>
+inline void start_tile_multicast(Vector* to, const TensorMap& map, int row, int byte,
+                                 u64* barrier) {
+  for (u32 block = 0; block < kBlocks; ++block)
+    start_tile_load(in_block(block, to), map, row, byte, in_block(block, barrier), false);
 }
 
 // ---- Tensor cores

@@ -159,6 +159,16 @@ class Machine {
     leave(Waiting::kNot);
   }
 
+  Block& block_in_cluster(unsigned place) {
+    const Block& own = *thread_->warp->block;
+    const unsigned index = own.index - own.index % own.kernel->cluster_blocks + place;
+    auto& blocks = ranks_[rank()].blocks;
+    const auto found = std::ranges::find(blocks, index, &Block::index);
+    if (place >= own.kernel->cluster_blocks || found == blocks.end())
+      fail("block " + std::to_string(place) + " of its cluster is not running");
+    return *found;
+  }
+
   Thread& thread() const { return *thread_; }
   bool coin() { return random_() % 2; }
 
@@ -338,12 +348,12 @@ class Machine {
     if (random_() % calm_ == 0) network_priority_ = draw_with_rank();
   }
 
-  // Blocks start in any order, and perhaps only one at a time.
+  // Clusters start in any order, and perhaps only one at a time.
   void start_blocks(Rank& rank) {
     while (rank.blocks.empty() && rank.unstarted.empty() && !rank.stream.empty()) {
       const Operation& next = *rank.stream.front();
       if (next.entry) {
-        rank.unstarted.resize(next.blocks);
+        rank.unstarted.resize(next.blocks / next.cluster_blocks);
         std::iota(rank.unstarted.begin(), rank.unstarted.end(), 0);
         std::shuffle(rank.unstarted.begin(), rank.unstarted.end(), random_);
         rank.room = 1 + random_() % (2 * next.blocks);
@@ -353,7 +363,10 @@ class Machine {
       }
     }
     for (; !rank.unstarted.empty() && rank.blocks.size() < rank.room; rank.unstarted.pop_back()) {
-      start_block(rank.blocks.emplace_back(), *rank.stream.front(), rank.unstarted.back());
+      const Operation& kernel = *rank.stream.front();
+      const unsigned first = rank.unstarted.back() * kernel.cluster_blocks;
+      for (int place = 0; place < kernel.cluster_blocks; ++place)
+        start_block(rank.blocks.emplace_back(), kernel, first + place);
     }
   }
 
@@ -451,6 +464,23 @@ void put_signal(u64* flag, u64 value, bool add, int peer) {
 }
 
 char* dynamic_shared() { return Machine::current->thread().warp->block->dynamic_shared.data(); }
+
+void* in_cluster(unsigned block, void* shared) {
+  char* theirs = Machine::current->block_in_cluster(block).dynamic_shared.data();
+  return theirs + (static_cast<char*>(shared) - dynamic_shared());
+}
+
+void meet_cluster() {
+  Block& own = *Machine::current->thread().warp->block;
+  const u64 all = own.kernel->cluster_blocks * own.kernel->threads;
+  const u64 end = own.met_in_cluster / all * all + all;
+  for (int place = 0; place < own.kernel->cluster_blocks; ++place) {
+    u64& met = Machine::current->block_in_cluster(place).met_in_cluster;
+    if (++met == end) wake_sleepers_on(&met);
+  }
+  while (poll(&own.met_in_cluster) < end) sleep();
+}
+
 void init_bulk_barrier(u64* barrier) {
   *barrier = 0;
   Machine::current->thread().warp->block->loads[barrier] = {};

@@ -22,6 +22,11 @@ void meet_at_barrier(int barrier, int threads);
 // Counts as one of them, and goes on.
 void arrive_at_barrier(int barrier, int threads);
 
+// Waits for all threads of the block's cluster.
+void meet_cluster();
+// The same place in the dynamic shared memory of one of its blocks.
+void* in_cluster(unsigned block, void* shared);
+
 // The scheduler may run other warps here.
 void step();
 

@@ -15,7 +15,7 @@ using u64 = unsigned long long;
 // One entry of a stream, as machine.py fills it in. With no `entry` it is a copy.
 struct Operation {
   int rank;
-  int blocks, threads;
+  int blocks, cluster_blocks, threads;
   int shared_bytes, dynamic_shared_bytes;
   char* shared;
   void (*entry)(const void*);
@@ -76,11 +76,12 @@ struct Block {
   std::map<const void*, BulkLoad> loads;  // By barrier.
   int live;
   int met[16] = {};  // By barrier.
+  u64 met_in_cluster = 0;
 };
 
 struct Rank {
   std::deque<const Operation*> stream;
-  std::vector<unsigned> unstarted;
+  std::vector<unsigned> unstarted;  // Clusters, most often of one block.
   std::list<Block> blocks;
   size_t room;  // For blocks of the running kernel.
   double priority;
