@@ -84,7 +84,9 @@ class FeedForward(NamedTuple):
                 has_bias=bool(first.bias),
                 clamps=limit is not None,
             ),
-            Gemm(dtype, intermediate, hidden, is_fp8, has_bias=bool(second.bias)),
+            Gemm(
+                dtype, intermediate, hidden, is_fp8, has_bias=bool(second.bias), follows_gemm=True
+            ),
             first,
             second,
             limit or 0.0,

@@ -40,6 +40,7 @@ class Gemm(NamedTuple):
     has_bias: bool = False
     clamps: bool = False
     gathers: bool = False
+    follows_gemm: bool = False  # One on the same groups, with nothing between that writes those.
     slices: int = 0  # If not 0, the result is so many partial sums, in float32.
     tile_rows: int = 128
     tile_weights: int = 256
@@ -103,6 +104,7 @@ def gemm_kernel(gemm: Gemm, shared_bytes: int, has_wgmma: bool) -> Kernel:
         "kIsFp8": gemm.is_fp8,
         "kHasBias": gemm.has_bias,
         "kClamps": gemm.clamps,
+        "kFollowsGemm": gemm.follows_gemm,
         "kKeepsFloats": gemm.slices > 0,
         "kSlices": max(gemm.slices, 1),
         "kClusterBlocks": 1 + is_paired,

@@ -30,6 +30,13 @@ __device__ inline float rough_reciprocal(float value) {
   return reciprocal;
 }
 
+// Within two units in the last place. A subnormal result is 0.
+__device__ inline float rough_exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 constexpr bool kConvertsToE4m3 = __CUDA_ARCH__ >= 890;
 
 __device__ inline u16 to_e4m3_pair(float low, float high) {

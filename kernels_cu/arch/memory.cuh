@@ -36,6 +36,13 @@ __device__ inline u64 load_early(const u64* address) {
   return value;
 }
 
+// The compiler then adds offsets to this very address, and does not work it out anew for each.
+template <class T>
+__device__ inline T* as_base(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 template <bool kEvictFirst>
 __device__ inline void store(Vector* address, const Vector& v) {
 #define STORE(hint)                                                                               \

@@ -30,14 +30,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   });
   Block::sync();
   if constexpr (kIsPaired) ptx::sync_cluster();
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
 
   if (Loaders::has_warp(Block::warp())) {
     if constexpr (kMovesRegisters) ptx::keep_registers<56>();
     GemmLoader{p.groups, p.inputs, p.maps, p.counter, {shared}}.run();
   } else {
     if constexpr (kMovesRegisters) ptx::take_registers<224>();
+    follow_previous_kernel();
     GemmMultiplier{{shared}, p.inputs.scales_are_packed != 0}.run(
         [&](Sums& sums, const Tile& tile, int first_row) {
           GemmEpilogue{p.outputs, p.groups.capacity, sums, tile}.run(first_row);

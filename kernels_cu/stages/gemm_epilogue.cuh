@@ -28,7 +28,8 @@ __device__ inline float activation(float gate, float up, float limit) {
     gate = at_most(gate, limit);
     up = at_least(at_most(up, limit), -limit) + 1.0f;
   }
-  return __fdividef(gate, 1.0f + __expf((kClamps ? -1.702f : -1.0f) * gate)) * up;
+  constexpr float kLog2OfE = 1.44269504f, kSlope = kClamps ? 1.702f : 1.0f;
+  return gate * ptx::rough_reciprocal(1.0f + ptx::rough_exp2(-kSlope * kLog2OfE * gate)) * up;
 }
 
 // Among four adjacent lanes, lane i's word j becomes lane j's word i.

@@ -26,6 +26,15 @@ struct GemmMaps {
 };
 constexpr int kBoxRows = given::kBoxRows;
 
+// A layer's second GEMM starts only after its first has awaited the kernels before it. So the
+// groups and the weights are final, and the first tile's can load while the first GEMM ends.
+constexpr int kEarlySteps = given::kFollowsGemm && kUsesWgmma ? smaller(kSteps, kStages) : 0;
+
+__device__ inline void follow_previous_kernel() {
+  ptx::await_previous_kernel();
+  ptx::admit_next_kernel();
+}
+
 struct GemmLoader {
   const Groups& groups;
   const GemmInputs& in;
@@ -35,17 +44,22 @@ struct GemmLoader {
   u32 claims = 0;
 
   __device__ void run() {
+    if constexpr (kEarlySteps == 0) follow_previous_kernel();
 #pragma unroll 1
     for (u32 index = blockIdx.x;; index = next_after(index)) {
       const Tile tile = Tile::for_block(groups, index);
+      const bool is_early = kEarlySteps > 0 && index == blockIdx.x;
+      if (is_early) load_early(tile);
       if (!tile.exists()) return announce_end();
-      load(tile);
+      load(tile, is_early ? kEarlySteps : 0);
     }
   }
 
  private:
   static constexpr int kRowsAtOnce = Loaders::kThreads / kStepVectors;
   static constexpr int kPasses = kTileRows / kRowsAtOnce;
+  static constexpr int kScaleRowsAtOnce = Loaders::kThreads / kScaleSteps;
+  static constexpr int kScalePasses = kTileRows / kScaleRowsAtOnce;
 
   // In a round robin, blocks drift apart over many tiles, and then each reads its weights from
   // memory. Claimed tiles start in their order, so those that share weights find them in the L2
@@ -88,11 +102,25 @@ struct GemmLoader {
     return min(u32(in.gather ? ptx::load_early(in.gather + own) : own), u32(in.x_rows - 1));
   }
 
-  __device__ void load(const Tile& tile) {
-    u32 rows[kPasses];
+  // The bytes may reach a stage's barrier before open_stage says to expect them.
+  __device__ void load_early(const Tile& tile) const {
+    if (tile.exists() && Loaders::thread() == 0) {
+#pragma unroll 1
+      for (int step = 0; step < kEarlySteps; ++step)
+        load_weights({cursor.shared, u32(step)}, tile, step);
+    }
+    follow_previous_kernel();
+  }
+
+  __device__ void load(const Tile& tile, int early_steps) {
+    u32 rows[kPasses], scale_rows[kScalePasses];
 #pragma unroll
-    for (int pass = 0; (kIsFp8 || !kTmaLoadsX) && pass < kPasses; ++pass)
+    for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass)
       rows[pass] = row_of_x(tile.rows, first_row() + pass * kRowsAtOnce);
+#pragma unroll
+    for (int pass = 0; kIsFp8 && pass < kScalePasses; ++pass)
+      scale_rows[pass] =
+          row_of_x(tile.rows, u32(Loaders::thread()) / kScaleSteps + pass * kScaleRowsAtOnce);
     // Rows past the tile's end keep stale bytes, which only reach sums that are not stored.
     const int rows_left = tile.rows.size() - first_row();
 
@@ -100,17 +128,18 @@ struct GemmLoader {
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; cursor.advance_to(++step)) {
       const Source x = source_at(in.x, step);
-      Vector* to = cursor.stage().x.at(first_row(), column());
+      Vector* to = ptx::as_base(cursor.stage().x.at(first_row(), column()));
       ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
       // The warps take turns, since with small tiles one would be slower than the tensor cores.
-      if (Loaders::thread() == u32(step) % Loaders::kWarps * kLanes) open_stage(tile, step);
+      if (Loaders::thread() == u32(step) % Loaders::kWarps * kLanes)
+        open_stage(tile, step, step < early_steps);
       if constexpr (!kUsesWgmma) copy_weights(tile, step);
 #pragma unroll
       for (int pass = 0; !kTmaLoadsX && pass < kPasses; ++pass) {
         ptx::start_copy(to + pass * Loaders::kThreads, x.first + u64(rows[pass]) * u32(in.x_stride),
                         x.is_in_row, pass * kRowsAtOnce < rows_left);
       }
-      if (kIsFp8 && step % kScaleSteps == 0) load_x_scales(rows, rows_left, step);
+      if (kIsFp8 && step % kScaleSteps == 0) load_x_scales(scale_rows, step);
       if constexpr (kIsFp8) load_weight_scales(tile, step);
       ptx::arrive_after_copies(cursor.is_full());
     }
@@ -125,17 +154,17 @@ struct GemmLoader {
   __device__ static Source source_at(const char* matrix, int step) {
     const int byte = step * kStepBytes + column() * sizeof(Vector);
     const bool is_in_row = kInputBytes % kStepBytes == 0 || byte < kInputBytes;
-    return {matrix + (is_in_row ? byte : 0), is_in_row};
+    return {ptx::as_base(matrix + (is_in_row ? byte : 0)), is_in_row};
   }
 
   // One thread calls this. Its arrival also releases the label's tile.
-  __device__ void open_stage(const Tile& tile, int step) const {
+  __device__ void open_stage(const Tile& tile, int step, bool has_weights) const {
     if (step == tile.steps().begin) cursor.label().tile = tile;
     if constexpr (kUsesWgmma) {
       Stage& stage = cursor.stage();
       const int boxes = kTmaLoadsX ? ceil_div(tile.rows.size(), kBoxRows) : 0;
       ptx::arrive_and_expect(cursor.is_full(), (kTileWeights + boxes * kBoxRows) * kStepBytes);
-      load_weights(tile, step);
+      if (!has_weights) load_weights(cursor, tile, step);
 #pragma unroll
       for (int box = 0; box < kTileRows / kBoxRows; ++box) {
         if (box < boxes)
@@ -148,7 +177,7 @@ struct GemmLoader {
     }
   }
 
-  __device__ void load_weights(const Tile& tile, int step) const {
+  __device__ void load_weights(const Cursor& cursor, const Tile& tile, int step) const {
     const auto to = [&](int panel) { return cursor.stage().weights.at(panel * kPanelRows, 0); };
     const auto row = [&](int panel) {
       return tile.expert * kWeightRows + tile.first_weight_row(panel);
@@ -177,17 +206,16 @@ struct GemmLoader {
     }
   }
 
-  // Here a thread's column is a step. Packed scales have one word for all four.
-  __device__ void load_x_scales(const u32 (&rows)[kPasses], int rows_left, int step) const {
-    if (column() >= kScaleSteps) return;
-    const u32* first =
-        in.x_scales + (in.scales_are_packed ? step / 4 : min(step + column(), kSteps - 1));
+  // Adjacent threads take adjacent steps of a row. Packed scales have one word for all four.
+  __device__ void load_x_scales(const u32 (&rows)[kScalePasses], int step) const {
+    const int own = step + u32(Loaders::thread()) % kScaleSteps;
+    const auto* first = reinterpret_cast<const char*>(
+        ptx::as_base(in.x_scales + (in.scales_are_packed ? step / 4 : min(own, kSteps - 1))));
+    u32* to = ptx::as_base(&cursor.x_scales()[0][0] + Loaders::thread());
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kRowsAtOnce < rows_left)
-        ptx::start_word_copy(&cursor.x_scales()[first_row() + pass * kRowsAtOnce][column()],
-                             first + u64(rows[pass]) * u32(in.x_scale_stride));
-    }
+    for (int pass = 0; pass < kScalePasses; ++pass)
+      ptx::start_word_copy(to + pass * Loaders::kThreads,
+                           first + u64(rows[pass]) * u32(4 * in.x_scale_stride));
   }
 
   __device__ void load_weight_scales(const Tile& tile, int step) const {
@@ -204,7 +232,7 @@ struct GemmLoader {
   __device__ void announce_end() {
     ptx::await_phase(cursor.is_empty(), cursor.lap ^ 1);
     if (Loaders::thread() == 0) {
-      cursor.label().tile = {};
+      cursor.label().tile = Tile::none();
       ptx::arrive(cursor.is_full());
     }
     ptx::await_copies();

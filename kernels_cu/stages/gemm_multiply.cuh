@@ -165,18 +165,15 @@ struct GemmMultiplier {
   __device__ void add_scaled_step(Sums& sums, int step) {
     constexpr int kAtOnce = kUsesWgmma ? kPanelFragments : 4;
     float x_scales[2], weight_scales[kWeightScales];
-    const auto load_scales = [&] {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) x_scales[i] = x_scale(8 * i + lane_id() / 4, step);
+    for (int i = 0; i < 2; ++i) x_scales[i] = x_scale(8 * i + lane_id() / 4, step);
 #pragma unroll
-      for (int i = 0; i < kWeightScales; ++i) weight_scales[i] = cursor.label().weight_scales[i];
-    };
+    for (int i = 0; i < kWeightScales; ++i) weight_scales[i] = cursor.label().weight_scales[i];
 #pragma unroll
     for (int first = 0; first < kFragments; first += kAtOnce) {
       float products[kAtOnce][4];
       const bool is_last = first + kAtOnce == kFragments;
       multiply<false>(products, first * 8, [&] {
-        if (first == 0) load_scales();
         if (is_last) look_ahead();
       });
       if (is_last) release();

@@ -62,12 +62,13 @@ constexpr int kBandTiles = 16;
 // What a block multiplies at a time. Tiles are numbered through the experts, with slices innermost.
 struct Tile {
   Run rows;
-  int expert = -1;
+  int expert;
   int first_output;
   int slice;
   bool is_only_reader;  // No other tile reads its weights, so those leave the L2 cache first.
   bool is_shared;       // The other block of the pair has the same weights.
 
+  __device__ static Tile none() { return {{}, -1}; }
   __device__ bool exists() const { return expert >= 0; }
 
   // The tile that a block takes for that number. A pair's blocks go through their rings in step, so
@@ -86,7 +87,7 @@ struct Tile {
     const u32 whole = index / kSlices;
     const Group group = find_group<kTileRows>(groups, whole / kColumnTiles);
     const int row_tiles = ceil_div(group.rows.size(), kTileRows);
-    if (row_tiles == 0) return {};
+    if (row_tiles == 0) return none();
     const Run band = Run{0, row_tiles}.part(group.tile / kBandTiles, kBandTiles);
     const u32 in_band = (group.tile - band.begin) * kColumnTiles + whole % kColumnTiles;
     const int column = in_band / band.size(), down = in_band % band.size();

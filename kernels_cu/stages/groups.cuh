@@ -18,6 +18,9 @@ struct Group {
   int tile;
 };
 
+// Not from the L1 cache, which may be stale before await_previous_kernel.
+__device__ inline int fresh(const volatile int& word) { return word; }
+
 // Of tile number `index`, counting through the experts. It has no rows if there is no such tile.
 // The whole warp calls this.
 template <int kTileRows>
@@ -31,8 +34,8 @@ __device__ Group find_group(const Groups& groups, int index) {
     int begin = 0;
     int count = 0;
     if (expert < groups.num_experts) {
-      begin = clamp(groups.offsets[expert], 0, groups.capacity);
-      count = clamp(groups.counts[expert], 0, groups.capacity - begin);
+      begin = clamp(fresh(groups.offsets[expert]), 0, groups.capacity);
+      count = clamp(fresh(groups.counts[expert]), 0, groups.capacity - begin);
     }
     const int own = index - tiles.add(ceil_div(count, kTileRows));
     if (const u32 owner = lanes_where(in_range(own, ceil_div(count, kTileRows)))) {

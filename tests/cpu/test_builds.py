@@ -76,8 +76,9 @@ def layer_kernels(case, architecture):
     gemms = (
         Gemm("bfloat16", hidden, case.intermediate, case.is_fp8, is_gated=True, gathers=True),
         Gemm("bfloat16", hidden, case.intermediate, case.is_fp8, is_gated=True),
-        Gemm("bfloat16", case.intermediate, hidden, case.is_fp8),
+        Gemm("bfloat16", case.intermediate, hidden, case.is_fp8, follows_gemm=True),
     )
+    gemms = [one._replace(has_tall_groups=case.tokens > 128) for one in gemms]
     cast = cast_kernel("bfloat16", hidden, case.is_fp8)
     return [
         cast,

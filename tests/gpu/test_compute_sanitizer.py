@@ -43,6 +43,19 @@ def run_layers(config):
             cluster.check()
 
 
+def run_pairs_of_blocks():
+    """Their rings wrap. Not in FP8, where all lanes read the scales and one arrives for them, which
+    racecheck cannot follow.
+    """
+    rng, gpu, config = np.random.default_rng(0), current_gpu(), ep.Config(1, 1, 264, 260)
+    gpu.hardware = Hardware.of(gpu.architecture, 4)
+    x = samples.on_grid(rng, (260, config.hidden), 2**-2, "bfloat16")
+    parts = ep.Router(x[:1], 1), samples.experts(rng, config, 1, 264)
+    with ep.LocalCluster(config, 1) as cluster:
+        out = ep.MoE(cluster.buffers[0], *parts)(cupy.asarray(x))
+        compare.rows_are_near(out.get(), ep.reference.moe(x, *parts), is_fp8=False)
+
+
 def run_deep_ep(group):
     """Its exchanges take their shape with each call, and are built apart from the others."""
     batch, most = batches.Batch(group, 0, [9]), (batches.MOST, batches.EXPERTS)
@@ -102,6 +115,7 @@ def run_every_kernel():
         ranks.check()
 
     run_layers(small_config(**shape, max_tokens=20))
+    run_pairs_of_blocks()
     with ep.init() as group:
         run_deep_ep(group)
 

@@ -72,7 +72,7 @@ def test_blocks_may_claim_their_tiles(gemm_path, monkeypatch):
 @pytest.mark.parametrize("claims", [False, True])
 @pytest.mark.parametrize("traits", [{}, FP8], ids=["bfloat16", "fp8"])
 def test_pairs_of_blocks_give_the_bits_of_single_ones(device, traits, claims, monkeypatch):
-    """Odd numbers of tiles, both ways, leave pairs that share no weights and a block with no tile."""
+    """Odd numbers of tiles leave pairs that share no weights, and a block with no tile."""
     if not current_gpu().hardware.has_wgmma:
         pytest.skip("needs sm_90")
     monkeypatch.setattr("cupy_ep.plan.experts.CLAIM_ABOVE_ROWS", 0 if claims else 1 << 30)

@@ -51,6 +51,11 @@ inline void store(Vector* address, const Vector& value) {
 inline int load_early(const int* address) { return *address; }
 inline u64 load_early(const u64* address) { return *address; }
 
+template <class T>
+inline T* as_base(T* address) {
+  return address;
+}
+
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
 // Whoever reads the line after this gets a wrong result.
@@ -108,6 +113,8 @@ inline float rough_reciprocal(float value) {
   const u32 bits = __float_as_uint(1.0f / value);
   return __uint_as_float(bits - (bits > 0));
 }
+
+inline float rough_exp2(float value) { return __builtin_exp2f(value); }
 
 // As on sm_80, so that the cast in software is tested.
 constexpr bool kConvertsToE4m3 = false;

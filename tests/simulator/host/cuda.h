@@ -25,7 +25,6 @@ constexpr T max(T a, T b) {
 }
 
 inline float fabsf(float x) { return __builtin_fabsf(x); }
-#define __expf __builtin_expf
 #define expf __builtin_expf
 #define __fdividef(a, b) ((a) / (b))
 inline float fmaxf(float a, float b) { return a != a ? b : max(a, b); }
