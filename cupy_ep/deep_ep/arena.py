@@ -205,6 +205,7 @@ class Arena:
             arrays, facts = [*map(inputs.get, operation.arrays)], (endpoint.planner, *facts)
             call = Call(work, operation, arrays, facts, framework.allocator, endpoint, held)
             if is_split:
+                call.read_at_wait = ("topk_idx", "topk_weights") * (operation is COMBINE)
                 pending: Pending[Any] = Pending(work, call, first)
                 self.in_flight = _Receive(pending, framework, framework.current_stream())
             else:

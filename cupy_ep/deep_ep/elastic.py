@@ -43,6 +43,7 @@ class EPHandle:
     ) -> None:
         """Only a dispatch makes one."""
         self.routed, self._framework, self._topk_idx = routed, framework, topk_idx
+        self._counted = counted
         self.do_expand, self.num_sms = request.layout == "expert", request.num_sms
         self.num_experts, self.num_max_tokens_per_rank = request.num_experts, request.max_tokens
         self.expert_alignment = alignment = request.alignment
@@ -203,7 +204,9 @@ class ElasticBuffer:
                 LOAD: cumulative_local_expert_recv_stats,
                 "handle": repeats and repeats.array,
             }
-            outputs = ("source_ends", "expert_ends") * (handle is None)
+            # A combine reads its rows in the layout of its handle.
+            makes_handle = handle is None or handle.do_expand != bool(do_expand)
+            outputs = ("source_ends", "expert_ends") * makes_handle
             outputs += ("topk_idx",) * (not do_expand) + ("topk_weights",) * (
                 topk_weights is not None
             )
@@ -218,7 +221,8 @@ class ElasticBuffer:
                 zeroes_gaps=bool(do_zero_padding),
             )
             events = previous_event, previous_event_before_epilogue
-            context, counted = step.begin(inputs, events, async_with_compute_stream), None
+            context = step.begin(inputs, events, async_with_compute_stream)
+            counted = None if handle is None else handle._counted
             if handle is None and (do_cpu_sync is None or do_cpu_sync):
                 arrays, routed, counted = arena.dispatch_sized(context, inputs, request)
             else:
@@ -226,7 +230,7 @@ class ElasticBuffer:
             step.made(arrays)
 
         give = step.framework.give
-        if handle is None:
+        if handle is None or makes_handle:
             kept_ids = None if do_handle_copy else topk_idx
             handle = EPHandle(request, routed, arrays, counted, step.framework, kept_ids)
         ids, weights = give(arrays["out.topk_idx"]), give(arrays["out.topk_weights"])

@@ -141,6 +141,19 @@ def a_cached_handle_with_fp8(group):
     buffer.destroy()
 
 
+def a_cached_handle_in_the_other_layout(group):
+    buffer, batch = elastic_buffer(group), Batch(group, 4, [20, 7])
+    for do_expand in (False, True):
+        *_, handle = dispatch(buffer, batch, do_expand=not do_expand)
+        x, _, _, other, _ = buffer.dispatch(batch.x, handle=handle, do_expand=do_expand)
+        copies = (batch.all_ids >= 0).sum(1) if do_expand else batch.copies
+        same(buffer.combine(x, other)[0], batch.own_times(copies))
+        wanted = dispatch(buffer, batch, do_expand=do_expand)[-1]
+        same(other.psum_num_recv_tokens_per_expert, wanted.psum_num_recv_tokens_per_expert.get())
+        assert other.num_recv_tokens_per_expert_list == wanted.num_recv_tokens_per_expert_list
+    buffer.destroy()
+
+
 def a_graph_with_no_warm_up(group):
     buffer, own = elastic_buffer(group), Batch(group, 5, [20, 3])
     with ep.capture() as graph:
@@ -185,6 +198,7 @@ def test_calls(spawn):
         ranks_with_different_columns,
         an_expert_named_twice_has_one_slot,
         a_cached_handle_with_fp8,
+        a_cached_handle_in_the_other_layout,
         a_graph_with_no_warm_up,
     )
     spawn(run_all, 2, *programs)

@@ -165,6 +165,24 @@ def what_cannot_be_honoured_is_named(group):
     buffer.destroy()
 
 
+def weights_count_as_they_are_at_the_hook(group):
+    buffer, batch = v1_buffer(group), Batch(group, 0, [MOST, 5])
+    x, _, handle, *_ = buffer.low_latency_dispatch(batch.x, batch.ids, MOST, EXPERTS, use_fp8=False)
+    tokens, top_k = batch.ids.shape
+    for columns in (top_k, 2 * top_k):
+        weights = to_gpu(np.zeros((tokens, columns), "float32"))[:, :top_k]
+        arguments = batch.scaled(x), batch.ids, weights, handle
+        out, _, hook = buffer.low_latency_combine(*arguments, return_recv_hook=True)
+        weights[...] = batch.weights
+        hook()
+        same(out, batch.scaled_sums())
+    buffer.destroy()
+
+
+def test_weights_at_the_hook(spawn):
+    spawn(run_all, 2, weights_count_as_they_are_at_the_hook)
+
+
 def test_results(spawn):
     spawn(run_all, 2, rows_counts_and_handle, casts, what_cannot_be_honoured_is_named)
 
