@@ -53,6 +53,12 @@ class CombineCall(_HomewardCall):
         facts = endpoint.planner, handle.facts.form, count, direct, *how
         arrays = [y, topk_weights, row_weights, bias, second_bias, handle.array, *_NO_KEPT, out]
         super().__init__(work, COMBINE, arrays, facts, allocator, endpoint, share)
+        self._has_bias = bias is not None
+
+    @property
+    def writes_early(self) -> bool:
+        """A rank reads its bias as late as it writes its result."""
+        return self._has_bias or super().writes_early
 
 
 class CombineWeightsCall(_HomewardCall):

@@ -143,6 +143,15 @@ def test_a_result_may_lie_on_another_ranks_input(schedule):
         ranks.check()
 
 
+def test_a_short_calls_result_may_lie_on_another_ranks_bias():
+    with ClusterRanks(CONFIG, 2) as ranks:
+        trip = RoundTrip(ranks, [2, 2], layout="rank").load().dispatch()
+        biases = [to_gpu(np.full((2, CONFIG.hidden), value, CONFIG.dtype)) for value in (10, 20)]
+        wanted = [one.get() for one in ranks.combine(trip.y, handles(trip.got), bias=biases)]
+        got = ranks.combine(trip.y, handles(trip.got), bias=biases, out=biases[::-1])
+        assert [one.get().tobytes() for one in got] == [one.tobytes() for one in wanted]
+
+
 def test_a_direct_y_may_not_lie_under_another_ranks_result():
     with ClusterRanks(CONFIG, 2) as ranks:
         trip = RoundTrip(ranks, [2, 2], layout="rank", direct=True).load().dispatch()
