@@ -24,6 +24,7 @@ from .placing import (
     default_placement,
     in_slots,
     on_gpu,
+    read_layer,
     require_known_order,
 )
 from .plan.checks import check_choice, check_integer, check_type
@@ -88,9 +89,9 @@ class MoE:
             self._experts, self._slots = in_slots(ranks, experts, num_experts, placement)
             self._router, self._shared = on_gpu(router), shared and on_gpu(shared)
         slots = self._slots
-        parts = self._router, self._experts, self._shared, slots.table, slots.load, slots.number
+        parts = self._router, self._experts, self._shared, slots.table, slots.load, slots.signature
         self._weights, self._recipe = arrays_and_recipe(*parts, bound, bool(combine_quantize))
-        if len(ranks.endpoints) > 1 and count_of(self._experts) != len(slots.experts):
+        if len(ranks.endpoints) > 1 and count_of(self._experts) not in (None, len(slots.experts)):
             raise ValueError(f"experts must be all {num_experts} for a LocalCluster")
         layer, *_ = [admit_layer(one, self._weights, self._recipe) for one in ranks.endpoints]
         self.scratch_bytes, self.pieces = layer.scratch_bytes, layer.pieces
@@ -135,10 +136,10 @@ class MoE:
                 placement = default_placement(ranks.geometry, wanted.num_experts)
             check_placement(ranks, placement, wanted.num_experts)
             own = placement.experts[ranks.own_slots]
-            router, experts, shared = checkpoint.read(
-                layer, own, dtype=config.dtype, progress=ranks.first.rank == 0
+            router, experts, shared, name = read_layer(
+                checkpoint, layer, own, config.dtype, progress=ranks.first.rank == 0
             )
-            name = f"{layer}, with a router of checksum {checksum(router.weight)}"
+            ranks.require_same("checkpoints", {"the layer": name})
             experts = on_gpu(experts)
             # The constructor finds these by the weights' addresses, and with them the placement.
             Slots(ranks.gpu, placement.experts, name).track(experts)
@@ -195,7 +196,7 @@ class MoE:
         with ranks.together("rebalancing a layer"):
             check_placement(ranks, placement, len(slots.load))
             slots.require_sole_owner(self._experts)
-            buffer = self._buffer
+            (buffer := self._buffer).check()
             own = buffer.buffers[0] if isinstance(buffer, LocalCluster) else buffer
             move = Move(own, self._experts, slots.experts, placement.experts)
             facts = {
@@ -208,7 +209,7 @@ class MoE:
             ranks.gather("every rank's go-ahead", None)
             move.exchange()
         move.commit()
-        slots.change_to(placement.experts)
+        slots.change_to(placement.experts, self._experts)
 
     def __call__(
         self,
@@ -252,7 +253,7 @@ class MoE:
             """Of one rank's MoeCall."""
             *inputs, out = inputs_and_out
             require_no_grad("a MoE", INPUTS, inputs)
-            return inputs, weights, self._recipe, out, allocator
+            return inputs, weights, self._recipe, out, allocator, (self._experts, self._shared)
 
         buffer = self._buffer
         require_no_grad("a MoE", LAYER_ARRAYS, weights)
@@ -270,7 +271,7 @@ def arrays_and_recipe(
     shared: Experts | None,
     table: Any,
     load: Any,
-    number: Any = None,
+    signature: Any = None,
     max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
     has_fp8_replies: bool = False,
 ) -> tuple[list[Any], Recipe]:
@@ -278,6 +279,6 @@ def arrays_and_recipe(
     arrays = [getattr(router, name) for name in ROUTER_ARRAYS]
     arrays += [getattr(part, name, None) for part in (experts, shared) for name in EXPERT_ARRAYS]
     limits = experts.limit, shared.limit if shared else None
-    return [*arrays, table, load, number], Recipe(
+    return [*arrays, table, load, signature], Recipe(
         router._rule, *limits, max_scratch_bytes, has_fp8_replies
     )

@@ -2,10 +2,12 @@
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from .checkpoint import Checkpoint
 from .experts import Experts
 from .placement import Placement, balance
 from .plan.checks import check_type
@@ -14,13 +16,26 @@ from .ranks import Ranks
 from .router import Router
 from .runtime.dlpack import Fp8Array
 from .runtime.libraries import cupy
-from .slots import Slots, gathered
+from .slots import Slots, arrays_of, gathered
 
 _Part = TypeVar("_Part", Router, Experts)
 
 
-def checksum(array: Any) -> str:
-    return f"{zlib.crc32(array.tobytes()):08x}"
+def checksum(*arrays: Any) -> str:
+    return f"{zlib.crc32(b''.join(array.tobytes() for array in arrays)):08x}"
+
+
+def read_layer(
+    checkpoint: Checkpoint, layer: int, own: Sequence[int], dtype: str, progress: bool
+) -> tuple[Router, Experts, Experts | None, str]:
+    """With the `own` experts, and a name by which ranks can tell that theirs is the same layer."""
+    # All ranks also read expert 0, since a fine-tuned model may have its base's router.
+    router, experts, shared = checkpoint.read(layer, [0, *own], dtype=dtype, progress=progress)
+    stacks = arrays_of(experts)
+    common = [one for one in vars(router).values() if isinstance(one, np.ndarray)]
+    name = f"{layer}, of checksum {checksum(*common, *(one[0] for one in stacks.values()))}"
+    experts = dataclasses.replace(experts, **{key: one[1:] for key, one in stacks.items()})
+    return router, experts, shared, name
 
 
 def count_of(experts: Experts) -> int | None:
@@ -58,8 +73,7 @@ def require_known_order(ranks: Ranks, experts: Experts, placement: Placement) ->
     """If a rank has as many slots as there are experts, weights in either order look alike."""
     num_experts = placement.num_experts
     if (
-        not ranks.is_cluster
-        and count_of(experts) == num_experts == len(ranks.own_slots)
+        count_of(experts) == num_experts == len(ranks.own_slots)
         and not np.array_equal(placement.experts, np.arange(num_experts))
         and not Slots.of(ranks.gpu, experts, num_experts, len(placement.experts))
     ):

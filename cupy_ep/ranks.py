@@ -18,7 +18,6 @@ class Ranks:
     """
 
     def __init__(self, buffer: Buffer | LocalCluster) -> None:
-        self.is_cluster = isinstance(buffer, LocalCluster)
         if isinstance(buffer, LocalCluster):
             self._group, self.endpoints = None, buffer._endpoints
             self.own_slots = range(buffer.buffers[0].config.num_experts)

@@ -19,10 +19,11 @@ from .plan.plans import Description
 from .plan.replicas import table_of
 from .runtime.arrays import describe, new_array
 from .runtime.devices import Gpu
+from .runtime.dlpack import Fp8Array
 from .runtime.submission import Submission
 
 # A rebalance writes to the weights, so all layers that use them have to know of it.
-_tracked: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
+_tracked: weakref.WeakKeyDictionary[Any, list[Slots]] = weakref.WeakKeyDictionary()
 _shared_experts: weakref.WeakKeyDictionary[Experts, Gpu] = weakref.WeakKeyDictionary()
 
 
@@ -35,15 +36,16 @@ class Slots:
         experts: The expert in each slot.
         table: The same for the kernels.
         load: int64 for each expert: the tokens of this process that have chosen it.
-        layer, number: What names a checkpoint's layer, and its checksum on the GPU. Calls sign with
+        layer, signature: What names a checkpoint's layer, and its checksum on the GPU. Calls carry
             that, so that ranks which are a layer or a model apart are told.
     """
 
     def __init__(self, gpu: Gpu, experts: Any, layer: str | None = None) -> None:
         self._gpu, self.experts, self.layer = gpu, experts, layer
+        self._moved: weakref.WeakSet[Experts] = weakref.WeakSet()
         self.table = gpu.uploaded(table_of(experts))
         self.load = gpu.uploaded(np.zeros(experts.max() + 1, np.int64))
-        self.number = layer and gpu.uploaded(np.array([zlib.crc32(layer.encode()) >> 1], np.int32))
+        self.signature = layer and gpu.uploaded(np.array([zlib.crc32(layer.encode()) >> 1], "i"))
 
     @staticmethod
     def of(gpu: Gpu, weights: Experts, num_experts: int, num_slots: int) -> Slots | None:
@@ -56,20 +58,26 @@ class Slots:
             ):
                 return slots
         for slots, _ in sharers:
-            if not np.array_equal(slots.experts, np.arange(len(slots.experts))):
+            if not slots.are_in_order:
                 raise ValueError(
                     f"experts has arrays that lie in another layer's {len(slots.experts)} slots: "
                     "pass that layer's moe.experts, with a buffer of so many"
                 )
         return None
 
-    def track(self, weights: Experts) -> None:
+    @property
+    def are_in_order(self) -> bool:
+        return np.array_equal(self.experts, np.arange(len(self.experts)))
+
+    def track(self, weights: Experts | _Survivors) -> None:
         """From now on `Slots.of` finds it by these weights, whose order it keeps."""
         if self not in (known := _tracked.setdefault(weights, [])):
             known.append(self)
 
     def protect(self, shared: Experts) -> None:
         """From now on, no rebalance may write to these weights."""
+        if not all(slots.are_in_order for slots, _ in _sharers(self._gpu, shared)):
+            raise ValueError("shared lies in arrays whose experts have moved: make it from copies")
         _shared_experts[shared] = self._gpu
 
     def require_sole_owner(self, weights: Experts) -> None:
@@ -87,8 +95,12 @@ class Slots:
                 "from moe.experts, on a buffer with as many slots, or from copies"
             )
 
-    def change_to(self, experts: Any) -> None:
+    def change_to(self, experts: Any, weights: Experts) -> None:
+        """The arrays of `weights` keep that order, also once their layers are gone."""
         self.experts, table = experts, table_of(experts)
+        if weights not in self._moved:
+            self._moved.add(weights)
+            self.track(_Survivors(weights))
         self._gpu.copy(self.table.data.ptr, table.ctypes.data, table.nbytes)
 
     def read_load(self) -> Any:
@@ -98,6 +110,20 @@ class Slots:
 
     def clear_load(self) -> None:
         self._gpu.fill_with_zeros(self.load.data.ptr, self.load.nbytes)
+
+
+class _Survivors:
+    """Like an Experts, with those of its arrays that someone else keeps. They keep this in turn."""
+
+    def __init__(self, weights: Experts) -> None:
+        self._arrays: Any = weakref.WeakValueDictionary()
+        for name, array in arrays_of(weights).items():
+            with contextlib.suppress(TypeError):  # Not every framework's arrays can be watched.
+                self._arrays[name] = array = array.bytes if isinstance(array, Fp8Array) else array
+                weakref.finalize(array, id, self)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._arrays.get(name)
 
 
 class Stack(NamedTuple):
@@ -178,5 +204,5 @@ def _spans(gpu: Gpu, weights: Experts) -> dict[str, range]:
             continue
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             stack = Stack.of(gpu, name, array)
-            spans[name] = range(stack.address, stack.address + stack.form.nbytes)
+            spans[name] = range(*(stack.address + edge for edge in stack.form.extent))
     return spans

@@ -26,15 +26,18 @@ class MoeCall(Call):
         recipe: Recipe,
         out: Any,
         allocator: Allocator | None,
+        owners: Any,
         schedule: Schedule,
     ) -> None:
-        """`inputs` and `weights` are the first of MOE's arrays."""
+        """`inputs` and `weights` are the first of MOE's arrays. A graph keeps their `owners`, by
+        which a rebalance knows that they are in use.
+        """
         # A cluster's ranks have too few of CUDA's queues to go round for a second stream each.
         may_overlap = endpoint.geometry.num_ranks > 1 and not endpoint.awaits_host
         facts = endpoint.planner, endpoint.hardware, recipe, may_overlap, schedule
         arrays = [*inputs, *weights, endpoint.scratch, out]
         # These were allocated on whichever stream was current when the layer was made.
-        always_held = weights, endpoint.scratch
+        always_held = weights, owners, endpoint.scratch
         super().__init__(work, MOE, arrays, facts, allocator, endpoint, always_held)
 
     def finish(self, work: Submission) -> Any:

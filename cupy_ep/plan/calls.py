@@ -157,11 +157,11 @@ def plan_combine(
     biases = [operands.input(name, tokens.shape, (tokens.dtype,)) for name in ("bias", "bias[1]")]
     out = operands.output("out", tokens)
     handle = checked_handle(operands, planner, rows)
-    early: Address = 0
+    early_sums: Address = 0
     # Until the wait, the caller may still write the biases and read its `out`.
     is_in_use = any(biases) or "out" in given
     if schedule.is_split and count > geometry.window and is_in_use and not path.fetched:
-        early = operands.output("kept.sums", tokens._replace(dtype="float32"))
+        early_sums = operands.output("kept.sums", tokens._replace(dtype="float32"))
     row_weights = operands.input("row_weights", rows.shape, ("float32",), any_offset=True)
     copies, homeward = [], []
     if row_weights and path.exact:
@@ -174,15 +174,22 @@ def plan_combine(
         )
     own = choices if choices.weights else None
     sums = Sums(
-        count, out, biases, own, weighted, early, is_fp8=bool(quantize), row_weights=row_weights
+        count,
+        out,
+        biases,
+        own,
+        weighted,
+        early_sums,
+        is_fp8=bool(quantize),
+        row_weights=row_weights,
     )
     if schedule.is_deferred and not path.fetched:
         kept = operands.output("kept.y", ArraySpec((given["y"].nbytes,), "uint8"))
         copies, y = [planner.copy(kept, y, given["y"].nbytes)], kept
     first, *rest = planner.combine(schedule, path, rows, y, sums, handle, direct)
-    return Plan(
-        operands, [[*homeward, *copies, *first]], rest, path, tokens=count, joint=len(copies)
-    )
+    # After a copy of `y`, a long call's start is among the receives: see Half in combine.cu.
+    joint = 1 if copies else 0
+    return Plan(operands, [[*homeward, *copies, *first]], rest, path, tokens=count, joint=joint)
 
 
 def plan_combine_weights(

@@ -53,7 +53,7 @@ class Destination(NamedTuple):
     zeroing: int
     direct: DirectMemory | None = None
     agreed: tuple[int, ...] = ()  # Joins the call's signature, so must be the same on all ranks.
-    layer_number: Address = 0  # Likewise, but an int32 on the GPU.
+    layer_signature: Address = 0  # Likewise, but an int32 on the GPU.
     labels: Labels | None = None
 
 
@@ -65,7 +65,7 @@ class Sums(NamedTuple):
     biases: Sequence[Address]
     choices: Tokens | None  # Its weights take the place of the dispatch's.
     weighted: bool
-    early: Address  # Room for float32 sums that a start makes, and its wait finishes.
+    early_sums: Address  # Room for float32 sums that a start makes, and its wait finishes.
     biases_only_tokens: bool = False
     is_fp8: bool = False  # The replies, on the link.
     row_weights: Address = 0  # In place of the dispatch's. If exact, `choices` has them too.
@@ -209,7 +209,9 @@ class Planner:
         params = {
             "self": self.endpoint,
             "signature": {
-                "dispatch": tokens.repeated + ORIGIN_OFFSET if tokens.repeated else to.layer_number,
+                "dispatch": tokens.repeated + ORIGIN_OFFSET
+                if tokens.repeated
+                else to.layer_signature,
                 "kind": _digest("dispatch", *facts, bool(tokens.repeated)),
             },
             "tokens": {
@@ -308,7 +310,7 @@ class Planner:
                 "outputs": outputs
                 | {"leaves_own_rows": leaves_own_rows, "weights": sums.row_weights}
             }
-            params |= {"early_sums": sums.early}
+            params |= {"early_sums": sums.early_sums}
             # A cast needs its rows in registers, and sums have the deeper queue for that.
             are_sums = not path.exact and (rows.layout != "rank" or sums.is_fp8)
             replies = Replies(are_sums, path.exact, sums.is_fp8, bool(sums.row_weights))

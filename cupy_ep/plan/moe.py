@@ -72,7 +72,7 @@ class Layer:
         has_all = operands.required("experts.down").shape[:1] == (geometry.num_experts,)
         held = (geometry.num_experts, local.start) if has_all else (len(local), 0)
         self.experts = FeedForward.of(operands, "experts.", hidden, dtype, recipe.limit, *held)
-        self.number = operands.input("number", (1,), ("int32",))
+        self.signature = operands.input("signature", (1,), ("int32",))
         self.shared = None
         if any(name.startswith("shared.") for name in operands.given):
             self.shared = FeedForward.of(operands, "shared.", hidden, dtype, recipe.shared_limit, 1)
@@ -159,7 +159,7 @@ class _Piece:
         """If it `pauses`, its first phase waits for no peer."""
         layer, tokens, path = self._layer, self.tokens, planner.path("dispatch", "indexed")
         to = Destination(self._form, self._at, self._at["handle"], Zeroing.GAPS)
-        to = to._replace(agreed=(layer.pieces, layer.piece_tokens), layer_number=layer.number)
+        to = to._replace(agreed=(layer.pieces, layer.piece_tokens), layer_signature=layer.signature)
         first, rest = planner.dispatch_steps(schedule, path, layer.payload, tokens.rows, pauses)
         phases = planner.dispatch(schedule, path, first + rest, tokens, to, opens=True, closes=True)
         return [[*planner.number_tokens(tokens, to), *phases[0]], *phases[1:]]
@@ -290,6 +290,6 @@ LAYER_ARRAYS = (
     *(f"router.{name}" for name in ROUTER_ARRAYS),
     *(f"{owner}.{name}" for owner in ("experts", "shared") for name in EXPERT_ARRAYS),
     *("table", "load"),  # Of its Slots.
-    "number",  # On the GPU, so that all layers of one shape have one plan.
+    "signature",  # On the GPU, so that all layers of one shape have one plan.
 )
 MOE = Operation(plan_moe, (*INPUTS, *LAYER_ARRAYS, "scratch", "out"))

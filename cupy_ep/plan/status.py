@@ -11,7 +11,7 @@ from .sizes import MAX_TOP_K, Geometry
 _PROBLEMS = {
     Loss.OTHER_CALL: (
         "in {call}, {peers} made a different call. All ranks must make the same dispatches and "
-        "combines, with the same quantization and the same handles"
+        "combines, with the same quantization and the same handles, or call the same layers"
     ),
     Loss.TIMED_OUT: "{peers} did not reach {call} within {timeout:g} s",
     Loss.GAVE_UP: "{peers} gave up waiting for this rank, so the result of {call} may be wrong",

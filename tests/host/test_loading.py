@@ -78,16 +78,28 @@ def test_ranks_that_call_different_layers_are_told(tmp_path):
     assert_are_told_apart([(ep.Checkpoint(folder), layer) for layer in (0, 1)])
 
 
-def test_ranks_that_call_different_models_are_told(tmp_path):
-    config, tensors, _ = deepseek_fp8()
-    (router,) = (name for name in tensors if name.endswith("gate.weight"))
-    models = []
-    for name, weight in (("base", tensors[router]), ("tuned", tensors[router][::-1].copy())):
-        (tmp_path / name).mkdir()
-        models.append(
-            (ep.Checkpoint(write(tmp_path / name, config, tensors | {router: weight})), 1)
-        )
-    assert_are_told_apart(models)
+def base_and_tuned(folder, ending):
+    config, base, _ = deepseek_fp8()
+    tuned = {name: one[::-1].copy() if name.endswith(ending) else one for name, one in base.items()}
+    return [write(folder / "base", config, base), write(folder / "tuned", config, tuned)]
+
+
+@pytest.mark.parametrize("ending", ["gate.weight", "correction_bias", "down_proj.weight"])
+def test_ranks_that_call_different_models_are_told(tmp_path, ending):
+    assert_are_told_apart([(ep.Checkpoint(one), LAYER) for one in base_and_tuned(tmp_path, ending)])
+
+
+def rank_with_its_own_model(group, folders):
+    checkpoint = ep.Checkpoint(folders[group.rank])
+    with (
+        ep.Buffer(group, checkpoint.config(max_tokens=8)) as buffer,
+        pytest.raises(ep.ConfigMismatchError, match="checkpoints"),
+    ):
+        ep.MoE.load(buffer, checkpoint, LAYER)
+
+
+def test_processes_that_load_different_models_are_told_at_once(tmp_path, spawn):
+    spawn(rank_with_its_own_model, 2, base_and_tuned(tmp_path, "down_proj.weight"))
 
 
 def assert_are_told_apart(by_rank):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import weakref
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from .support import part_to_gpu, poison, small_config, to_gpu
 from .test_moe import FP8, SHAPE, assert_is_the_layer, sample_layer, sample_tokens
 
 EXPERTS, EXTRA = SHAPE["num_experts"], 4
+BACKWARDS = np.arange(EXPERTS)[::-1]
 
 
 def with_spare_slots(**changes):
@@ -188,14 +190,13 @@ def test_a_placement_that_does_not_fit_is_refused():
 
 
 def test_no_layer_reads_weights_in_an_order_that_it_does_not_know():
-    config, backwards = small_config(**SHAPE), ep.Placement(np.arange(EXPERTS)[::-1], 1)
+    config, backwards = small_config(**SHAPE), ep.Placement(BACKWARDS, 1)
     router, experts, _ = parts = sample_layer(config, {"has_bias": True})
     x, on_gpu = sample_tokens(config, 9, 0), part_to_gpu(experts)
     with ep.LocalCluster(config, 1) as plain, ep.LocalCluster(with_spare_slots(), 1) as roomy:
         (buffer,) = plain.buffers
         with pytest.raises(ValueError, match="max_scratch_bytes"):
             ep.MoE(buffer, router, on_gpu, max_scratch_bytes=1)
-        assert ep.MoE(plain, router, on_gpu, placement=backwards).placement == backwards
 
         moe, mixed = (
             ep.MoE(buffer, router, on_gpu),
@@ -217,14 +218,18 @@ def test_no_layer_reads_weights_in_an_order_that_it_does_not_know():
                 ep.MoE(where, router, weights)
 
 
-@pytest.mark.parametrize("slots, ranks", [([*range(7)] * 2, 2), ([*range(7)][::-1], 1)])
-def test_experts_that_could_be_all_or_a_ranks_are_refused(slots, ranks):
+@pytest.mark.parametrize(
+    "slots, ranks, is_whole",
+    [([*range(7)] * 2, 2, False), (BACKWARDS, 1, False), (BACKWARDS, 2, True)],
+)
+def test_experts_that_could_be_all_or_a_ranks_are_refused(slots, ranks, is_whole):
     router, experts, _ = sample_layer(small_config(**SHAPE))
     with (
         ep.LocalCluster(small_config(**SHAPE | {"num_experts": len(slots)}), ranks) as cluster,
         pytest.raises(ValueError, match="all 7 in order, or those in this rank's 7 slots"),
     ):
-        ep.MoE(cluster.buffers[0], router, experts, placement=ep.Placement(slots, ranks))
+        buffer = cluster if is_whole else cluster.buffers[0]
+        ep.MoE(buffer, router, experts, placement=ep.Placement(slots, ranks))
 
 
 def test_a_rebalance_spares_a_shared_expert_among_the_routed():
@@ -234,4 +239,58 @@ def test_a_rebalance_spares_a_shared_expert_among_the_routed():
     with ep.LocalCluster(config, 1) as cluster:
         moe = ep.MoE(cluster, router, experts, dataclasses.replace(experts, **views))
         with pytest.raises(ValueError, match="would spoil a shared expert"):
-            moe.rebalance(ep.Placement(np.arange(EXPERTS)[::-1], 1))
+            moe.rebalance(ep.Placement(BACKWARDS, 1))
+        del moe
+        gc.collect()
+        ep.MoE(cluster, router, experts).rebalance(ep.Placement(BACKWARDS, 1))
+        with pytest.raises(ValueError, match="shared lies in arrays"):
+            ep.MoE(cluster, router, experts, dataclasses.replace(experts, **views))
+
+
+def test_arrays_keep_their_order_when_their_layer_is_gone():
+    router, experts, _ = parts = sample_layer(config := small_config(**SHAPE))
+    x, arrays = sample_tokens(config, 9, 0), [*map(to_gpu, (experts.gate_up, experts.down))]
+    with ep.LocalCluster(config, 1) as cluster:
+        ep.MoE(cluster, router, ep.Experts(*arrays)).rebalance(ep.Placement(BACKWARDS, 1))
+        gc.collect()
+        moe = ep.MoE(cluster, router, ep.Experts(*arrays))
+        assert_is_the_layer(moe([to_gpu(x)])[0], x, parts)
+    freed = weakref.ref(arrays[0])
+    del moe, arrays, cluster
+    gc.collect()
+    assert freed() is None
+
+
+def test_a_graph_that_outlives_its_layer_follows_a_rebalance():
+    router, experts, _ = parts = sample_layer(config := small_config(**SHAPE))
+    x, arrays = sample_tokens(config, 9, 0), [*map(to_gpu, (experts.gate_up, experts.down))]
+    with ep.LocalCluster(config, 1) as cluster:
+        moe, tokens = ep.MoE(cluster, router, ep.Experts(*arrays)), [to_gpu(x)]
+        with ep.capture() as graph:
+            (out,) = moe(tokens)
+        del moe
+        gc.collect()
+        ep.MoE(cluster, router, ep.Experts(*arrays)).rebalance(ep.Placement(BACKWARDS, 1))
+        graph.launch()
+        assert_is_the_layer(out, x, parts)
+
+
+def test_a_rebalance_spares_a_layer_on_every_other_expert():
+    router, *_ = sample_layer(config := small_config(**SHAPE))
+    both = part_to_gpu(samples.experts(np.random.default_rng(0), config, 2 * EXPERTS, 32))
+    with ep.LocalCluster(config, 1) as cluster:
+        layers = [
+            ep.MoE(cluster, router, ep.Experts(both.gate_up[which], both.down[which]))
+            for which in (slice(EXPERTS, None), slice(None, None, 2))
+        ]
+        with pytest.raises(ValueError, match="would spoil another layer"):
+            layers[0].rebalance(ep.Placement(BACKWARDS, 1))
+
+
+def test_a_clusters_rebalance_reports_any_ranks_error():
+    router, experts, _ = sample_layer(config := small_config(**SHAPE))
+    with ep.LocalCluster(config, 2) as cluster:
+        moe, x = ep.MoE(cluster, router, experts), to_gpu(sample_tokens(config, 9, 0))
+        moe([x, x], [to_gpu(np.full((9, 3), expert)) for expert in (0, 99)])
+        with pytest.raises(ep.RoutingError):
+            moe.rebalance(ep.Placement(BACKWARDS, 2))
