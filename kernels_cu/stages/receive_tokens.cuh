@@ -26,7 +26,7 @@ struct ReceiveTokens {
         consumer_{call, {call, shared.sources.tokens_from}, shared.sources.has_come},
         labels_{call, shared.sources.map, out, handle} {}
 
-  // For `begin` see dispatch.cu. The jobs are first made for `own`, this rank's number of tokens,
+  // `begin` is as for SendTokens. The jobs are first made for `own`, this rank's number of tokens,
   // which is most often every rank's.
   template <class Begin>
   __device__ void run(Begin begin, int own) {

@@ -43,7 +43,8 @@ struct SendTokens {
         producer_{call, {call, numbering.num_tokens}},
         codec_(shared.codec, tokens.global_scale) {}
 
-  // For `begin` see dispatch.cu.
+  // begin(team, start_loads) waits for the previous kernel, calls start_loads(), and learns the
+  // call's number: see dispatch.cu.
   template <class Begin>
   __device__ void run(Begin begin) {
     prefetch();
