@@ -15,11 +15,11 @@ __device__ inline u32 address_in(u32 block, const void* shared) {
   return address;
 }
 
-// Every thread of the cluster calls this. Of their earlier writes it orders only init_mbarrier's.
+// Every thread of the cluster calls this. It orders all their earlier accesses.
 __device__ inline void sync_cluster() {
   asm volatile(
       "fence.mbarrier_init.release.cluster;\n"
-      "barrier.cluster.arrive.relaxed;\n"
+      "barrier.cluster.arrive;\n"
       "barrier.cluster.wait;" ::
           : "memory");
 }
@@ -35,6 +35,16 @@ __device__ inline void start_store_in(u32 block, u32* to, u32 word, u64* barrier
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
           address_in(block, to)),
       "r"(word), "r"(address_in(block, barrier))
+      : "memory");
+}
+
+// As await_phase, for a word from start_store_in.
+__device__ inline void await_store(u64* barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(shared_address(barrier)),
+      "r"(parity)
       : "memory");
 }
 

@@ -88,7 +88,7 @@ struct GemmLoader {
           ptx::start_store_in(block, &shared.claimed, first, &shared.has_claim);
       }
     }
-    ptx::await_phase(&shared.has_claim, claims++ % 2);
+    ptx::await_store(&shared.has_claim, claims++ % 2);
     return shared.claimed;
   }
 

@@ -202,6 +202,8 @@ inline void start_store_in(u32 block, u32* to, u32 word, u64* barrier) {
   count_now(in_block(block, barrier), 0, -4);
 }
 
+inline void await_store(u64* barrier, u32 parity) { await_phase(barrier, parity); }
+
 template <int kBlocks>
 inline void start_tile_multicast(Vector* to, const TensorMap& map, int row, int byte,
                                  u64* barrier) {
