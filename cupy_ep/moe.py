@@ -23,8 +23,8 @@ from .placing import (
     count_of,
     default_placement,
     in_slots,
+    name_of_layer,
     on_gpu,
-    read_layer,
     require_known_order,
 )
 from .plan.checks import check_choice, check_integer, check_type
@@ -136,9 +136,10 @@ class MoE:
                 placement = default_placement(ranks.geometry, wanted.num_experts)
             check_placement(ranks, placement, wanted.num_experts)
             own = placement.experts[ranks.own_slots]
-            router, experts, shared, name = read_layer(
-                checkpoint, layer, own, config.dtype, progress=ranks.first.rank == 0
+            router, experts, shared = checkpoint.read(
+                layer, own, dtype=config.dtype, progress=ranks.first.rank == 0
             )
+            name = name_of_layer(layer, router, shared)
             ranks.require_same("checkpoints", {"the layer": name})
             experts = on_gpu(experts)
             # The constructor finds these by the weights' addresses, and with them the placement.
@@ -209,7 +210,7 @@ class MoE:
             ranks.gather("every rank's go-ahead", None)
             move.exchange()
         move.commit()
-        slots.change_to(placement.experts, self._experts)
+        slots.change_to(placement.experts)
 
     def __call__(
         self,

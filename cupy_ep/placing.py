@@ -2,12 +2,10 @@
 
 import dataclasses
 import zlib
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .checkpoint import Checkpoint
 from .experts import Experts
 from .placement import Placement, balance
 from .plan.checks import check_type
@@ -16,7 +14,7 @@ from .ranks import Ranks
 from .router import Router
 from .runtime.dlpack import Fp8Array
 from .runtime.libraries import cupy
-from .slots import Slots, arrays_of, gathered
+from .slots import Slots, gathered
 
 _Part = TypeVar("_Part", Router, Experts)
 
@@ -25,17 +23,11 @@ def checksum(*arrays: Any) -> str:
     return f"{zlib.crc32(b''.join(array.tobytes() for array in arrays)):08x}"
 
 
-def read_layer(
-    checkpoint: Checkpoint, layer: int, own: Sequence[int], dtype: str, progress: bool
-) -> tuple[Router, Experts, Experts | None, str]:
-    """With the `own` experts, and a name by which ranks can tell that theirs is the same layer."""
-    # All ranks also read expert 0, since a fine-tuned model may have its base's router.
-    router, experts, shared = checkpoint.read(layer, [0, *own], dtype=dtype, progress=progress)
-    stacks = arrays_of(experts)
-    common = [one for one in vars(router).values() if isinstance(one, np.ndarray)]
-    name = f"{layer}, of checksum {checksum(*common, *(one[0] for one in stacks.values()))}"
-    experts = dataclasses.replace(experts, **{key: one[1:] for key, one in stacks.items()})
-    return router, experts, shared, name
+def name_of_layer(number: int, router: Router, shared: Experts | None) -> str:
+    """From the NumPy arrays that every rank reads, so that ranks can tell if theirs is the same."""
+    fields = [*vars(router).values(), *(vars(shared).values() if shared else ())]
+    arrays = (one for one in fields if isinstance(one, np.ndarray))
+    return f"{number}, of checksum {checksum(*arrays)}"
 
 
 def count_of(experts: Experts) -> int | None:

@@ -23,8 +23,10 @@ from .runtime.dlpack import Fp8Array
 from .runtime.submission import Submission
 
 # A rebalance writes to the weights, so all layers that use them have to know of it.
-_tracked: weakref.WeakKeyDictionary[Any, list[Slots]] = weakref.WeakKeyDictionary()
+_tracked: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
 _shared_experts: weakref.WeakKeyDictionary[Experts, Gpu] = weakref.WeakKeyDictionary()
+# Arrays stay in the order of their slots when their layers are gone. The key is their ids.
+_survivors: dict[tuple[int, ...], _Survivors] = {}
 
 
 class Slots:
@@ -42,7 +44,6 @@ class Slots:
 
     def __init__(self, gpu: Gpu, experts: Any, layer: str | None = None) -> None:
         self._gpu, self.experts, self.layer = gpu, experts, layer
-        self._moved: weakref.WeakSet[Experts] = weakref.WeakSet()
         self.table = gpu.uploaded(table_of(experts))
         self.load = gpu.uploaded(np.zeros(experts.max() + 1, np.int64))
         self.signature = layer and gpu.uploaded(np.array([zlib.crc32(layer.encode()) >> 1], "i"))
@@ -56,6 +57,8 @@ class Slots:
                 num_experts,
                 num_slots,
             ):
+                if not slots.is_in_use:
+                    slots.clear_load()
                 return slots
         for slots, _ in sharers:
             if not slots.are_in_order:
@@ -69,10 +72,16 @@ class Slots:
     def are_in_order(self) -> bool:
         return np.array_equal(self.experts, np.arange(len(self.experts)))
 
-    def track(self, weights: Experts | _Survivors) -> None:
+    @property
+    def is_in_use(self) -> bool:
+        return any(self in known for known in [*_tracked.values()])
+
+    def track(self, weights: Experts) -> None:
         """From now on `Slots.of` finds it by these weights, whose order it keeps."""
         if self not in (known := _tracked.setdefault(weights, [])):
             known.append(self)
+        survivors = _Survivors(weights, self)
+        _survivors[tuple(map(id, survivors.arrays.values()))] = survivors
 
     def protect(self, shared: Experts) -> None:
         """From now on, no rebalance may write to these weights."""
@@ -95,12 +104,8 @@ class Slots:
                 "from moe.experts, on a buffer with as many slots, or from copies"
             )
 
-    def change_to(self, experts: Any, weights: Experts) -> None:
-        """The arrays of `weights` keep that order, also once their layers are gone."""
+    def change_to(self, experts: Any) -> None:
         self.experts, table = experts, table_of(experts)
-        if weights not in self._moved:
-            self._moved.add(weights)
-            self.track(_Survivors(weights))
         self._gpu.copy(self.table.data.ptr, table.ctypes.data, table.nbytes)
 
     def read_load(self) -> Any:
@@ -113,17 +118,17 @@ class Slots:
 
 
 class _Survivors:
-    """Like an Experts, with those of its arrays that someone else keeps. They keep this in turn."""
+    """Like an Experts, with those of its arrays that someone else keeps."""
 
-    def __init__(self, weights: Experts) -> None:
-        self._arrays: Any = weakref.WeakValueDictionary()
+    def __init__(self, weights: Experts, slots: Slots) -> None:
+        self.slots = slots
+        self.arrays: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         for name, array in arrays_of(weights).items():
             with contextlib.suppress(TypeError):  # Not every framework's arrays can be watched.
-                self._arrays[name] = array = array.bytes if isinstance(array, Fp8Array) else array
-                weakref.finalize(array, id, self)
+                self.arrays[name] = array.bytes if isinstance(array, Fp8Array) else array
 
     def __getattr__(self, name: str) -> Any:
-        return self._arrays.get(name)
+        return self.arrays.get(name)
 
 
 class Stack(NamedTuple):
@@ -183,7 +188,13 @@ def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
     """All that track some of this memory, and whether they track just these arrays."""
     own, found = _spans(gpu, weights), []
     is_on_gpu = all(own.values())
-    for other, all_slots in [*_tracked.items()]:
+    holders: list[tuple[Any, list[Slots]]] = [*_tracked.items()]
+    for key, one in [*_survivors.items()]:
+        if not one.arrays or (one.slots.are_in_order and not one.slots.is_in_use):
+            _survivors.pop(key, None)
+        elif not one.slots.are_in_order:
+            holders.append((one, [one.slots]))
+    for other, all_slots in holders:
         if all_slots[0]._gpu is not gpu:
             continue
         if _overlap(own, theirs := _spans(gpu, other)):

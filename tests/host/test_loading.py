@@ -62,6 +62,14 @@ def test_ranks_load_their_own_experts_and_all_hear_of_a_bad_file(tmp_path, spawn
         assert "loading layer 1" in different
 
 
+def test_a_rank_needs_no_other_ranks_shards(tmp_path):
+    folder = write(tmp_path, *deepseek_fp8()[:2], shard_for_each_expert)
+    (folder / "expert-0.safetensors").unlink()
+    checkpoint = ep.Checkpoint(folder)
+    with ep.LocalCluster(checkpoint.config(max_tokens=8), 2) as cluster:
+        assert len(ep.MoE.load(cluster.buffers[1], checkpoint, LAYER).experts.down) == 4
+
+
 def test_a_buffer_of_another_shape_is_refused(tmp_path, alone):
     checkpoint = ep.Checkpoint(write(tmp_path, *deepseek_fp8()[:2]))
     with pytest.raises(ValueError, match="hidden must be the checkpoint's, 144, got 256"):
@@ -78,13 +86,16 @@ def test_ranks_that_call_different_layers_are_told(tmp_path):
     assert_are_told_apart([(ep.Checkpoint(folder), layer) for layer in (0, 1)])
 
 
+SHARED_DOWN = "shared_experts.down_proj.weight"
+
+
 def base_and_tuned(folder, ending):
     config, base, _ = deepseek_fp8()
     tuned = {name: one[::-1].copy() if name.endswith(ending) else one for name, one in base.items()}
     return [write(folder / "base", config, base), write(folder / "tuned", config, tuned)]
 
 
-@pytest.mark.parametrize("ending", ["gate.weight", "correction_bias", "down_proj.weight"])
+@pytest.mark.parametrize("ending", ["gate.weight", "correction_bias", SHARED_DOWN])
 def test_ranks_that_call_different_models_are_told(tmp_path, ending):
     assert_are_told_apart([(ep.Checkpoint(one), LAYER) for one in base_and_tuned(tmp_path, ending)])
 
@@ -99,7 +110,7 @@ def rank_with_its_own_model(group, folders):
 
 
 def test_processes_that_load_different_models_are_told_at_once(tmp_path, spawn):
-    spawn(rank_with_its_own_model, 2, base_and_tuned(tmp_path, "down_proj.weight"))
+    spawn(rank_with_its_own_model, 2, base_and_tuned(tmp_path, SHARED_DOWN))
 
 
 def assert_are_told_apart(by_rank):

@@ -247,18 +247,38 @@ def test_a_rebalance_spares_a_shared_expert_among_the_routed():
             ep.MoE(cluster, router, experts, dataclasses.replace(experts, **views))
 
 
-def test_arrays_keep_their_order_when_their_layer_is_gone():
+@pytest.mark.parametrize("through_views", [False, True])
+def test_arrays_keep_their_order_when_their_layer_is_gone(through_views):
     router, experts, _ = parts = sample_layer(config := small_config(**SHAPE))
     x, arrays = sample_tokens(config, 9, 0), [*map(to_gpu, (experts.gate_up, experts.down))]
     with ep.LocalCluster(config, 1) as cluster:
-        ep.MoE(cluster, router, ep.Experts(*arrays)).rebalance(ep.Placement(BACKWARDS, 1))
+        layers = [ep.MoE(cluster, router, ep.Experts(*arrays))]
+        if through_views:
+            layers.append(ep.MoE(cluster, router, ep.Experts(*(one[:] for one in arrays))))
+        layers[-1]([to_gpu(x)])
+        layers[-1].rebalance(ep.Placement(BACKWARDS, 1))
+        del layers
         gc.collect()
         moe = ep.MoE(cluster, router, ep.Experts(*arrays))
+        assert not moe.expert_load().any()
         assert_is_the_layer(moe([to_gpu(x)])[0], x, parts)
     freed = weakref.ref(arrays[0])
     del moe, arrays, cluster
     gc.collect()
     assert freed() is None
+
+
+def test_arrays_that_are_back_in_order_bind_no_later_layer():
+    router, experts, _ = parts = sample_layer(config := small_config(**SHAPE))
+    x, gate_up = sample_tokens(config, 9, 0), to_gpu(experts.gate_up)
+    with ep.LocalCluster(config, 1) as cluster:
+        for _ in range(2):
+            moe = ep.MoE(cluster, router, ep.Experts(gate_up, to_gpu(experts.down)))
+            moe.rebalance(ep.Placement(BACKWARDS, 1))
+            assert_is_the_layer(moe([to_gpu(x)])[0], x, parts)
+            moe.rebalance(ep.Placement(range(EXPERTS), 1))
+            del moe
+            gc.collect()
 
 
 def test_a_graph_that_outlives_its_layer_follows_a_rebalance():
