@@ -229,7 +229,8 @@ class Endpoint:
             self.warn_of_unchecked_error()
 
     def __del__(self) -> None:
-        if hasattr(self, "planner"):
+        # Late in Python's exit, this module's names are None.
+        if hasattr(self, "planner") and status is not None:
             self.close()
 
 

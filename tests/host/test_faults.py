@@ -2,7 +2,9 @@
 
 import gc
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from cupy_ep import reference
 from cupy_ep.runtime.dlpack import tensor_in
 from cupy_ep.runtime.libraries import cupy
 from tests import compare
+from tests.manual import ROOT
 
 from .support import ClusterRanks, RoundTrip, fetch, handles, small_config
 
@@ -263,3 +266,18 @@ def test_a_watchdog_may_mask_while_another_thread_calls():
                 has_stopped.set()
         watchdog.result()
         assert ranks.buffers[0].masked_ranks == [1]
+
+
+@pytest.mark.simulator
+def test_a_buffer_that_outlives_the_modules_ends_quietly():
+    """Python's exit empties the modules that something still holds, the latest imports first."""
+    program = """
+        import os, sys, cupy_ep as ep
+        from tests.simulator.cuda import simulated_cuda
+        with simulated_cuda(seed=0):
+            os.kept = ep.LocalCluster(ep.Config(4, 1, 8, 1), 1)
+        sys.kept = [*sys.modules.values()]
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "Endpoint" not in ended.stderr  # The simulator has complaints of its own by then.
