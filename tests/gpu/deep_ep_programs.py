@@ -1,6 +1,7 @@
 """Programs as DeepEP's callers write them. Each runs on every rank of a gloo process group."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch.distributed as dist
 
 from cupy_ep import deep_ep
 from cupy_ep.runtime.libraries import cupy
+from tests.host.deep_ep.batches import layout_of as layout_of_any
 from tests.host.places import occupy_torch
 
 HIDDEN, EXPERTS, TOP_K, MOST = 512, 16, 4, 32
+layout_of = partial(layout_of_any, experts=EXPERTS)
 
 
 class Batch:
@@ -53,16 +56,6 @@ def normal_buffer(**options):
 def low_latency_buffer(**options):
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(MOST, HIDDEN, 4, EXPERTS)
     return deep_ep.Buffer(dist.group.WORLD, 0, hint, low_latency_mode=True, **options)
-
-
-def layout_of(buffer, ids):
-    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
-    return {
-        "num_tokens_per_rank": per_rank,
-        "num_tokens_per_rdma_rank": per_node,
-        "is_token_in_rank": in_rank,
-        "num_tokens_per_expert": per_expert,
-    }
 
 
 def normal_round_trip(buffer, batch, **options):

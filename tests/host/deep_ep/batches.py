@@ -74,8 +74,8 @@ def v1_buffer(group, most=MOST, hidden=HIDDEN, **options):
     return deep_ep.Buffer(group, normal, rdma, low_latency_mode=True, **options)
 
 
-def layout_of(buffer, ids):
-    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
+def layout_of(buffer, ids, experts=EXPERTS):
+    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, experts)
     return {
         "num_tokens_per_rank": per_rank,
         "num_tokens_per_rdma_rank": per_node,
