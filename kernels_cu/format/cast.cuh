@@ -30,10 +30,11 @@ struct CastPiece {
     codes_.encode(block, [&](int i) { return channel(i); });
   }
 
+  template <bool kEvictFirst = false>
   __device__ void store(char* row, int index) const {
     const int first = first_channel(index);
     auto* to = reinterpret_cast<decltype(codes_.unit)*>(row + first / (8 / Block::kCodeBits));
-    if (is_in_row(first)) store_unit<false>(to, codes_.unit);
+    if (is_in_row(first)) store_unit<kEvictFirst>(to, codes_.unit);
   }
 
   // To each of the first kPlaces lanes' addresses that is not null. Each lane that shares a scale
@@ -96,10 +97,12 @@ struct Cast {
     for (auto& piece : pieces_) piece.encode(factor_);
   }
 
+  template <bool kEvictFirst>
   __device__ void finish(char* row, char* scales, int chunk) const {
     for_each_address(row, [&](char* to) {
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) pieces_[i].store(to, chunk * kPieces + i);
+      for (int i = 0; i < kPieces; ++i)
+        pieces_[i].template store<kEvictFirst>(to, chunk * kPieces + i);
     });
 #pragma unroll
     for (int i = 0; i < kPieces; ++i)

@@ -12,5 +12,8 @@ struct Verbatim : Copy {
 
   __device__ void start(const char* row, int chunk) { Copy::start(row, chunk, true); }
   __device__ void encode() {}
-  __device__ void finish(char* row, char*, int chunk) { Copy::finish(row, chunk, false); }
+  template <bool kEvictFirst>
+  __device__ void finish(char* row, char*, int chunk) {
+    Copy::finish(row, chunk, kEvictFirst);
+  }
 };

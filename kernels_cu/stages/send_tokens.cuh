@@ -170,7 +170,8 @@ struct SendTokens {
       if (!kScalesInSlot)
         scales = result ? result + targets_.scales_offset + i64(row) * kScaleBytes : nullptr;
     }
-    if (part < Codec::kChunks) return codec_.finish(payload, scales, part);
+    // A slot is about to be read. A result's rows make way in the L2 cache, as a receiver's do.
+    if (part < Codec::kChunks) return codec_.template finish<kDirect>(payload, scales, part);
 
     if (slot && !kForwards) metadata_in(slot).ordinals[0] = choice_.ordinal;
     for_each_address(slot, [&](char* to) {
