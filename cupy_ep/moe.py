@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import starmap
 from typing import Any
 
@@ -34,7 +35,7 @@ from .plan.router import ROUTER_ARRAYS
 from .ranks import Ranks
 from .router import Router
 from .runtime.arrays import require_no_grad
-from .slots import Slots, arrays_of
+from .slots import Slots
 
 
 @untraced
@@ -78,31 +79,41 @@ class MoE:
         bound = check_integer("max_scratch_bytes", max_scratch_bytes, 0, None)
         check_choice("combine_quantize", combine_quantize, (None, "fp8"))
 
-        gpu, num_experts = ranks.gpu, router.weight.shape[0]
         # Earlier calls may be using a scratch that this layer outgrows.
-        gpu.synchronize("making a MoE")
-        if placement is not None:
-            with ranks.together("placing a layer's experts"):
+        ranks.gpu.synchronize("making a MoE")
+        with nullcontext() if placement is None else ranks.together("placing a layer's experts"):
+            self._build(ranks, router, experts, shared, placement, bound, bool(combine_quantize))
+        self._name = register(self)
+        # So that a call on any stream finds the weights there.
+        ranks.gpu.synchronize("making a MoE")
+
+    def _build(
+        self,
+        ranks: Ranks,
+        router: Router,
+        experts: Experts,
+        shared: Experts | None,
+        placement: Placement | None,
+        max_scratch_bytes: int,
+        has_fp8_replies: bool,
+    ) -> None:
+        num_experts = router.weight.shape[0]
+        with ranks.gpu.current():
+            if placement is not None:
                 check_placement(ranks, placement, num_experts)
                 require_known_order(ranks, experts, placement)
-        with gpu.current():
             self._experts, self._slots = in_slots(ranks, experts, num_experts, placement)
             self._router, self._shared = on_gpu(router), shared and on_gpu(shared)
         slots = self._slots
         parts = self._router, self._experts, self._shared, slots.table, slots.load, slots.signature
-        self._weights, self._recipe = arrays_and_recipe(*parts, bound, bool(combine_quantize))
+        self._weights, self._recipe = arrays_and_recipe(*parts, max_scratch_bytes, has_fp8_replies)
         if len(ranks.endpoints) > 1 and count_of(self._experts) not in (None, len(slots.experts)):
             raise ValueError(f"experts must be all {num_experts} for a LocalCluster")
         layer, *_ = [admit_layer(one, self._weights, self._recipe) for one in ranks.endpoints]
         self.scratch_bytes, self.pieces = layer.scratch_bytes, layer.pieces
-        slots.track(self._experts)
         if self._shared:
             slots.protect(self._shared)
-        # The caller's own arrays may outlive this layer, in the order that a rebalance has left.
-        if any(one is vars(self._experts)[name] for name, one in arrays_of(experts).items()):
-            slots.track(experts)
-        self._name = register(self)
-        gpu.synchronize("making a MoE")  # So that a call on any stream finds the weights there.
+        self._owners = slots.use(self._experts), self._shared
 
     @classmethod
     def load(
@@ -143,7 +154,7 @@ class MoE:
             ranks.require_same("checkpoints", {"the layer": name})
             experts = on_gpu(experts)
             # The constructor finds these by the weights' addresses, and with them the placement.
-            Slots(ranks.gpu, placement.experts, name).track(experts)
+            Slots(ranks.gpu, placement.experts, name).remember(experts)
             return cls(
                 buffer,
                 router,
@@ -254,7 +265,7 @@ class MoE:
             """Of one rank's MoeCall."""
             *inputs, out = inputs_and_out
             require_no_grad("a MoE", INPUTS, inputs)
-            return inputs, weights, self._recipe, out, allocator, (self._experts, self._shared)
+            return inputs, weights, self._recipe, out, allocator, self._owners
 
         buffer = self._buffer
         require_no_grad("a MoE", LAYER_ARRAYS, weights)

@@ -24,10 +24,10 @@ def checksum(*arrays: Any) -> str:
 
 
 def name_of_layer(number: int, router: Router, shared: Experts | None) -> str:
-    """From the NumPy arrays that every rank reads, so that ranks can tell if theirs is the same."""
+    """From what every rank reads, so that ranks can tell if theirs is the same."""
     fields = [*vars(router).values(), *(vars(shared).values() if shared else ())]
     arrays = (one for one in fields if isinstance(one, np.ndarray))
-    return f"{number}, of checksum {checksum(*arrays)}"
+    return f"{number}, of checksum {checksum(*arrays, np.array(repr(router._rule)))}"
 
 
 def count_of(experts: Experts) -> int | None:
@@ -81,9 +81,13 @@ def in_slots(
     """Weights that another layer already has stay where they are, and the two share its Slots."""
     if slots := Slots.of(ranks.gpu, experts, num_experts, ranks.geometry.num_experts):
         if given is not None and not np.array_equal(given.experts, slots.experts):
-            raise ValueError("placement must be that of the layer which has these experts, or None")
+            raise ValueError(
+                "placement must be that of the layer which has these experts, or had them last, "
+                "or None: for another, call rebalance or pass new arrays"
+            )
         return experts, slots
     placement = given or default_placement(ranks.geometry, num_experts)
+    layer = Slots.layer_of(ranks.gpu, experts)
     is_in_order = np.array_equal(placement.experts, np.arange(num_experts))
     if count_of(experts) != num_experts:
         if not (given or is_in_order):
@@ -93,7 +97,7 @@ def in_slots(
             )
     elif isinstance(experts.down, np.ndarray) or not is_in_order:
         experts = gathered(ranks.gpu, experts, num_experts, placement.experts[ranks.own_slots])
-    return on_gpu(experts), Slots(ranks.gpu, placement.experts)
+    return on_gpu(experts), Slots(ranks.gpu, placement.experts, layer)
 
 
 def on_gpu(part: _Part) -> _Part:

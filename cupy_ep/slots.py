@@ -23,10 +23,10 @@ from .runtime.dlpack import Fp8Array
 from .runtime.submission import Submission
 
 # A rebalance writes to the weights, so all layers that use them have to know of it.
-_tracked: weakref.WeakKeyDictionary[Experts, list[Slots]] = weakref.WeakKeyDictionary()
+_in_use: weakref.WeakKeyDictionary[Experts, Slots] = weakref.WeakKeyDictionary()
 _shared_experts: weakref.WeakKeyDictionary[Experts, Gpu] = weakref.WeakKeyDictionary()
-# Arrays stay in the order of their slots when their layers are gone. The key is their ids.
-_survivors: dict[tuple[int, ...], _Survivors] = {}
+# Arrays keep their order and their layer's name when the layer is gone.
+_survivors: dict[tuple[object, ...], _Survivors] = {}
 
 
 class Slots:
@@ -64,9 +64,16 @@ class Slots:
             if not slots.are_in_order:
                 raise ValueError(
                     f"experts has arrays that lie in another layer's {len(slots.experts)} slots: "
-                    "pass that layer's moe.experts, with a buffer of so many"
+                    "pass that layer's moe.experts, with a buffer of so many, or new arrays"
                 )
         return None
+
+    @staticmethod
+    def layer_of(gpu: Gpu, weights: Experts) -> str | None:
+        """The name of the checkpoint's layer that was loaded into these arrays."""
+        own = _spans(gpu, weights)
+        named = (one for one in _survivors_on(gpu) if one.slots.layer and one.spans == own)
+        return next((one.slots.layer for one in named if _spans(gpu, one) == own), None)
 
     @property
     def are_in_order(self) -> bool:
@@ -74,19 +81,26 @@ class Slots:
 
     @property
     def is_in_use(self) -> bool:
-        return any(self in known for known in [*_tracked.values()])
+        return self in [*_in_use.values()]
 
-    def track(self, weights: Experts) -> None:
-        """From now on `Slots.of` finds it by these weights, whose order it keeps."""
-        if self not in (known := _tracked.setdefault(weights, [])):
-            known.append(self)
+    def remember(self, weights: Experts) -> None:
+        """These arrays are in its order, for as long as they live."""
         survivors = _Survivors(weights, self)
-        _survivors[tuple(map(id, survivors.arrays.values()))] = survivors
+        key = *map(id, survivors.arrays.values()), *survivors.spans.values()
+        _survivors[key] = survivors
+
+    def use(self, weights: Experts) -> Experts:
+        """The weights are in use while the result lives, so only a layer and its graphs keep it."""
+        self.remember(weights)
+        _in_use[twin := dataclasses.replace(weights)] = self
+        return twin
 
     def protect(self, shared: Experts) -> None:
         """From now on, no rebalance may write to these weights."""
         if not all(slots.are_in_order for slots, _ in _sharers(self._gpu, shared)):
-            raise ValueError("shared lies in arrays whose experts have moved: make it from copies")
+            raise ValueError(
+                "shared lies in arrays whose experts have moved: copy it before they do"
+            )
         _shared_experts[shared] = self._gpu
 
     def require_sole_owner(self, weights: Experts) -> None:
@@ -118,17 +132,33 @@ class Slots:
 
 
 class _Survivors:
-    """Like an Experts, with those of its arrays that someone else keeps."""
+    """Like an Experts, with those of its arrays that someone else keeps.
+
+    Attributes:
+        bases: The arrays that those are views of, which may outlive them.
+    """
 
     def __init__(self, weights: Experts, slots: Slots) -> None:
-        self.slots = slots
+        self.slots, self.spans = slots, _spans(slots._gpu, weights)
         self.arrays: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.bases: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         for name, array in arrays_of(weights).items():
-            with contextlib.suppress(TypeError):  # Not every framework's arrays can be watched.
-                self.arrays[name] = array.bytes if isinstance(array, Fp8Array) else array
+            array = array.bytes if isinstance(array, Fp8Array) else array
+            with contextlib.suppress(TypeError):  # Neither None nor every array can be watched.
+                self.arrays[name] = array
+                # CuPy's name for it, and PyTorch's.
+                self.bases[name] = getattr(array, "base", getattr(array, "_base", None))
 
     def __getattr__(self, name: str) -> Any:
         return self.arrays.get(name)
+
+    def spans_in_bases(self) -> dict[str, range]:
+        """A framework may have given a base other memory since."""
+        return {
+            name: self.spans[name]
+            for name, base in self.bases.items()
+            if self.spans[name].start in _span(self.slots._gpu, name, base)
+        }
 
 
 class Stack(NamedTuple):
@@ -184,21 +214,27 @@ def gathered(gpu: Gpu, weights: Experts, num_experts: int, wanted: Sequence[int]
     return dataclasses.replace(weights, **copies)
 
 
-def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
-    """All that track some of this memory, and whether they track just these arrays."""
-    own, found = _spans(gpu, weights), []
-    is_on_gpu = all(own.values())
-    holders: list[tuple[Any, list[Slots]]] = [*_tracked.items()]
+def _survivors_on(gpu: Gpu) -> list[_Survivors]:
     for key, one in [*_survivors.items()]:
-        if not one.arrays or (one.slots.are_in_order and not one.slots.is_in_use):
+        slots = one.slots
+        if not (one.arrays or one.bases) or (
+            slots.are_in_order and not (slots.is_in_use or slots.layer)
+        ):
             _survivors.pop(key, None)
-        elif not one.slots.are_in_order:
-            holders.append((one, [one.slots]))
-    for other, all_slots in holders:
-        if all_slots[0]._gpu is not gpu:
-            continue
+    return [one for one in [*_survivors.values()] if one.slots._gpu is gpu]
+
+
+def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
+    """All that use some of this memory or have reordered it, and whether just these arrays."""
+    own, found = _spans(gpu, weights), []
+    holders: list[tuple[Any, Slots]] = [one for one in [*_in_use.items()] if one[1]._gpu is gpu]
+    for one in _survivors_on(gpu):
+        if not one.slots.are_in_order:
+            holders.append((one, one.slots))
+            found += [(one.slots, False)] * _overlap(own, one.spans_in_bases())
+    for other, slots in holders:
         if _overlap(own, theirs := _spans(gpu, other)):
-            found += [(slots, is_on_gpu and own == theirs) for slots in all_slots]
+            found.append((slots, all(own.values()) and own == theirs))
     return found
 
 
@@ -207,13 +243,14 @@ def _overlap(some: dict[str, range], others: dict[str, range]) -> bool:
     return any(a.start in b or b.start in a for a, b in pairs)
 
 
-def _spans(gpu: Gpu, weights: Experts) -> dict[str, range]:
-    """The addresses of each array; none for one that is not on the GPU, or no longer."""
-    spans = dict.fromkeys(arrays := arrays_of(weights), range(0))
-    for name, array in arrays.items():
-        if isinstance(array, np.ndarray):
-            continue
+def _spans(gpu: Gpu, weights: Any) -> dict[str, range]:
+    return {name: _span(gpu, name, array) for name, array in arrays_of(weights).items()}
+
+
+def _span(gpu: Gpu, name: str, array: Any) -> range:
+    """Its addresses; none if it is not on the GPU, or no longer."""
+    if not isinstance(array, np.ndarray):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             stack = Stack.of(gpu, name, array)
-            spans[name] = range(*(stack.address + edge for edge in stack.form.extent))
-    return spans
+            return range(*(stack.address + edge for edge in stack.form.extent))
+    return range(0)

@@ -1,5 +1,8 @@
 """Layers from checkpoints."""
 
+import dataclasses
+import gc
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -100,6 +103,27 @@ def test_ranks_that_call_different_models_are_told(tmp_path, ending):
     assert_are_told_apart([(ep.Checkpoint(one), LAYER) for one in base_and_tuned(tmp_path, ending)])
 
 
+def test_ranks_whose_routers_differ_in_a_setting_are_told(tmp_path):
+    config, tensors, _ = deepseek_fp8()
+    folders = [
+        write(tmp_path / str(flag), config | {"norm_topk_prob": flag}, tensors)
+        for flag in (False, True)
+    ]
+    assert_are_told_apart([(ep.Checkpoint(one), LAYER) for one in folders])
+
+
+def test_a_loaded_layers_arrays_keep_its_name(tmp_path):
+    def rebuilt(buffer, *source):
+        moe = ep.MoE.load(buffer, *source)
+        router, experts = moe.router, dataclasses.replace(moe.experts)
+        del moe
+        gc.collect()
+        return ep.MoE(buffer, router, experts)
+
+    folders = base_and_tuned(tmp_path, "gate.weight")
+    assert_are_told_apart([(ep.Checkpoint(one), LAYER) for one in folders], rebuilt)
+
+
 def rank_with_its_own_model(group, folders):
     checkpoint = ep.Checkpoint(folders[group.rank])
     with (
@@ -113,11 +137,9 @@ def test_processes_that_load_different_models_are_told_at_once(tmp_path, spawn):
     spawn(rank_with_its_own_model, 2, base_and_tuned(tmp_path, SHARED_DOWN))
 
 
-def assert_are_told_apart(by_rank):
+def assert_are_told_apart(by_rank, load=ep.MoE.load):
     cluster = ep.LocalCluster(by_rank[0][0].config(max_tokens=8), 2)
-    layers = [
-        ep.MoE.load(buffer, *own) for buffer, own in zip(cluster.buffers, by_rank, strict=True)
-    ]
+    layers = [load(buffer, *own) for buffer, own in zip(cluster.buffers, by_rank, strict=True)]
     x, *outs = (cupy.zeros((3, 144), "bfloat16") for _ in range(3))
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in layers]
     cluster.check()

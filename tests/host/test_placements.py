@@ -106,6 +106,7 @@ def rebalancing_rank(group):
     parts = sample_layer(small_config(**SHAPE), FP8, shared={})
     x = [sample_tokens(small_config(**SHAPE), 12 + rank, rank) for rank in range(group.size)]
     own, tokens = x[group.rank], to_gpu(x[group.rank])
+    _, plain, _ = sample_layer(small_config(**SHAPE))
     for reduction in ("partial", "exact"):
         with (
             ep.Buffer(group, with_spare_slots(reduction=reduction)) as buffer,
@@ -133,6 +134,10 @@ def rebalancing_rank(group):
                 moe.rebalance(shuffled(group.rank, group.size))
             with pytest.raises((ValueError, ep.Error), match="in the buffer's 11 slots"):
                 moe.rebalance(ep.balance(load, group.size, extra=EXTRA + (group.rank == 1)))
+            slots = placement.experts[buffer.local_experts][group.rank == 1 :]
+            too_few = ep.Experts(*(one[slots] for one in (plain.gate_up, plain.down)))
+            with pytest.raises((ValueError, ep.Error), match="down must have shape"):
+                ep.MoE(buffer, moe.router, too_few, placement=placement)
             moe(tokens, to_gpu(np.full((len(own), 3), 99 * (group.rank == 1))))
             with pytest.raises(ep.Error, match="got 99"):
                 moe.rebalance(shuffled(2, group.size))
@@ -279,6 +284,46 @@ def test_arrays_that_are_back_in_order_bind_no_later_layer():
             moe.rebalance(ep.Placement(range(EXPERTS), 1))
             del moe
             gc.collect()
+
+
+def test_the_arrays_behind_rebalanced_views_are_not_taken_to_be_in_order():
+    router, *_ = sample_layer(config := small_config(**SHAPE))
+    both = part_to_gpu(samples.experts(np.random.default_rng(0), config, 2 * EXPERTS, 32))
+
+    def half(first):
+        return ep.Experts(*(one[first : first + EXPERTS] for one in (both.gate_up, both.down)))
+
+    with ep.LocalCluster(config, 1) as cluster:
+        ep.MoE(cluster, router, half(0)).rebalance(ep.Placement(BACKWARDS, 1))
+        gc.collect()
+        ep.MoE(cluster, router, half(EXPERTS)).rebalance(ep.Placement(BACKWARDS, 1))
+        gc.collect()
+        for experts in (half(0), half(EXPERTS), half(1)):
+            with pytest.raises(ValueError, match="lie in another layer's 7 slots"):
+                ep.MoE(cluster, router, experts)
+
+
+def test_experts_whose_layer_is_gone_bind_no_later_one():
+    router, experts, _ = parts = sample_layer(config := small_config(**SHAPE), {"has_bias": True})
+    x, on_gpu = sample_tokens(config, 9, 0), part_to_gpu(experts)
+    mixed = dataclasses.replace(on_gpu, down_bias=experts.down_bias)
+    with ep.LocalCluster(config, 2) as cluster:
+        tokens, backwards = [to_gpu(x)] * 2, ep.Placement(BACKWARDS, 2)
+        for _ in range(2):
+            moe = ep.MoE(cluster, router, on_gpu)
+            assert not moe.expert_load().any()
+            moe(tokens)
+            del moe
+            gc.collect()
+        assert (
+            ep.MoE(cluster.buffers[0], router, on_gpu, placement=backwards).placement == backwards
+        )
+        ep.MoE(cluster, router, mixed)
+        gc.collect()
+        moe = ep.MoE(cluster, router, mixed)
+        moe.rebalance(backwards)
+        assert_is_the_layer(moe(tokens)[1], x, parts)
+        cluster.check()
 
 
 def test_a_graph_that_outlives_its_layer_follows_a_rebalance():
