@@ -135,7 +135,7 @@ class _Survivors:
     """Like an Experts, with those of its arrays that someone else keeps.
 
     Attributes:
-        bases: The arrays that those are views of, which may outlive them.
+        bases: What owns their memory, and may outlive them: a CuPy array or a PyTorch storage.
     """
 
     def __init__(self, weights: Experts, slots: Slots) -> None:
@@ -146,18 +146,19 @@ class _Survivors:
             array = array.bytes if isinstance(array, Fp8Array) else array
             with contextlib.suppress(TypeError):  # Neither None nor every array can be watched.
                 self.arrays[name] = array
-                # CuPy's name for it, and PyTorch's.
-                self.bases[name] = getattr(array, "base", getattr(array, "_base", None))
+                storage = getattr(array, "untyped_storage", None)
+                self.bases[name] = storage() if storage else getattr(array, "base", None)
 
     def __getattr__(self, name: str) -> Any:
         return self.arrays.get(name)
 
     def spans_in_bases(self) -> dict[str, range]:
-        """A framework may have given a base other memory since."""
+        """PyTorch may have given a storage other memory since."""
         return {
             name: self.spans[name]
             for name, base in self.bases.items()
-            if self.spans[name].start in _span(self.slots._gpu, name, base)
+            if not hasattr(base, "data_ptr")
+            or 0 <= self.spans[name].start - base.data_ptr() < base.nbytes()
         }
 
 
@@ -231,7 +232,8 @@ def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
     for one in _survivors_on(gpu):
         if not one.slots.are_in_order:
             holders.append((one, one.slots))
-            found += [(one.slots, False)] * _overlap(own, one.spans_in_bases())
+            if _overlap(own, one.spans_in_bases()):
+                found.append((one.slots, False))
     for other, slots in holders:
         if _overlap(own, theirs := _spans(gpu, other)):
             found.append((slots, all(own.values()) and own == theirs))
