@@ -222,6 +222,7 @@ class MoE:
             move.exchange()
         move.commit()
         slots.change_to(placement.experts)
+        slots.remember(self._experts)  # A framework may have given the arrays other memory.
 
     def __call__(
         self,

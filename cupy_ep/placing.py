@@ -67,7 +67,7 @@ def require_known_order(ranks: Ranks, experts: Experts, placement: Placement) ->
     if (
         count_of(experts) == num_experts == len(ranks.own_slots)
         and not np.array_equal(placement.experts, np.arange(num_experts))
-        and not Slots.of(ranks.gpu, experts, num_experts, len(placement.experts))
+        and not Slots.of(ranks.gpu, experts, num_experts, len(placement.experts), None)
     ):
         raise ValueError(
             f"experts may be all {num_experts} in order, or those in this rank's {num_experts} "
@@ -79,7 +79,8 @@ def in_slots(
     ranks: Ranks, experts: Experts, num_experts: int, given: Placement | None
 ) -> tuple[Experts, Slots]:
     """Weights that another layer already has stay where they are, and the two share its Slots."""
-    if slots := Slots.of(ranks.gpu, experts, num_experts, ranks.geometry.num_experts):
+    declared = None if given is None else given.experts
+    if slots := Slots.of(ranks.gpu, experts, num_experts, ranks.geometry.num_experts, declared):
         if given is not None and not np.array_equal(given.experts, slots.experts):
             raise ValueError(
                 "placement must be that of the layer which has these experts, or had them last, "

@@ -49,9 +49,14 @@ class Slots:
         self.signature = layer and gpu.uploaded(np.array([zlib.crc32(layer.encode()) >> 1], "i"))
 
     @staticmethod
-    def of(gpu: Gpu, weights: Experts, num_experts: int, num_slots: int) -> Slots | None:
-        """Those of an earlier layer with the very same arrays and sizes."""
-        sharers = _sharers(gpu, weights)
+    def of(
+        gpu: Gpu, weights: Experts, num_experts: int, num_slots: int, declared: Any
+    ) -> Slots | None:
+        """Those of an earlier layer with the very same arrays and sizes.
+
+        `declared` is the expert in each slot by the caller's word, or None.
+        """
+        sharers = _sharers(gpu, weights, declared)
         for slots, has_same_arrays in sharers:
             if has_same_arrays and (len(slots.load), len(slots.experts)) == (
                 num_experts,
@@ -64,7 +69,7 @@ class Slots:
             if not slots.are_in_order:
                 raise ValueError(
                     f"experts has arrays that lie in another layer's {len(slots.experts)} slots: "
-                    "pass that layer's moe.experts, with a buffer of so many, or new arrays"
+                    "with a buffer of so many, pass that layer's moe.experts or its placement"
                 )
         return None
 
@@ -112,7 +117,10 @@ class Slots:
                     "a rebalance would spoil a shared expert that lies in these arrays: "
                     "make it from copies"
                 )
-        if any(slots is not self for slots, _ in _sharers(self._gpu, weights)):
+        followers = (theirs for theirs, slots in [*_in_use.items()] if slots is self)
+        if any(slots is not self for slots, _ in _sharers(self._gpu, weights)) or any(
+            _spans(self._gpu, theirs) != own for theirs in followers
+        ):
             raise ValueError(
                 "a rebalance would spoil another layer that has some of these arrays: make it "
                 "from moe.experts, on a buffer with as many slots, or from copies"
@@ -225,7 +233,7 @@ def _survivors_on(gpu: Gpu) -> list[_Survivors]:
     return [one for one in [*_survivors.values()] if one.slots._gpu is gpu]
 
 
-def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
+def _sharers(gpu: Gpu, weights: Experts, declared: Any = None) -> list[tuple[Slots, bool]]:
     """All that use some of this memory or have reordered it, and whether just these arrays."""
     own, found = _spans(gpu, weights), []
     holders: list[tuple[Any, Slots]] = [one for one in [*_in_use.items()] if one[1]._gpu is gpu]
@@ -233,7 +241,9 @@ def _sharers(gpu: Gpu, weights: Experts) -> list[tuple[Slots, bool]]:
         if not one.slots.are_in_order:
             holders.append((one, one.slots))
             if _overlap(own, one.spans_in_bases()):
-                found.append((one.slots, False))
+                # New arrays in old memory may hold other weights, so the caller has to agree.
+                agrees = np.array_equal(declared, one.slots.experts)
+                found.append((one.slots, agrees and own == one.spans))
     for other, slots in holders:
         if _overlap(own, theirs := _spans(gpu, other)):
             found.append((slots, all(own.values()) and own == theirs))

@@ -48,3 +48,40 @@ def test_the_same_tensors_keep_their_placement_and_new_ones_do_not_take_it(devic
             assert ep.MoE(cluster, router, ep.Experts(*weights)).placement == BACKWARDS
             del weights
             gc.collect()
+
+
+def test_a_layer_is_rebuilt_from_new_aliases_with_the_placement_that_they_have(device):
+    router, experts, _ = sample_layer(small_config(**SHAPE))
+    first, other = (ep.Placement([*range(7), copy], 1) for copy in (0, 1))
+    by_slot = ep.Experts(experts.gate_up[first.experts], experts.down[first.experts])
+    weights = weights_like(by_slot, device)
+    with ep.LocalCluster(small_config(**SHAPE | {"num_experts": 8}), 1) as cluster:
+
+        def build(placement):
+            gc.collect()
+            aliases = ep.Experts(*map(ALIASES["detach"], weights))
+            return ep.MoE(cluster, router, aliases, placement=placement).placement
+
+        assert build(first) == build(first) == first
+        with pytest.raises(ValueError, match="lie in another layer's 8 slots"):
+            build(other)
+
+
+def test_a_rebalance_follows_tensors_that_were_given_other_memory(device):
+    router, experts, _ = sample_layer(config := small_config(**SHAPE))
+    weights = weights_like(experts, device)
+    with ep.LocalCluster(config, 1) as cluster:
+        moe = ep.MoE(cluster, router, ep.Experts(*weights))
+        left_behind = ep.MoE(cluster, router, ep.Experts(*map(ALIASES["detach"], weights)))
+        for one in weights:
+            one.data = one.clone()
+        with pytest.raises(ValueError, match="would spoil another layer"):
+            moe.rebalance(BACKWARDS)
+        del left_behind
+        gc.collect()
+        moe.rebalance(BACKWARDS)
+        aliases = [*map(ALIASES["detach"], weights)]
+        del moe, weights, one
+        gc.collect()
+        with pytest.raises(ValueError, match="lie in another layer's 7 slots"):
+            ep.MoE(cluster, router, ep.Experts(*aliases))
